@@ -1,0 +1,32 @@
+"""A checksum of each array, computed where its shards live, that does not depend on the sharding."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+
+def checksums(tree: Any) -> Any:
+    """An int in the place of each array. Any change to a single element changes it."""
+    return jax.tree.map(int, jax.device_get(_checksums(tree)))
+
+
+@jax.jit
+def _checksums(tree: Any) -> Any:
+    return jax.tree.map(_checksum, tree)
+
+
+def _checksum(x: jax.Array) -> jax.Array:
+    """The wrapping sum of a hash of each element's bits and global index: integer sums have no order."""
+    bits = jax.lax.bitcast_convert_type(x, jnp.dtype(f"uint{8 * x.dtype.itemsize}")).astype(jnp.uint32)
+    index = jnp.zeros(x.shape, jnp.uint32)
+    for axis, size in enumerate(x.shape):
+        index = index * jnp.uint32(size) + jax.lax.broadcasted_iota(jnp.uint32, x.shape, axis)
+    return _mix(bits + (index + 1) * jnp.uint32(0x9E3779B9)).sum(dtype=jnp.uint32)
+
+
+def _mix(x: jax.Array) -> jax.Array:
+    """MurmurHash3's finalizer, which is one to one."""
+    x = (x ^ x >> 16) * jnp.uint32(0x85EBCA6B)
+    x = (x ^ x >> 13) * jnp.uint32(0xC2B2AE35)
+    return x ^ x >> 16

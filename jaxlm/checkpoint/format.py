@@ -1,0 +1,133 @@
+"""What one checkpoint holds, and reading it back.
+
+N/<tree>/              an Orbax tree of arrays by dotted name, such as `params` and `optimizer`
+N/about/manifest.json  the format version, the caller's facts, and a checksum of everything else
+N/about/<file>         small files, such as the tokenizer's
+"""
+
+import hashlib
+import json
+from collections.abc import Awaitable, Mapping
+from typing import Any
+
+import jax
+from etils import epath
+
+from jaxlm.checkpoint.checksum import checksums
+from jaxlm.errors import InputError, StorageError
+
+FORMAT = 1
+_ABOUT = "about"
+_MANIFEST = "manifest.json"
+
+
+class DamagedCheckpoint(StorageError):
+    def __init__(self, path: epath.Path, damage: str) -> None:
+        super().__init__(f"the checkpoint {path} is damaged: {damage}")
+
+
+class Checkpoint:
+    """A finished checkpoint. Opening one reads only its manifest, and reading it changes no file."""
+
+    def __init__(self, path: epath.PathLike) -> None:
+        self.path = epath.Path(path)
+        if not is_checkpoint(self.path):
+            raise InputError(f"{self.path} is not a jaxlm checkpoint")
+        try:
+            manifest = json.loads((self.path / _ABOUT / _MANIFEST).read_bytes())
+            intact = manifest.pop("sha256") == _digest(_canonical(manifest))
+        except (OSError, ValueError, KeyError, AttributeError, TypeError):
+            intact = False
+        if not intact:
+            raise DamagedCheckpoint(self.path, f"{_MANIFEST} does not match its checksum")
+        if manifest["format"] > FORMAT:
+            raise InputError(f"{self.path} has format {manifest['format']}, from a newer jaxlm; upgrade to open it")
+        self.facts: dict[str, Any] = manifest["facts"]
+        self._manifest = manifest
+
+    def files(self) -> dict[str, bytes]:
+        files = {}
+        for name, digest in self._manifest["files"].items():
+            path = self.path / _ABOUT / name
+            files[name] = path.read_bytes() if path.exists() else b""
+            if _digest(files[name]) != digest:
+                raise DamagedCheckpoint(self.path, f"{name} does not match its checksum")
+        return files
+
+    def load(self, **abstract: Any) -> dict[str, Any]:
+        """The named trees, verified, with the structures, dtypes and shardings of the given ones."""
+        from orbax.checkpoint import v1 as ocp
+
+        records = self._manifest["arrays"]
+        # Read as saved, since that is what the checksums describe.
+        wanted = {
+            tree: {name: like.update(dtype=records[tree][name]["dtype"]) for name, like in _named(likes).items()}
+            for tree, likes in abstract.items()
+        }
+        try:
+            loaded = ocp.load_checkpointables(self.path.resolve(), wanted)
+        except Exception as error:  # Orbax raises a bare Exception for a file that is cut short
+            raise DamagedCheckpoint(self.path, " ".join(str(error).split())[:300]) from None
+        for tree, sums in checksums(loaded).items():
+            for name, checksum in sums.items():
+                if checksum != records[tree][name]["checksum"]:
+                    raise DamagedCheckpoint(self.path, f"{tree} {name} does not match its checksum")
+        return {
+            tree: jax.tree.map_with_path(
+                lambda path, like, arrays=loaded[tree]: arrays.pop(_name(path)).astype(like.dtype), likes
+            )
+            for tree, likes in abstract.items()
+        }
+
+
+def is_checkpoint(path: epath.Path) -> bool:
+    return (path / _ABOUT).is_dir()
+
+
+def checkpointables(trees: Mapping[str, Any], facts: Mapping[str, Any], files: Mapping[str, bytes]) -> dict[str, Any]:
+    """What Orbax must write for `Checkpoint` to read."""
+    arrays = {tree: _named(values) for tree, values in trees.items()}
+    records = jax.tree.map(
+        lambda x, checksum: {"dtype": x.dtype.name, "shape": x.shape, "checksum": checksum},
+        arrays,
+        checksums(arrays),
+    )
+    digests = {name: _digest(content) for name, content in files.items()}
+    manifest = {"format": FORMAT, "facts": facts, "files": digests, "arrays": records}
+    sealed = json.dumps({**manifest, "sha256": _digest(_canonical(manifest))}, indent=1)
+    return {**arrays, _ABOUT: _Files({**files, _MANIFEST: sealed.encode()})}
+
+
+class _Files:
+    """Has Orbax write plain files inside its atomic save (its `StatefulCheckpointable` protocol)."""
+
+    def __init__(self, files: Mapping[str, bytes]) -> None:
+        self._files = files
+
+    async def save(self, directory: Any) -> Awaitable[None]:
+        async def write() -> None:
+            folder = await directory.await_creation()
+            if jax.process_index() == 0:
+                for name, content in self._files.items():
+                    (folder / name).write_bytes(content)
+
+        return write()
+
+    async def load(self, directory: Any) -> Awaitable[None]:
+        raise NotImplementedError("Checkpoint.files reads these without Orbax")
+
+
+def _named(tree: Any) -> dict[str, Any]:
+    return {_name(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
+
+
+def _name(path: Any) -> str:
+    return jax.tree_util.keystr(path, simple=True, separator=".")
+
+
+def _canonical(manifest: Any) -> bytes:
+    return json.dumps(manifest, sort_keys=True).encode()
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()

@@ -1,0 +1,38 @@
+"""The `jaxlm` command. Each subcommand is a module with a `main(arguments)` that parses, calls and prints."""
+
+import argparse
+import importlib
+import os
+import sys
+from collections.abc import Sequence
+
+from jaxlm.errors import Interrupted, JaxlmError, StorageError
+
+COMMANDS = {
+    "train": "train a model, or resume its run",
+    "inspect": "show the exact batch of any step",
+}
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Runs a command, and returns its exit code."""
+    arguments = sys.argv[1:] if arguments is None else arguments
+    parser = argparse.ArgumentParser(prog="jaxlm", description="Pretrain and fine-tune language models with JAX.")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, purpose in COMMANDS.items():
+        commands.add_parser(name, help=purpose, add_help=False)
+    command = parser.parse_args(arguments[:1]).command
+    try:
+        importlib.import_module(f"jaxlm.cli.{command}").main(arguments[1:])
+    except JaxlmError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return error.exit_code
+    except KeyboardInterrupt:
+        print("interrupted", file=sys.stderr)
+        return Interrupted.exit_code
+    except BrokenPipeError:  # such as `| head`; Python would complain again when it flushes at exit
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except OSError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return StorageError.exit_code
+    return 0

@@ -1,0 +1,30 @@
+"""Arguments that several commands share."""
+
+import argparse
+from collections.abc import Sequence
+
+from jaxlm.config import Config
+from jaxlm.config.flags import flags_help
+from jaxlm.config.loading import load_config, read_config_file, shipped_configs
+
+
+def config_parser(command: str, description: str | None) -> argparse.ArgumentParser:
+    """A parser for `--config`, to which a command adds its own options. Read it with `parse_with_config`."""
+    parser = argparse.ArgumentParser(f"jaxlm {command}", description=description, add_help=False, allow_abbrev=False)
+    parser.add_argument("-h", "--help", action="store_true", help="show this, and every field of the config")
+    parser.add_argument(
+        "--config", help=f"a Python file that defines `config`, or one of: {', '.join(shipped_configs())}"
+    )
+    return parser
+
+
+def parse_with_config(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> tuple[argparse.Namespace, Config]:
+    """The command's own options, and the config with every other flag applied to it."""
+    options, flags = parser.parse_known_args(arguments)
+    if options.help:
+        print(parser.format_help(), "A flag overrides any field, as in --optim.lr 3e-4.", sep="\n")
+        print(flags_help(read_config_file(options.config) if options.config else Config()))
+        parser.exit()
+    if options.config is None:
+        parser.error("--config is required; try --config tiny")
+    return options, load_config(options.config, flags)

@@ -1,0 +1,141 @@
+"""What all config sections share: typed fields with bounds, addressed by dotted names."""
+
+import ast
+import dataclasses
+import functools
+import inspect
+import itertools
+import math
+import numbers
+import os
+import types
+import typing
+from collections.abc import Iterator, Mapping
+from typing import Annotated, Any, Literal, NamedTuple, Self, TypeVar
+
+from jaxlm.errors import did_you_mean, refuse
+
+
+class Bound(NamedTuple):
+    wording: str
+    low: float
+    high: float = math.inf
+
+
+_SMALLEST = math.ulp(0.0)
+Count = Annotated[int, Bound("at least 1", 1)]
+Natural = Annotated[int, Bound("at least 0", 0)]
+Positive = Annotated[float, Bound("above 0", _SMALLEST)]
+NonNegative = Annotated[float, Bound("at least 0", 0)]
+Fraction = Annotated[float, Bound("at least 0 and below 1", 0, math.nextafter(1, 0))]
+Share = Annotated[float, Bound("above 0 and at most 1", _SMALLEST, 1)]
+
+
+class Section:
+    """Base of the config dataclasses. The string under a field is its help."""
+
+    __dataclass_fields__: typing.ClassVar[dict[str, Any]]
+
+    def __new__(cls, **values: Any) -> Self:
+        known = cls.__dataclass_fields__
+        refuse(
+            f"{cls.__name__} has no field {name!r}{did_you_mean(name, known)}" for name in values if name not in known
+        )
+        return super().__new__(cls)
+
+
+SectionT = TypeVar("SectionT", bound=Section)
+
+
+class Setting(NamedTuple):
+    """One field, somewhere below a section."""
+
+    name: str
+    value: Any
+    field: dataclasses.Field[Any]
+    owner: type
+
+    @property
+    def help(self) -> str:
+        return _field_docs(self.owner)[self.field.name]
+
+
+def settings(section: Section, prefix: str = "") -> Iterator[Setting]:
+    for field in dataclasses.fields(section):
+        value = getattr(section, field.name)
+        if isinstance(value, Section) and type(value) is field.type:
+            yield from settings(value, f"{prefix}{field.name}.")
+        else:
+            yield Setting(prefix + field.name, value, field, type(section))
+
+
+def flatten(section: Section) -> dict[str, Any]:
+    return {setting.name: setting.value for setting in settings(section)}
+
+
+def override(section: SectionT, values: Mapping[str, Any]) -> SectionT:
+    """A copy of `section` with new values for some dotted names."""
+    for name, value in values.items():
+        head, _, rest = name.partition(".")
+        replacement = override(getattr(section, head), {rest: value}) if rest else value
+        section = dataclasses.replace(section, **{head: replacement})
+    return section
+
+
+def conform(value: Any, kind: Any) -> Any:
+    """`value` in the one form that `kind` names: 1e3 as an int, a path as a string, a list as a tuple.
+
+    Raises ValueError if it has no such form.
+    """
+    origin, parts = typing.get_origin(kind), typing.get_args(kind)
+    if origin is Annotated:
+        value, bound = conform(value, parts[0]), parts[1]
+        if bound.low <= value <= bound.high:
+            return value
+    elif origin in (typing.Union, types.UnionType):
+        for part in parts:
+            try:
+                return conform(value, part)
+            except ValueError:
+                continue
+    elif origin is Literal:
+        if value in parts:
+            return value
+    elif origin is tuple:
+        items = value if isinstance(value, list | tuple) else [value]
+        return tuple(conform(item, parts[0]) for item in items)
+    elif kind in (int, float):
+        is_number = isinstance(value, numbers.Real) and not isinstance(value, bool) and math.isfinite(value)
+        if is_number and (kind is float or int(value) == value):
+            return kind(value)
+    elif kind is str and isinstance(value, os.PathLike):
+        return os.fspath(value)
+    elif kind is Any or isinstance(value, origin or kind):
+        return value
+    raise ValueError(value)
+
+
+def describe(kind: Any) -> str:
+    """The values that `kind` takes, in words."""
+    origin, parts = typing.get_origin(kind), typing.get_args(kind)
+    if origin is Annotated:
+        return f"{describe(parts[0])} {parts[1].wording}".replace(" at least", " of at least")
+    if origin in (typing.Union, types.UnionType):
+        return " or ".join(map(describe, parts))
+    if origin is Literal:
+        return "one of " + ", ".join(parts)
+    if origin is tuple:
+        return f"a list, each item {describe(parts[0])}"
+    words = {int: "a whole number", float: "a number", str: "text", bool: "true or false", type(None): "none"}
+    return words.get(kind, f"a {kind.__name__}")
+
+
+@functools.cache
+def _field_docs(section: type) -> dict[str, str]:
+    (definition,) = ast.parse(inspect.getsource(section)).body
+    assert isinstance(definition, ast.ClassDef)
+    return {
+        ast.unparse(field.target): " ".join(ast.literal_eval(doc.value).split())
+        for field, doc in itertools.pairwise(definition.body)
+        if isinstance(field, ast.AnnAssign) and isinstance(doc, ast.Expr)
+    }

@@ -1,0 +1,70 @@
+"""Dotted flags, such as `--optim.lr 3e-4`, and their help."""
+
+import ast
+import contextlib
+import itertools
+import textwrap
+from collections.abc import Sequence
+from typing import Any
+
+from jaxlm.config.fields import Setting, conform, describe, settings
+from jaxlm.config.sections import Config
+from jaxlm.errors import did_you_mean
+
+_WORDS = {"true": True, "false": False, "none": None}
+
+
+def parse_flags(arguments: Sequence[str]) -> tuple[dict[str, Any], list[str]]:
+    """Values by dotted name, and the problems. A value of the wrong type is left for the config's checks."""
+    groups: list[list[str]] = []
+    for argument in arguments:
+        if argument.startswith("--") or not groups:
+            groups.append(argument.split("=", 1))
+        else:
+            groups[-1].append(argument)
+
+    kinds = {setting.name: setting.field.type for setting in settings(Config())}
+    values, problems = {}, []
+    for flag, *words in groups:
+        name = flag.removeprefix("--").replace("-", "_")
+        if not flag.startswith("--") or name not in kinds:
+            in_a_section = [f"--{known}" for known in kinds if known.endswith(f".{name}")]
+            candidates = in_a_section or [f"--{known}" for known in kinds]
+            problems.append(f"unknown flag {flag}{did_you_mean(f'--{name}', candidates)}")
+        elif words or kinds[name] in (bool, bool | None):
+            values[name] = _read(words or ["true"], kinds[name])
+        else:
+            problems.append(f"{flag} needs a value: {describe(kinds[name])}")
+    return values, problems
+
+
+def _read(words: list[str], kind: Any) -> Any:
+    """The words as Python values where the field takes those, and as text otherwise."""
+    literals = [_literal(word) for word in words]
+    as_values, as_text = (literals[0], words[0]) if len(words) == 1 else (literals, words)
+    for reading in (as_values, as_text):
+        with contextlib.suppress(ValueError):
+            return conform(reading, kind)
+    return as_values
+
+
+def _literal(word: str) -> Any:
+    try:
+        return _WORDS[word.lower()] if word.lower() in _WORDS else ast.literal_eval(word)
+    except (ValueError, SyntaxError, TypeError):
+        return word
+
+
+def flags_help(config: Config) -> str:
+    """Every field's flag, type, help and value in `config`, by section."""
+    lines = []
+    for owner, group in itertools.groupby(settings(config), lambda setting: setting.owner):
+        lines += ["", str(owner.__doc__), *map(_flag_help, group)]
+    return "\n".join(lines)
+
+
+def _flag_help(setting: Setting) -> str:
+    value = setting.field.metadata.get("fallback") if setting.value is None else setting.value
+    heading = f"  --{setting.name}: {describe(setting.field.type)}"
+    text = textwrap.fill(setting.help, 100, initial_indent=" " * 6, subsequent_indent=" " * 6)
+    return f"{heading}{'' if value in (None, ()) else f' (now {value})'}\n{text}"

@@ -1,0 +1,155 @@
+"""The config of a run."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from jaxlm.config.fields import Count, Fraction, Natural, NonNegative, Positive, Section
+from jaxlm.config.model import ModelConfig
+
+Documents = Literal["isolated", "joined", "joined_no_eod_loss"]
+Remat = Literal["none", "matmuls", "full"]
+
+BUDGETS = ("train.steps", "train.tokens", "train.epochs")
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataConfig(Section):
+    """The text, and how it becomes rows of tokens."""
+
+    train: str | tuple[str, ...] = "builtin"
+    """Sources to train on: text or JSONL files, or `builtin`, which is Python's standard library."""
+    valid: str | tuple[str, ...] = ()
+    """Sources to validate on. With none, `data.holdout` is taken from the training data."""
+    holdout: Fraction = 0.01
+    """With no `data.valid`: the share of tokens, at the end of each source, kept for validation."""
+    tokenizer: str | None = None
+    """`bytes` or a SentencePiece model file. With none, one is trained on `data.train`."""
+    seq_len: Count = 256
+    """Tokens in a row."""
+    documents: Documents = "isolated"
+    """Whether attention, positions and targets stop at a document's end (`isolated`), or run on
+    (`joined`), or run on with no loss where the input is the end-of-document token."""
+    cache_dir: str | None = None
+    """Where tokenized data is kept. By default, `jaxlm` in $XDG_CACHE_HOME or ~/.cache."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainConfig(Section):
+    """How long to train, and how a step is computed. Give one budget: steps, tokens or epochs."""
+
+    steps: Count | None = None
+    """Budget in optimizer steps."""
+    tokens: Count | None = None
+    """Budget in tokens, rounded up to whole steps."""
+    epochs: Positive | None = None
+    """Budget in passes over the training data, rounded up to whole steps."""
+    stop_at: Count | None = None
+    """Save and pause after this step. The schedule still spans the whole budget."""
+    max_time: Positive | None = None
+    """Save and pause this many seconds after the command started."""
+    batch_size: Count = 8
+    """Rows in a step, over all devices."""
+    micro_batch_size: Count | None = None
+    """The most rows that a device works on at once; gradients accumulate. By default, all its rows."""
+    precision: Literal["auto", "float32", "bf16-mixed", "bf16-true"] = "auto"
+    """`bf16-mixed` computes in bfloat16 and keeps float32 weights and moments; `bf16-true` keeps those in
+    bfloat16 too. `auto` is `bf16-mixed` on devices that multiply in bfloat16, and `float32` elsewhere."""
+    remat: Remat = "none"
+    """What the backward pass recomputes to save memory: nothing, all but the matrix products, or all."""
+    scan_layers: bool | None = None
+    """Compile one layer and loop over it. By default on, except for a shallow model on a CPU."""
+    attention: Literal["auto", "pallas", "cudnn", "xla"] = "auto"
+    """The attention kernel. `auto` takes the device's fastest that passes a check at start-up."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class OptimConfig(Section):
+    """The optimizer and its learning rate."""
+
+    name: Literal["adamw"] = "adamw"
+    """The optimizer."""
+    lr: Positive = 1e-3
+    """Peak learning rate."""
+    min_lr: NonNegative | None = None
+    """Learning rate at the last step. By default, a tenth of the peak."""
+    warmup_steps: Natural = 100
+    """Steps over which the rate rises linearly to its peak."""
+    schedule: Literal["cosine"] = "cosine"
+    """How the rate falls after warm-up."""
+    beta1: Fraction = 0.9
+    """Decay of the first moment."""
+    beta2: Fraction = 0.95
+    """Decay of the second moment."""
+    eps: Positive = 1e-8
+    """Added to the root of the second moment."""
+    weight_decay: NonNegative = 0.1
+    """Decoupled weight decay. Norms and biases get none."""
+    clip_norm: NonNegative = 1.0
+    """Gradients are scaled down to this global norm. 0 is off."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class MeshConfig(Section):
+    """How devices share the work. The three sizes multiply to the number of devices."""
+
+    data: Count | None = None
+    """Replicas of the model. By default one per TPU slice or GPU node, or what a set `mesh.fsdp` leaves."""
+    fsdp: Count | None = None
+    """Devices that shard a replica's state and its rows. By default, all that are left."""
+    tensor: Count = 1
+    """Devices that split each matrix product."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvalConfig(Section):
+    """Validation during training."""
+
+    every: Natural = 500
+    """Steps between validations. 0 is never."""
+    batches: Natural = 20
+    """Batches of `train.batch_size` rows to score. 0 is the whole set."""
+    at_start: bool = True
+    """Validate before step 1."""
+    at_end: bool = True
+    """Validate after the budget's last step."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class CheckpointConfig(Section):
+    """Saving. A run also saves when it ends or pauses."""
+
+    every: Natural = 1000
+    """Steps between checkpoints. 0 is never."""
+    keep: Natural = 3
+    """How many of the newest checkpoints to keep. 0 is all."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class LogConfig(Section):
+    """Metrics."""
+
+    every: Count = 10
+    """Steps between rows of metrics. The host waits for the device at each."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config(Section):
+    """Everything that defines a run."""
+
+    out_dir: str = "runs/default"
+    """The run folder: config, metrics and checkpoints."""
+    seed: Natural = 0
+    """Seeds the initial weights and the order of the data."""
+    resume: str = "auto"
+    """`auto` continues the run in `out_dir` if there is one; `never` and `must` refuse the other case;
+    the path of a checkpoint continues from there."""
+    allow_changes: bool = False
+    """Resume although settings or data that alter the run have changed."""
+    model: ModelConfig = field(default_factory=ModelConfig)
+    data: DataConfig = field(default_factory=DataConfig)
+    train: TrainConfig = field(default_factory=TrainConfig)
+    optim: OptimConfig = field(default_factory=OptimConfig)
+    mesh: MeshConfig = field(default_factory=MeshConfig)
+    eval: EvalConfig = field(default_factory=EvalConfig)
+    checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
+    log: LogConfig = field(default_factory=LogConfig)

@@ -1,0 +1,1 @@
+"""From text to batches of tokens, each a function of its step. NumPy only."""

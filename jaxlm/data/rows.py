@@ -1,0 +1,44 @@
+"""A stretch of tokens as a fixed table of rows, each found by arithmetic."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from jaxlm.config.sections import Documents
+from jaxlm.data.batch import Batch, padding_row
+from jaxlm.data.store import TokenStore
+
+
+@dataclass(frozen=True)
+class TextRows:
+    """A row's last target is the next row's first input, and the last row is padded: no token is lost."""
+
+    store: TokenStore
+    start: int
+    stop: int
+    seq_len: int
+    documents: Documents
+
+    @property
+    def tokens(self) -> int:
+        return self.stop - self.start
+
+    def __len__(self) -> int:
+        return -(-max(self.tokens - 1, 0) // self.seq_len)
+
+    def __getitem__(self, index: int) -> Batch:
+        if not 0 <= index < len(self):
+            raise IndexError(index)
+        start = self.start + int(index) * self.seq_len
+        ids, opens = self.store.read(start, min(start + self.seq_len + 1, self.stop))
+        filled = len(ids) - 1
+        places = np.arange(filled)
+        restarts = opens[:-1] & (self.documents == "isolated")
+        restarts[0] = True
+
+        row = padding_row(self.seq_len)
+        row.tokens[:filled], row.targets[:filled] = ids[:-1], ids[1:]
+        row.segments[:filled] = np.cumsum(restarts)
+        row.positions[:filled] = places - np.maximum.accumulate(places * restarts)
+        row.weights[:filled] = 1 if self.documents == "joined" else ~opens[1:]
+        return row

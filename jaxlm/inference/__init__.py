@@ -1,0 +1,1 @@
+"""Using a model without changing it."""

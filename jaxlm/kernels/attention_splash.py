@@ -1,0 +1,37 @@
+"""Splash attention, JAX's Pallas kernel for TPUs."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+_LANES = 128
+
+
+def splash_attention(
+    q: jax.Array, k: jax.Array, v: jax.Array, segments: jax.Array | None, window: int, interpret: Any = False
+) -> jax.Array:
+    from jax.experimental.pallas.ops.tpu import splash_attention as splash
+
+    _, length, heads, size = q.shape
+    padded = _LANES * math.ceil(length / _LANES)
+    block = math.gcd(padded, 512)
+    shape = (padded, padded)
+    mask = splash.LocalMask(shape, (window - 1, 0), 0) if window else splash.CausalMask(shape)
+    blocks = dict.fromkeys(["block_q", "block_kv", "block_q_dkv", "block_kv_dkv", "block_q_dq", "block_kv_dq"], block)
+    kernel = splash.make_splash_mha(
+        splash.MultiHeadMask([mask] * heads),
+        block_sizes=splash.BlockSizes(**blocks),
+        head_shards=1,
+        q_seq_shards=1,
+        interpret=interpret,
+    )
+
+    def pad(x: jax.Array) -> jax.Array:  # the causal mask hides padding at the end from every real query
+        return jnp.pad(x, [(0, 0), (0, padded - length)] + [(0, 0)] * (x.ndim - 2))
+
+    q = (q.astype(jnp.float32) / math.sqrt(size)).astype(q.dtype)  # splash leaves the scale to its caller
+    ids = None if segments is None else splash.SegmentIds(pad(segments), pad(segments))
+    out = jax.vmap(kernel)(*(pad(x).swapaxes(1, 2) for x in (q, k, v)), ids)
+    return out.swapaxes(1, 2)[:, :length]

@@ -1,0 +1,90 @@
+"""Choosing an attention kernel, and checking it on the real device before it is trusted."""
+
+import logging
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxlm.errors import InputError
+from jaxlm.kernels.attention import Kernel, reference
+from jaxlm.kernels.attention_cudnn import cudnn_attention
+from jaxlm.kernels.attention_splash import splash_attention
+from jaxlm.kernels.attention_xla import xla_attention
+from jaxlm.parallel.processes import largest
+
+log = logging.getLogger(__name__)
+
+KERNELS: dict[str, Kernel] = {"pallas": splash_attention, "cudnn": cudnn_attention, "xla": xla_attention}
+_FASTEST_FIRST = {"tpu": ("pallas", "xla"), "gpu": ("cudnn", "xla")}
+_LONGEST_CHECK = 2048  # the reference holds the whole score matrix
+
+
+class Workload(NamedTuple):
+    """What a run will ask of a kernel."""
+
+    length: int
+    group: int  # query heads to a key head
+    head_dim: int
+    dtype: Any
+    windows: Iterable[int]
+    packed: bool
+
+
+def candidates(platform: str) -> tuple[str, ...]:
+    return _FASTEST_FIRST.get(platform, ("xla",))
+
+
+def choose_kernel(asked: str, workload: Workload, device: Any) -> str:
+    """The name of the kernel that was asked for, or for `auto` the fastest, that is right on every host."""
+    available = candidates(device.platform)
+    if asked not in ("auto", *available):
+        raise InputError(
+            f"train.attention={asked} does not run on a {device.platform.upper()}; use {' or '.join(available)}"
+        )
+    for name in available if asked == "auto" else (asked,):
+        fault = _fault(KERNELS[name], workload, device)
+        if not largest(fault is not None):
+            return name
+        message = f"the {name} attention kernel failed its check: {fault or 'on another host'}"
+        if asked != "auto" or name == available[-1]:
+            break
+        log.warning(f"{message}; trying the next")
+    raise InputError(message)
+
+
+def _fault(kernel: Kernel, workload: Workload, device: Any) -> str | None:
+    """How the kernel's output or gradients differ from the reference's, if they do."""
+    length = min(workload.length, _LONGEST_CHECK)
+    random = np.random.default_rng(0)
+    q, k, v, d_out = (
+        random.standard_normal((1, length, 2 * heads, workload.head_dim)).astype(workload.dtype)
+        for heads in (workload.group, 1, 1, workload.group)
+    )
+    # A long document and short ones, whose ends fall inside blocks.
+    segments = np.digitize(np.arange(length) / length, [0.1, 0.83])[None] if workload.packed else None
+    # Accelerators round the inputs of float32 products too.
+    tolerance = 1e-4 if device.platform == "cpu" and workload.dtype == jnp.float32 else 3e-2
+
+    for window in set(workload.windows):
+        # A window that the run's rows exceed must also cut into the check's shorter ones.
+        window = 0 if window >= workload.length else window if window < length else length // 2
+
+        def results(function: Kernel, *inputs: jax.Array, window: int = window) -> list[jax.Array]:
+            q, k, v, d_out, segments = inputs
+            out, backward = jax.vjp(lambda q, k, v: function(q, k, v, segments, window), q, k, v)
+            return [x.astype(jnp.float32) for x in (out, *backward(d_out))]
+
+        inputs = jax.device_put((q, k, v, d_out, segments), device)
+        try:
+            both = jax.jit(lambda *inputs: [results(function, *inputs) for function in (kernel, reference)])
+            actual, expected = jax.device_get(both(*inputs))
+        except Exception as error:  # each back end refuses a shape or a device in its own way
+            return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
+        for name, got, wanted in zip(("output", "dq", "dk", "dv"), actual, expected, strict=True):
+            error_size = np.linalg.norm(got - wanted) / max(np.linalg.norm(wanted), 1.0)
+            if not error_size < tolerance:
+                return f"its {name} is off by {error_size:.1%}"
+    return None

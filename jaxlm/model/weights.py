@@ -1,0 +1,78 @@
+"""One declaration gives a weight's shape, sharding and initial values.
+
+A module is built with no arrays in it. Its values travel apart from it, as `Params`, and `bind` puts them in.
+"""
+
+import math
+import zlib
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.sharding import Mesh
+
+from jaxlm.parallel.sharding import sharding
+
+Params = dict[str, jax.Array]
+"""Arrays by dotted name, such as `blocks.attention.q.kernel`."""
+Axis = tuple[str | None, int]
+"""A logical name from the sharding table, and a size."""
+
+ModuleT = TypeVar("ModuleT", bound=nnx.Module)
+
+
+def weight(*axes: Axis, mean: float = 0.0, std: float = 0.0) -> Any:
+    names, shape = zip(*axes, strict=True)
+    return nnx.Param(jax.ShapeDtypeStruct(shape, jnp.float32), axes=names, initial=(mean, std))
+
+
+def stacked(module: ModuleT, count: int) -> ModuleT:
+    """`count` copies of `module` in one, along a new first axis of each weight."""
+    for param in declared(module).values():
+        param.set_value(jax.ShapeDtypeStruct((count, *param.shape), jnp.float32))
+        param.set_metadata(axes=("layers", *param.axes))
+    return module
+
+
+def declared(module: nnx.Module) -> dict[str, Any]:
+    """The module's `nnx.Param`s by dotted name."""
+    return {_name(path): node for path, node in nnx.iter_graph(module) if isinstance(node, nnx.Param)}
+
+
+def count_parameters(module: nnx.Module) -> int:
+    return sum(math.prod(param.shape) for param in declared(module).values())
+
+
+def is_matrix(param: Any) -> bool:
+    """Whether it is neither a norm's scale nor a bias."""
+    return sum(axis != "layers" for axis in param.axes) > 1
+
+
+def abstract_params(module: nnx.Module, mesh: Mesh, dtype: Any) -> dict[str, jax.ShapeDtypeStruct]:
+    return {
+        name: jax.ShapeDtypeStruct(param.shape, dtype, sharding=sharding(mesh, param.shape, param.axes))
+        for name, param in declared(module).items()
+    }
+
+
+def initial_params(module: nnx.Module, key: jax.Array) -> Params:
+    """Each weight's values follow from the key and its name, whatever else the model holds."""
+    params = {}
+    for name, param in declared(module).items():
+        mean, std = param.initial
+        noise = jax.random.normal(jax.random.fold_in(key, zlib.crc32(name.encode())), param.shape) if std else 0
+        params[name] = jnp.full(param.shape, mean, jnp.float32) + std * noise
+    return params
+
+
+def bind(module: ModuleT, params: Params) -> ModuleT:
+    """A copy of `module` that holds `params`."""
+    graph, state = nnx.split(module)
+    values = [(path, param.replace(params[_name(path)])) for path, param in nnx.to_flat_state(state)]
+    return nnx.merge(graph, nnx.from_flat_state(values))
+
+
+def _name(path: Sequence[Any]) -> str:
+    return ".".join(map(str, path))

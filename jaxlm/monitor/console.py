@@ -1,0 +1,76 @@
+"""Messages and progress, on standard error: a bar on a terminal, and plain lines anywhere else."""
+
+import contextlib
+import datetime
+import logging
+import sys
+from collections.abc import Iterator
+from typing import Any, Self
+
+from jaxlm.monitor.records import Row
+
+log = logging.getLogger(__name__)
+
+
+class _StandardError(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        # Looked up each time: the bar replaces sys.stderr to keep messages above itself.
+        prefix = "warning: " if record.levelno >= logging.WARNING else ""
+        print(prefix + record.getMessage(), file=sys.stderr)
+
+
+@contextlib.contextmanager
+def messages_shown(shown: bool = True) -> Iterator[None]:
+    """Sends the package's log to standard error, or nowhere."""
+    logger = logging.getLogger("jaxlm")
+    before = logger.handlers, logger.propagate, logger.level
+    logger.handlers, logger.propagate = [_StandardError() if shown else logging.NullHandler()], False
+    logger.setLevel(logging.INFO)
+    try:
+        yield
+    finally:
+        logger.handlers, logger.propagate, level = before
+        logger.setLevel(level)
+
+
+class Progress:
+    def __init__(self, step: int, steps: int, tokens_per_step: int, shown: bool) -> None:
+        from rich import console, progress
+
+        self._steps, self._tokens_per_step = steps, tokens_per_step
+        self._bar = progress.Progress(
+            progress.BarColumn(20),
+            progress.TextColumn("{task.description}", markup=False),
+            console=console.Console(stderr=True, highlight=False),
+            disable=not (shown and sys.stderr.isatty()),
+            refresh_per_second=2,
+        )
+        self._task = self._bar.add_task(f"step {step}/{steps}", total=steps, completed=step)
+
+    def __enter__(self) -> Self:
+        self._bar.start()
+        return self
+
+    def __exit__(self, *exception: Any) -> None:
+        if not self._bar.disable:
+            self._bar.stop()
+
+    def show(self, row: Row) -> None:
+        step = f"step {row['step']}/{self._steps}"
+        if "loss" in row:
+            left = (self._steps - row["step"]) * self._tokens_per_step / row["tokens_per_s"]
+            mfu = "" if row["mfu"] is None else f"  MFU {row['mfu']:.1%}"
+            line = f"{step}  loss {row['loss']:.4f}  {row['tokens_per_s']:,.0f} tokens/s{mfu}  {duration(left)} left"
+            self._bar.update(self._task, completed=row["step"], description=line)
+            if self._bar.disable:
+                log.info(line)
+        if "val_loss" in row:
+            log.info(f"{step}  validation loss {row['val_loss']:.4f}  perplexity {row['val_perplexity']:,.2f}")
+
+
+def duration(seconds: float) -> str:
+    return str(datetime.timedelta(seconds=round(seconds)))
+
+
+def gibibytes(size: float) -> str:
+    return f"{size / 2**30:,.2f} GiB"

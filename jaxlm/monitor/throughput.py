@@ -1,0 +1,31 @@
+"""Tokens per second and MFU, over the steps between two log rows."""
+
+import time
+
+from jaxlm.model.flops import FlopsPerToken
+from jaxlm.monitor.records import Row
+
+
+class Throughput:
+    def __init__(self, flops: FlopsPerToken, peak_flops: float | None) -> None:
+        """`peak_flops` is that of all the devices together, or None where it is not known."""
+        self._flops, self._peak = flops, peak_flops
+        self.tokens, self.seconds = 0, 0.0  # over all laps
+        self._lap_tokens, self._lap_start = 0, time.perf_counter()
+
+    def count(self, tokens: int) -> None:
+        """Call before a step is sent. A lap starts with its first step, so validation is not timed."""
+        if not self._lap_tokens:
+            self._lap_start = time.perf_counter()
+        self._lap_tokens += tokens
+
+    def lap(self) -> Row:
+        """Call once the device has finished every counted step."""
+        tokens, seconds = self._lap_tokens, time.perf_counter() - self._lap_start
+        self.tokens, self.seconds, self._lap_tokens = self.tokens + tokens, self.seconds + seconds, 0
+        rate = tokens / seconds
+        return {
+            "tokens_per_s": rate,
+            "mfu": self._peak and rate * self._flops.masked / self._peak,
+            "mfu_palm": self._peak and rate * self._flops.palm / self._peak,
+        }

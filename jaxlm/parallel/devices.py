@@ -1,0 +1,59 @@
+"""What a device can do: its peak rate, its number formats and its memory."""
+
+import resource
+import sys
+from pathlib import Path
+from typing import Any
+
+import jax
+import psutil
+
+# Dense bfloat16 TFLOP/s. Whole names only: "TPU v5" and "NVIDIA L4" each begin another device's name.
+_PEAK_TFLOPS = {
+    "NVIDIA A100-PCIE-40GB": 312,
+    "NVIDIA A100 80GB PCIe": 312,
+    "NVIDIA A100-SXM4-40GB": 312,
+    "NVIDIA A100-SXM4-80GB": 312,
+    "NVIDIA H100 PCIe": 756,
+    "NVIDIA H100 80GB HBM3": 989,
+    "NVIDIA H200": 989,
+    "NVIDIA B200": 2250,
+    "NVIDIA L4": 121,
+    "TPU v4": 275,
+    "TPU v5 lite": 197,
+    "TPU v5e": 197,
+    "TPU v5": 459,
+    "TPU v5p": 459,
+    "TPU v6 lite": 918,
+    "TPU v6e": 918,
+    "TPU7x": 1153.5,
+}
+
+
+def peak_flops(device: Any) -> float | None:
+    tflops = _PEAK_TFLOPS.get(device.device_kind)
+    return tflops and tflops * 1e12
+
+
+def multiplies_in_bfloat16(device: Any) -> bool:
+    if device.platform == "gpu":
+        return not str(getattr(device, "compute_capability", "8")).startswith(("5.", "6.", "7."))
+    return bool(device.platform == "tpu")
+
+
+def memory_limit(device: Any) -> int:
+    """Bytes that one device can give to a run. CPU devices share what the host has free."""
+    if stats := device.memory_stats():
+        return int(stats["bytes_limit"])
+    free = psutil.virtual_memory().available
+    container = Path("/sys/fs/cgroup/memory.max")
+    if container.exists() and (limit := container.read_text().strip()).isdigit():
+        free = min(free, int(limit))
+    return int(free // jax.local_device_count())
+
+
+def peak_memory(device: Any) -> int:
+    """The most bytes in use so far: on an accelerator, or by this whole process for a CPU."""
+    if stats := device.memory_stats():
+        return int(stats["peak_bytes_in_use"])
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

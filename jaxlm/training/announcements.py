@@ -1,0 +1,47 @@
+"""What a run says about itself when it starts and when it ends."""
+
+import logging
+
+import jax
+
+from jaxlm.data.sources import BUILTIN
+from jaxlm.model.weights import count_parameters
+from jaxlm.monitor.console import duration, gibibytes
+from jaxlm.monitor.throughput import Throughput
+from jaxlm.parallel.devices import peak_memory
+from jaxlm.training.memory import peak_bytes
+from jaxlm.training.run import Position, Run
+
+log = logging.getLogger(__name__)
+
+
+def announce_start(run: Run) -> None:
+    program, config, corpus = run.program, run.program.config, run.corpus
+    mesh = " ".join(f"{axis}={size}" for axis, size in program.mesh.shape.items())
+    epochs = run.steps * config.train.batch_size / corpus.rows_per_epoch
+    hosts = f" in {jax.process_count()} processes" if jax.process_count() > 1 else ""
+    lines = {
+        "devices": f"{program.mesh.size} x {program.device.device_kind}{hosts}, mesh {mesh}",
+        "model": f"{count_parameters(program.model):,} parameters, {program.precision}",
+        "attention": f"{program.kernel}, checked against the reference",
+        "data": f"{corpus.tokens:,} tokens, {corpus.tokenizer.vocab_size:,} in the vocabulary",
+        "budget": f"{run.steps:,} steps, {run.steps * program.tokens_per_step:,} tokens, {epochs:,.2f} epochs",
+        "step": f"{config.train.batch_size} rows of {config.data.seq_len:,}, {program.micro_batch_size} at once "
+        f"on a device, in {gibibytes(peak_bytes(run.train_step))}",
+        "folder": run.folder.path,
+    }
+    for label, text in lines.items():
+        log.info(f"{label:<10} {text}")
+    if config.data.train in (BUILTIN, (BUILTIN,)):
+        log.info("This is demo data, Python's standard library. Train on your own with --data.train FILE")
+
+
+def announce_end(run: Run, position: Position, throughput: Throughput, seconds: float) -> None:
+    outcome = "Finished" if position.step >= run.steps else "Paused"
+    rate = f", {throughput.tokens / throughput.seconds:,.0f} tokens/s" if throughput.tokens else ""
+    log.info(
+        f"{outcome} at step {position.step:,} of {run.steps:,}: {position.tokens:,} tokens. "
+        f"This took {duration(seconds)}{rate}, peak memory {gibibytes(peak_memory(jax.local_devices()[0]))}"
+    )
+    if outcome == "Paused":
+        log.info("To continue, run it again; a train.stop_at that was reached must be raised or dropped")

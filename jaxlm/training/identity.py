@@ -1,0 +1,32 @@
+"""What makes a run the same run: the settings and data that decide its weights."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from jaxlm.config import Config
+from jaxlm.config.fields import flatten
+from jaxlm.errors import InputError
+
+# Where and how fast a run goes, and what it reports. Data and tokenizer count by content, not by path.
+_FREE_TO_CHANGE = (
+    *("out_dir", "resume", "allow_changes", "mesh.", "eval.", "checkpoint.", "log."),
+    *("data.train", "data.valid", "data.tokenizer", "data.cache_dir"),
+    *("train.stop_at", "train.max_time", "train.micro_batch_size", "train.remat", "train.scan_layers"),
+    "train.attention",
+)
+
+
+def differences(saved: Config, now: Config) -> dict[str, tuple[Any, Any]]:
+    """The settings that alter the run, each as it was and as it is."""
+    old, new = flatten(saved), flatten(now)
+    if new["model.vocab_size"] is None:  # it follows the tokenizer, which is compared by itself
+        del new["model.vocab_size"]
+    return {
+        name: (old[name], new[name]) for name in new if old[name] != new[name] and not name.startswith(_FREE_TO_CHANGE)
+    }
+
+
+def refuse_changes(place: Any, changes: Mapping[str, tuple[Any, Any]], remedy: str) -> None:
+    if changes:
+        listed = "".join(f"\n  {name}: was {old}, now {new}" for name, (old, new) in changes.items())
+        raise InputError(f"{place} holds a different run:{listed}\n{remedy}")

@@ -1,0 +1,91 @@
+"""Whether a step fits on its devices, asked of the compiler before anything is allocated."""
+
+import dataclasses
+import logging
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+
+from jaxlm.config.fields import override
+from jaxlm.errors import OutOfMemoryError
+from jaxlm.monitor.console import gibibytes
+from jaxlm.parallel.processes import largest
+from jaxlm.training.program import Program
+from jaxlm.training.state import abstract_state
+from jaxlm.training.step import lower_step
+
+log = logging.getLogger(__name__)
+
+
+def compile_within(program: Program, limit: int) -> jax.stages.Compiled:
+    """The compiled step, if it needs at most `limit` bytes a device. Otherwise says what would."""
+    step, need = _compile(program, limit)
+    if step is not None:
+        return step
+    shortage = f"this run needs {need} on each device, and {gibibytes(limit)} is free"
+    log.info("The step does not fit in memory; looking for settings that do")
+    for changes in _savings(program):
+        smaller = dataclasses.replace(program, config=override(program.config, changes))
+        step, need = _compile(smaller, limit)
+        if step is not None:
+            flags = " ".join(f"--{name} {value}" for name, value in changes.items())
+            raise OutOfMemoryError(f"{shortage}. It would fit, in {need}, with: {flags}")
+    raise OutOfMemoryError(
+        f"{shortage}. With one row at a time, full remat and bf16-true it still needs {need}: "
+        "shard it over more devices (mesh.fsdp), or shorten data.seq_len, or shrink the model"
+    )
+
+
+def peak_bytes(step: jax.stages.Compiled) -> int:
+    """What one device holds while the step runs."""
+    sizes: Any = step.memory_analysis()
+    return int(
+        sizes.argument_size_in_bytes + sizes.output_size_in_bytes - sizes.alias_size_in_bytes + sizes.temp_size_in_bytes
+    )
+
+
+def state_bytes(program: Program) -> int:
+    """One device's share of the weights and moments."""
+    leaves = jax.tree.leaves(abstract_state(program))
+    return sum(math.prod(leaf.sharding.shard_shape(leaf.shape)) * leaf.dtype.itemsize for leaf in leaves)
+
+
+def _compile(program: Program, limit: int) -> tuple[jax.stages.Compiled | None, str]:
+    """The step if it fits on every host, and its need in words."""
+    if largest(state_bytes(program) > limit):
+        return None, f"over {gibibytes(state_bytes(program))}"
+    try:
+        step = lower_step(program).compile()
+    except jax.errors.JaxRuntimeError as error:
+        if not is_out_of_memory(error):  # the TPU compiler refuses a program that does not fit
+            raise
+        return None, f"over {gibibytes(limit)}"
+    return None if largest(peak_bytes(step) > limit) else step, gibibytes(peak_bytes(step))
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    return "RESOURCE_EXHAUSTED" in str(error)
+
+
+def _savings(program: Program) -> Iterator[dict[str, Any]]:
+    """Ever more changes that save memory, those that cost least first."""
+    rows, remat = program.micro_batch_size, program.config.train.remat
+    options: list[tuple[str, Any, bool]] = [
+        ("train.micro_batch_size", rows // 4, rows >= 8),
+        ("train.micro_batch_size", 1, rows > 1),
+        ("train.remat", "matmuls", remat == "none"),
+        ("train.remat", "full", remat != "full"),
+        ("train.precision", "bf16-true", program.precision != "bf16-true"),
+        (
+            "train.batch_size",
+            program.rows_at_once // rows,
+            program.config.train.batch_size > program.rows_at_once // rows,
+        ),
+    ]
+    changes: dict[str, Any] = {}
+    for name, value, saves in options:
+        if saves:
+            changes = changes | {name: value}
+            yield changes

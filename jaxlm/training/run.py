@@ -1,0 +1,94 @@
+"""Getting a run ready. All that can be refused is, cheapest first, before its folder changes."""
+
+import dataclasses
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+
+from jaxlm.checkpoint.format import Checkpoint
+from jaxlm.config import Config
+from jaxlm.config.fields import override
+from jaxlm.config.loading import config_to_json
+from jaxlm.data.corpus import Corpus, find_sources, open_corpus
+from jaxlm.data.tokenizer import tokenizer_from_files
+from jaxlm.errors import refuse
+from jaxlm.kernels.selection import choose_kernel
+from jaxlm.parallel.devices import memory_limit
+from jaxlm.parallel.mesh import build_mesh, division_problems
+from jaxlm.training.memory import compile_within
+from jaxlm.training.program import Program, precision_on
+from jaxlm.training.run_folder import RunFolder
+from jaxlm.training.state import State, abstract_state, initial_state
+from jaxlm.training.validation import Validation
+
+
+@dataclass
+class Position:
+    """How far a run has come. Python's integers, which do not wrap."""
+
+    step: int = 0
+    tokens: int = 0
+
+
+@dataclass(frozen=True)
+class Run:
+    program: Program
+    corpus: Corpus
+    folder: RunFolder
+    validation: Validation
+    train_step: jax.stages.Compiled
+    steps: int  # the whole budget
+    fingerprints: dict[str, Any]
+
+    def restore(self, checkpoint: Checkpoint | None) -> tuple[State, Position]:
+        """The one way into a run: the state of a checkpoint, or of step 0, with the folder rewound to it."""
+        if checkpoint is None:
+            state, position = initial_state(self.program), Position()
+        else:
+            state = State(**checkpoint.load(**abstract_state(self.program)._asdict()))
+            position = Position(**checkpoint.facts["position"])
+        self.folder.describe(self.program.config, self.fingerprints)
+        self.folder.checkpoints.rewind(position.step)
+        self.folder.records.rewind(position.step)
+        return state, position
+
+    def save(self, state: State, position: Position) -> None:
+        config = config_to_json(self.program.config)
+        facts = {"position": dataclasses.asdict(position), "config": config, "data": self.fingerprints}
+        self.folder.checkpoints.save(position.step, state._asdict(), facts, self.corpus.tokenizer.files)
+
+
+def prepare_run(config: Config) -> Run:
+    device = jax.local_devices()[0]
+    config = override(config, {"model": config.model.resolved(), "train.precision": precision_on(config, device)})
+    mesh = build_mesh(config.mesh, jax.devices())
+    refuse(division_problems(config, mesh))
+    sources = find_sources(config.data)
+    folder = RunFolder(config)
+    fingerprints: dict[str, Any] = {"bytes of data": sources.size}
+    folder.refuse_other_run(config, fingerprints)
+
+    corpus = open_corpus(config, sources, folder.resume_from and tokenizer_from_files(folder.resume_from.files()))
+    config = override(config, {"model.vocab_size": config.model.vocab_size or corpus.tokenizer.vocab_size})
+    fingerprints |= {
+        "data fingerprint": corpus.fingerprint,
+        "tokenizer fingerprint": corpus.tokenizer.fingerprint,
+    }
+    folder.refuse_other_run(config, fingerprints)
+
+    program = Program(config, mesh, choose_kernel(config.train.attention, Program(config, mesh).workload, device))
+    validation = Validation(program, corpus)
+    train_step = compile_within(program, memory_limit(device))
+    return Run(program, corpus, folder, validation, train_step, budget_in_steps(config, corpus), fingerprints)
+
+
+def budget_in_steps(config: Config, corpus: Corpus) -> int:
+    train = config.train
+    if train.tokens:
+        return -(-train.tokens // (train.batch_size * config.data.seq_len))
+    if train.epochs:
+        return math.ceil(round(train.epochs * corpus.rows_per_epoch / train.batch_size, 6)) or 1
+    assert train.steps
+    return train.steps

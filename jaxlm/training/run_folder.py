@@ -1,0 +1,94 @@
+"""A run's folder: what it already holds, whether a config may continue that, and going back to a step."""
+
+import importlib.metadata
+import json
+import platform
+from collections.abc import Mapping
+from typing import Any
+
+from etils import epath
+
+from jaxlm.checkpoint.format import Checkpoint
+from jaxlm.checkpoint.series import CheckpointSeries
+from jaxlm.config import Config
+from jaxlm.config.loading import config_from_json, config_to_json
+from jaxlm.errors import InputError
+from jaxlm.monitor.records import Records
+from jaxlm.parallel.processes import is_leader
+from jaxlm.training.identity import differences, refuse_changes
+
+FORMAT = 1
+_PACKAGES = ("jaxlm", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "grain", "numpy")
+
+
+class RunFolder:
+    """Opening one writes nothing."""
+
+    def __init__(self, config: Config) -> None:
+        self.path = epath.Path(config.out_dir).expanduser()
+        if self.path.exists() and not self.path.is_dir():
+            raise InputError(f"out_dir {self.path} is a file")
+        self.checkpoints = CheckpointSeries(self.path / "checkpoints", config.checkpoint.keep)
+        self.records = Records(self.path)
+        self._description = self.path / "config.json"
+        previous = self._previous_run()
+        if previous and config.resume == "never":
+            raise InputError(f"{self.path} already holds a run, and resume is `never`; choose another out_dir")
+        self.resume_from = self._checkpoint_to_resume(config.resume)
+        # Both the run that is here and, if that is another, the one that it will continue.
+        self._earlier = {self.path: previous} if previous else {}
+        if self.resume_from:
+            self._earlier[self.resume_from.path] = self.resume_from.facts
+
+    def refuse_other_run(self, config: Config, data: Mapping[str, Any]) -> None:
+        """Compares `config`, and those facts about the data that are known so far, with the earlier run's."""
+        for place, earlier in self._earlier.items():
+            changes = differences(config_from_json(earlier["config"]), config)
+            changes |= {
+                name: (earlier["data"][name], now) for name, now in data.items() if earlier["data"][name] != now
+            }
+            # Weights mean nothing in another model, or to another tokenizer.
+            if any(name.startswith(("model.", "tokenizer")) for name in changes):
+                refuse_changes(place, changes, "Choose another out_dir.")
+            if not config.allow_changes:
+                refuse_changes(place, changes, "Choose another out_dir, or continue this one with --allow_changes.")
+
+    def describe(self, config: Config, data: Mapping[str, Any]) -> None:
+        """Creates the folder, and writes `config.json`."""
+        if not is_leader():
+            return
+        versions = {"python": platform.python_version(), **{name: _version(name) for name in _PACKAGES}}
+        description = {**config_to_json(config), "format": FORMAT, "versions": versions, "fingerprints": data}
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            draft = self._description.with_suffix(".draft")
+            draft.write_text(json.dumps(description, indent=2) + "\n")
+            draft.replace(self._description)
+        except OSError as error:
+            raise InputError(f"cannot write to out_dir {self.path}: {error.strerror}") from None
+
+    def _previous_run(self) -> dict[str, Any] | None:
+        """The config and data of the run here, unless it never finished a step."""
+        if not self._description.exists():
+            return None
+        try:
+            saved = json.loads(self._description.read_bytes())
+            run = {"config": saved, "data": saved["fingerprints"]}
+        except (ValueError, KeyError, TypeError):
+            raise InputError(f"{self._description} is not a jaxlm run's; choose another out_dir") from None
+        if saved["format"] > FORMAT:
+            raise InputError(f"{self.path} has format {saved['format']}, from a newer jaxlm; upgrade to open it")
+        return run if self.checkpoints.steps() or any(row["step"] for row in self.records.metrics()) else None
+
+    def _checkpoint_to_resume(self, resume: str) -> Checkpoint | None:
+        if resume not in ("auto", "never", "must"):
+            return Checkpoint(epath.Path(resume).expanduser())
+        if steps := self.checkpoints.steps():
+            return Checkpoint(self.checkpoints.path(steps[-1]))
+        if resume == "must":
+            raise InputError(f"resume is `must`, but {self.path} holds no checkpoint")
+        return None
+
+
+def _version(package: str) -> str | None:
+    return next((found.version for found in importlib.metadata.distributions(name=package)), None)

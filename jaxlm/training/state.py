@@ -1,0 +1,51 @@
+"""The arrays that a step changes. They are created sharded: no device or host ever holds them all."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxlm.model.weights import Params, abstract_params, initial_params
+from jaxlm.parallel.sharding import jit_on, sharding
+from jaxlm.training.optimizer import optimizer
+from jaxlm.training.program import Program
+
+
+class State(NamedTuple):
+    """Each field is one of a checkpoint's trees."""
+
+    params: Params
+    optimizer: Any
+    counters: dict[str, jax.Array]
+
+
+def abstract_state(program: Program) -> State:
+    """Each array's shape, dtype and sharding."""
+    params = abstract_params(program.model, program.mesh, program.weight_dtype)
+
+    def placed(path: Any, leaf: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+        """A moment lives with the weight whose name it carries; counters are everywhere."""
+        weight = params.get(getattr(path[-1], "key", ""))
+        where = weight.sharding if weight is not None else sharding(program.mesh)
+        return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=where)
+
+    return jax.tree.map_with_path(placed, jax.eval_shape(lambda params: _starting_from(program, params), params))
+
+
+def initial_state(program: Program) -> State:
+    def create(seed: jax.Array) -> State:
+        params = initial_params(program.model, jax.random.wrap_key_data(seed, impl="threefry2x32"))
+        return _starting_from(program, {name: x.astype(program.weight_dtype) for name, x in params.items()})
+
+    seed = np.random.SeedSequence(program.config.seed).generate_state(2)
+    return jit_on(program.mesh, create, out_shardings=shardings_of(abstract_state(program)))(seed)
+
+
+def shardings_of(tree: Any) -> Any:
+    return jax.tree.map(lambda leaf: leaf.sharding, tree)
+
+
+def _starting_from(program: Program, params: Params) -> State:
+    moments = optimizer(program.config.optim, program.model, lr=0.0).init(params)
+    return State(params, moments, {"skipped_steps": jnp.zeros((), jnp.int32)})

@@ -1,0 +1,43 @@
+"""Validation during training, on the same rows every time."""
+
+from jaxlm.data.corpus import Corpus
+from jaxlm.data.shuffle import shuffled
+from jaxlm.errors import InputError
+from jaxlm.inference.scoring import Scorer, total
+from jaxlm.model.weights import Params
+from jaxlm.monitor.records import Row
+from jaxlm.training.program import Program
+
+
+class Validation:
+    def __init__(self, program: Program, corpus: Corpus) -> None:
+        """Raises now, not hours into the run, if there is nothing to score."""
+        config = program.config
+        self._schedule, self._tables = config.eval, corpus.valid
+        self._scorer = Scorer(program.model, program.execution, program.mesh, program.rows_at_once, config.data.seq_len)
+        wanted = config.eval.batches * config.train.batch_size
+        available = sum(map(len, corpus.valid.values()))
+        self._rows = {name: _sample(len(table), wanted, available) for name, table in corpus.valid.items()}
+        has_targets = any(self._tables[name][i].weights.any() for name, rows in self._rows.items() for i in rows)
+        if not has_targets and (config.eval.every or config.eval.at_start or config.eval.at_end):
+            raise InputError(
+                "there is nothing to validate on: give data.valid, raise data.holdout, or switch validation off "
+                "with --eval.every 0 --eval.at_start false --eval.at_end false"
+            )
+
+    def is_due(self, step: int, steps: int) -> bool:
+        when = self._schedule
+        if step == 0:
+            return when.at_start
+        return (step == steps and when.at_end) or (when.every > 0 and step % when.every == 0)
+
+    def __call__(self, params: Params) -> Row:
+        score = total([total(self._scorer(params, self._tables[name], rows)) for name, rows in self._rows.items()])
+        return {"val_loss": score.loss, "val_perplexity": score.perplexity}
+
+
+def _sample(size: int, wanted: int, available: int) -> range | list[int]:
+    """A table's share of the `wanted` rows, from all over it, since data is often sorted."""
+    if not 0 < wanted < available:
+        return range(size)
+    return [shuffled(place, size) for place in range(-(-size * wanted // available))]
