@@ -6,7 +6,7 @@ config = Config(
     out_dir="runs/tiny",
     model=ModelConfig(layers=4, width=256, heads=4, kv_heads=2, mlp_width=688, vocab_size=8192),
     data=DataConfig(train="builtin", seq_len=256),
-    train=TrainConfig(steps=200, batch_size=8),
+    train=TrainConfig(steps=150, batch_size=8),
     optim=OptimConfig(lr=2e-3, warmup_steps=20),
-    eval=EvalConfig(every=100, batches=4),
+    eval=EvalConfig(every=50, batches=2),
 )

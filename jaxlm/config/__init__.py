@@ -1,10 +1,10 @@
 """What a run is asked to do: frozen dataclasses, their loading and their checks. Imports no JAX."""
 
+from jaxlm.config.data import DataConfig
 from jaxlm.config.model import ModelConfig
 from jaxlm.config.sections import (
     CheckpointConfig,
     Config,
-    DataConfig,
     EvalConfig,
     LogConfig,
     MeshConfig,

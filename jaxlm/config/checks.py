@@ -1,10 +1,9 @@
 """Everything that can be wrong with a config on its own, found in one pass."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
-from jaxlm.config.fields import conform, describe, flatten, override, settings
-from jaxlm.config.model import ModelConfig
-from jaxlm.config.sections import BUDGETS, Config
+from jaxlm.config.fields import Section, conform, describe, override, settings
+from jaxlm.config.sections import Config
 from jaxlm.errors import refuse
 
 
@@ -18,34 +17,10 @@ def checked(config: Config, problems: Sequence[str] = ()) -> Config:
             values[name] = conform(value, field.type)
         except ValueError:
             found.append(f"{name} must be {describe(field.type)}, not {value!r}")
-    # A bad value gives way to its default, so that the rules between the other fields still run.
     config = override(Config(), values)
-    if not any(problem.startswith("model.") for problem in found):
-        found += _model_problems(config.model)
-    if not any(problem.startswith(("train.", "optim.", "data.")) for problem in found):
-        found += _run_problems(config)
+    for prefix, section in [*((f"{name}.", value) for name, value in vars(config).items()), ("", config)]:
+        # A bad value gave way to its default, about which the section's own rules would only mislead.
+        if isinstance(section, Section) and not any(problem.startswith(prefix) for problem in found):
+            found += section.problems()
     refuse(found)
     return config
-
-
-def _model_problems(given: ModelConfig) -> Iterator[str]:
-    model = given.resolved()
-    if given.head_dim is None and model.width % model.heads:
-        yield f"model.heads ({model.heads}) must divide model.width ({model.width})"
-    elif model.head_dim % 2:
-        yield f"rotary embeddings need an even head size, not {model.head_dim}"
-    if model.heads % model.kv_heads:
-        yield f"model.kv_heads ({model.kv_heads}) must divide model.heads ({model.heads})"
-
-
-def _run_problems(config: Config) -> Iterator[str]:
-    values = flatten(config)
-    budgets = [name for name in BUDGETS if values[name] is not None]
-    if len(budgets) != 1:
-        yield f"give exactly one of {', '.join(BUDGETS)}; found {' and '.join(budgets) or 'none'}"
-    if (config.optim.min_lr or 0) > config.optim.lr:
-        yield f"optim.min_lr ({config.optim.min_lr}) must not exceed optim.lr ({config.optim.lr})"
-    if not config.data.train:
-        yield "data.train names no source"
-    if not config.out_dir:
-        yield "out_dir is empty"

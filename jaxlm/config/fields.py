@@ -43,6 +43,10 @@ class Section:
         )
         return super().__new__(cls)
 
+    def problems(self) -> Iterator[str]:
+        """What is wrong between fields, each of which is valid alone."""
+        return iter(())
+
 
 SectionT = TypeVar("SectionT", bound=Section)
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -39,6 +40,15 @@ class ModelConfig(Section):
     """Base of the rotary frequencies."""
     window: Natural = _unset(0)
     """Sliding window: a token attends to this many tokens, itself included. 0 is no limit."""
+
+    def problems(self) -> Iterator[str]:
+        model = self.resolved()
+        if self.head_dim is None and model.width % model.heads:
+            yield f"model.heads ({model.heads}) must divide model.width ({model.width})"
+        elif model.head_dim % 2:
+            yield f"rotary embeddings need an even head size, not {model.head_dim}"
+        if model.heads % model.kv_heads:
+            yield f"model.kv_heads ({model.kv_heads}) must divide model.heads ({model.heads})"
 
     def resolved(self) -> Self:
         """A copy with every field set, except `vocab_size`, which waits for the tokenizer."""

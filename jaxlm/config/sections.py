@@ -1,36 +1,16 @@
 """The config of a run."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
+from jaxlm.config.data import DataConfig
 from jaxlm.config.fields import Count, Fraction, Natural, NonNegative, Positive, Section
 from jaxlm.config.model import ModelConfig
 
-Documents = Literal["isolated", "joined", "joined_no_eod_loss"]
 Remat = Literal["none", "matmuls", "full"]
 
 BUDGETS = ("train.steps", "train.tokens", "train.epochs")
-
-
-@dataclass(frozen=True, kw_only=True)
-class DataConfig(Section):
-    """The text, and how it becomes rows of tokens."""
-
-    train: str | tuple[str, ...] = "builtin"
-    """Sources to train on: text or JSONL files, or `builtin`, which is Python's standard library."""
-    valid: str | tuple[str, ...] = ()
-    """Sources to validate on. With none, `data.holdout` is taken from the training data."""
-    holdout: Fraction = 0.01
-    """With no `data.valid`: the share of tokens, at the end of each source, kept for validation."""
-    tokenizer: str | None = None
-    """`bytes` or a SentencePiece model file. With none, one is trained on `data.train`."""
-    seq_len: Count = 256
-    """Tokens in a row."""
-    documents: Documents = "isolated"
-    """Whether attention, positions and targets stop at a document's end (`isolated`), or run on
-    (`joined`), or run on with no loss where the input is the end-of-document token."""
-    cache_dir: str | None = None
-    """Where tokenized data is kept. By default, `jaxlm` in $XDG_CACHE_HOME or ~/.cache."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,6 +41,11 @@ class TrainConfig(Section):
     attention: Literal["auto", "pallas", "cudnn", "xla"] = "auto"
     """The attention kernel. `auto` takes the device's fastest that passes a check at start-up."""
 
+    def problems(self) -> Iterator[str]:
+        given = [name for name in BUDGETS if getattr(self, name.removeprefix("train.")) is not None]
+        if len(given) != 1:
+            yield f"give exactly one of {', '.join(BUDGETS)}; found {' and '.join(given) or 'none'}"
+
 
 @dataclass(frozen=True, kw_only=True)
 class OptimConfig(Section):
@@ -86,6 +71,10 @@ class OptimConfig(Section):
     """Decoupled weight decay. Norms and biases get none."""
     clip_norm: NonNegative = 1.0
     """Gradients are scaled down to this global norm. 0 is off."""
+
+    def problems(self) -> Iterator[str]:
+        if (self.min_lr or 0) > self.lr:
+            yield f"optim.min_lr ({self.min_lr}) must not exceed optim.lr ({self.lr})"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -153,3 +142,7 @@ class Config(Section):
     eval: EvalConfig = field(default_factory=EvalConfig)
     checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
     log: LogConfig = field(default_factory=LogConfig)
+
+    def problems(self) -> Iterator[str]:
+        if not self.out_dir:
+            yield "out_dir is empty"

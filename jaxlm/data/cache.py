@@ -4,7 +4,6 @@ import hashlib
 import itertools
 import json
 import logging
-import os
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -12,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxlm.config.paths import default_cache_dir
 from jaxlm.data.sources import Source
 from jaxlm.data.store import TokenStore, write_store
 from jaxlm.data.tokenizer import SENTENCEPIECE_FILE, SentencePieceTokenizer, Tokenizer
@@ -24,8 +24,7 @@ STORE_FORMAT = 1
 
 class Cache:
     def __init__(self, folder: str | None) -> None:
-        default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "jaxlm")
-        self.folder = Path(folder or default).expanduser()
+        self.folder = Path(folder or default_cache_dir()).expanduser()
 
     def trained_tokenizer(self, sources: Sequence[Source], vocab_size: int) -> Tokenizer:
         def build(folder: Path) -> None:

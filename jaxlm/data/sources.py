@@ -1,6 +1,7 @@
 """Reading documents from the sources that a config names."""
 
 import json
+import os
 import sysconfig
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -34,9 +35,7 @@ class Source:
 
 def find_source(name: str) -> Source:
     if name == BUILTIN:
-        root = Path(sysconfig.get_path("stdlib"))
-        files = [file for file in root.rglob("*.py") if _NOT_BUILTIN.isdisjoint(file.relative_to(root).parts)]
-        return Source(name, tuple(sorted(files)))
+        return Source(name, tuple(sorted(_standard_library())))
     path = Path(name).expanduser()
     if not path.is_file():
         raise InputError(f"no data file at {name}")
@@ -44,6 +43,12 @@ def find_source(name: str) -> Source:
     if next(source.documents(), None) is None:
         raise InputError(f"{name} is empty")
     return source
+
+
+def _standard_library() -> Iterator[Path]:
+    for folder, subfolders, files in os.walk(sysconfig.get_path("stdlib")):
+        subfolders[:] = set(subfolders) - _NOT_BUILTIN
+        yield from (Path(folder, file) for file in files if file.endswith(".py"))
 
 
 def _jsonl(file: Path) -> Iterator[str]:

@@ -19,7 +19,9 @@ def splash_attention(
     block = math.gcd(padded, 512)
     shape = (padded, padded)
     mask = splash.LocalMask(shape, (window - 1, 0), 0) if window else splash.CausalMask(shape)
-    blocks = dict.fromkeys(["block_q", "block_kv", "block_q_dkv", "block_kv_dkv", "block_q_dq", "block_kv_dq"], block)
+    blocks: dict[str, Any] = dict.fromkeys(
+        ["block_q", "block_kv", "block_q_dkv", "block_kv_dkv", "block_q_dq", "block_kv_dq"], block
+    )
     kernel = splash.make_splash_mha(
         splash.MultiHeadMask([mask] * heads),
         block_sizes=splash.BlockSizes(**blocks),

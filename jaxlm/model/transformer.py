@@ -13,6 +13,7 @@ from flax import nnx
 from jaxlm.config import ModelConfig
 from jaxlm.config.sections import Remat
 from jaxlm.kernels.attention import Kernel, attend
+from jaxlm.kernels.matmul import matmul
 from jaxlm.model.rope import Rotation, rotation
 from jaxlm.model.weights import Axis, stacked, weight
 from jaxlm.parallel.sharding import constrain
@@ -38,7 +39,7 @@ class Linear(nnx.Module):
         self.output_axis = None if outputs[0] == "width" else outputs[0]
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        return constrain(x @ self.kernel[...].astype(x.dtype), "batch", None, self.output_axis)
+        return constrain(matmul(x, self.kernel[...].astype(x.dtype)), "batch", None, self.output_axis)
 
 
 class Norm(nnx.Module):
@@ -131,7 +132,7 @@ class Transformer(nnx.Module):
 
 def unstack(blocks: Block) -> list[Block]:
     leaves, structure = jax.tree.flatten(blocks)
-    return [structure.unflatten(layer) for layer in zip(*map(jnp.unstack, leaves), strict=True)]
+    return [jax.tree.unflatten(structure, layer) for layer in zip(*map(jnp.unstack, leaves), strict=True)]
 
 
 # What each remat policy keeps for the backward pass.

@@ -38,10 +38,12 @@ def announce_start(run: Run) -> None:
 
 def announce_end(run: Run, position: Position, throughput: Throughput, seconds: float) -> None:
     outcome = "Finished" if position.step >= run.steps else "Paused"
+    memory = peak_memory(jax.local_devices()[0])
+    run.folder.records.add_event(outcome.lower(), step=position.step, seconds=seconds, peak_bytes=memory)
     rate = f", {throughput.tokens / throughput.seconds:,.0f} tokens/s" if throughput.tokens else ""
     log.info(
         f"{outcome} at step {position.step:,} of {run.steps:,}: {position.tokens:,} tokens. "
-        f"This took {duration(seconds)}{rate}, peak memory {gibibytes(peak_memory(jax.local_devices()[0]))}"
+        f"This took {duration(seconds)}{rate}, peak memory {gibibytes(memory)}"
     )
     if outcome == "Paused":
         log.info("To continue, run it again; a train.stop_at that was reached must be raised or dropped")

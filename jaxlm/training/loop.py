@@ -87,7 +87,6 @@ def train(run: Run, started: float) -> Row:
                 break
 
     run.folder.checkpoints.wait()
-    records.add_event("finished" if position.step >= run.steps else "paused", step=position.step)
     announce_end(run, position, throughput, time.monotonic() - started)
     return row if steps else (records.metrics() or [row])[-1]
 

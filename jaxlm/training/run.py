@@ -15,6 +15,7 @@ from jaxlm.data.corpus import Corpus, find_sources, open_corpus
 from jaxlm.data.tokenizer import tokenizer_from_files
 from jaxlm.errors import refuse
 from jaxlm.kernels.selection import choose_kernel
+from jaxlm.parallel.compile_cache import use_compile_cache
 from jaxlm.parallel.devices import memory_limit
 from jaxlm.parallel.mesh import build_mesh, division_problems
 from jaxlm.training.memory import compile_within
@@ -70,7 +71,8 @@ def prepare_run(config: Config) -> Run:
     fingerprints: dict[str, Any] = {"bytes of data": sources.size}
     folder.refuse_other_run(config, fingerprints)
 
-    corpus = open_corpus(config, sources, folder.resume_from and tokenizer_from_files(folder.resume_from.files()))
+    tokenizer = tokenizer_from_files(folder.resume_from.files()) if folder.resume_from else None
+    corpus = open_corpus(config, sources, tokenizer)
     config = override(config, {"model.vocab_size": config.model.vocab_size or corpus.tokenizer.vocab_size})
     fingerprints |= {
         "data fingerprint": corpus.fingerprint,
@@ -78,6 +80,7 @@ def prepare_run(config: Config) -> Run:
     }
     folder.refuse_other_run(config, fingerprints)
 
+    use_compile_cache()
     program = Program(config, mesh, choose_kernel(config.train.attention, Program(config, mesh).workload, device))
     validation = Validation(program, corpus)
     train_step = compile_within(program, memory_limit(device))

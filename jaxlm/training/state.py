@@ -33,13 +33,21 @@ def abstract_state(program: Program) -> State:
     return jax.tree.map_with_path(placed, jax.eval_shape(lambda params: _starting_from(program, params), params))
 
 
-def initial_state(program: Program) -> State:
-    def create(seed: jax.Array) -> State:
-        params = initial_params(program.model, jax.random.wrap_key_data(seed, impl="threefry2x32"))
+def initial_state(program: Program, given: Params | None = None) -> State:
+    """The state of step 0. It takes over the `given` weights' buffers, and draws the rest from the seed."""
+
+    def create(seed: jax.Array, given: Params) -> State:
+        params = initial_params(program.model, random_key(seed)) | given
         return _starting_from(program, {name: x.astype(program.weight_dtype) for name, x in params.items()})
 
     seed = np.random.SeedSequence(program.config.seed).generate_state(2)
-    return jit_on(program.mesh, create, out_shardings=shardings_of(abstract_state(program)))(seed)
+    layout = shardings_of(abstract_state(program))
+    return jit_on(program.mesh, create, out_shardings=layout, donate_argnums=1)(seed, given or {})
+
+
+def random_key(seed: jax.Array) -> jax.Array:
+    """Philox, like the default generator, ignores the sharding, and it compiles in a third of the time."""
+    return jax.random.wrap_key_data(seed, impl="philox4x32")
 
 
 def shardings_of(tree: Any) -> Any:

@@ -1,0 +1,39 @@
+"""Every test runs on eight CPU devices, with its caches in a temporary folder and no cloud look-ups."""
+
+import os
+import shutil
+import tempfile
+
+import pytest
+
+_CACHE = tempfile.mkdtemp(prefix="jaxlm-tests-")
+os.environ.setdefault("HF_HOME", os.path.expanduser("~/.cache/huggingface"))  # models stay downloaded
+os.environ |= {
+    "JAX_PLATFORMS": "cpu",
+    "JAX_NUM_CPU_DEVICES": "8",
+    "XDG_CACHE_HOME": _CACHE,
+    "TPU_SKIP_MDS_QUERY": "1",
+    "NO_GCE_CHECK": "true",
+}
+# Tests that share a shape then compile it once.
+os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
+
+
+def pytest_unconfigure():
+    shutil.rmtree(_CACHE, ignore_errors=True)
+
+
+@pytest.fixture(scope="session")
+def text_file(tmp_path_factory):
+    """JSONL with 300 short documents of unequal length."""
+    from tests.support import write_documents
+
+    return write_documents(tmp_path_factory.mktemp("data") / "documents.jsonl")
+
+
+@pytest.fixture
+def config(tmp_path, text_file):
+    """`small_config` on `text_file`, with a run folder that does not exist yet."""
+    from tests.support import small_config
+
+    return small_config({"out_dir": str(tmp_path / "run"), "data.train": str(text_file)})
