@@ -55,7 +55,7 @@ class Program:
     def workload(self) -> Workload:
         model, how = self.config.model, self.execution
         group = model.heads // model.kv_heads
-        return Workload(self.config.data.seq_len, group, model.head_dim, how.dtype, [model.window], how.packed)
+        return Workload(self.config.data.seq_len, group, model.head_dim, how.dtype, model.windows, how.packed)
 
     @property
     def tokens_per_step(self) -> int:
