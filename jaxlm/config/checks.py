@@ -19,6 +19,8 @@ def checked(config: Config, problems: Sequence[str] = ()) -> Config:
             found.append(f"{name} must be {describe(field.type)}, not {value!r}")
     config = override(Config(), values)
     for prefix, section in [*((f"{name}.", value) for name, value in vars(config).items()), ("", config)]:
+        if section is config.model and config.init_from:
+            continue  # only a part of the model's settings: `ModelConfig.over` checks the whole
         # A bad value gave way to its default, about which the section's own rules would only mislead.
         if isinstance(section, Section) and not any(problem.startswith(prefix) for problem in found):
             found += section.problems()
