@@ -10,6 +10,7 @@ from typing import Any
 from jaxlm.config.checks import checked
 from jaxlm.config.fields import conform, override, settings
 from jaxlm.config.flags import parse_flags
+from jaxlm.config.model import ModelConfig
 from jaxlm.config.sections import BUDGETS, Config
 from jaxlm.errors import InputError, did_you_mean
 
@@ -23,6 +24,11 @@ def load_config(name: str, flags: Sequence[str] = ()) -> Config:
         config = read_config_file(name)
     except InputError as error:
         raise InputError(*error.args, *problems) from None
+    # These flags name a whole model, which takes the place of the file's.
+    if values.get("init_from"):
+        values = {"model": ModelConfig(), "data.tokenizer": None} | values
+    elif values.get("model.preset"):
+        values = {"model": ModelConfig(), "init_from": None} | values
     return checked(override(config, values), problems)
 
 

@@ -129,6 +129,9 @@ class Config(Section):
     """The run folder: config, metrics and checkpoints."""
     seed: Natural = 0
     """Seeds the initial weights and the order of the data."""
+    init_from: str | None = None
+    """Start from these weights, with their architecture and tokenizer: a run, a checkpoint, a Hugging Face folder
+    or a Hub id, with an optional @revision. The run's own checkpoint wins."""
     resume: str = "auto"
     """`auto` continues the run in `out_dir` if there is one; `never` and `must` refuse the other case;
     the path of a checkpoint continues from there."""
@@ -146,3 +149,5 @@ class Config(Section):
     def problems(self) -> Iterator[str]:
         if not self.out_dir:
             yield "out_dir is empty"
+        if self.init_from and self.model.preset:
+            yield "init_from supplies the architecture; drop model.preset"

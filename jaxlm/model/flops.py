@@ -19,6 +19,6 @@ def flops_per_token(model: Transformer, seq_len: int) -> FlopsPerToken:
     matrices = sum(math.prod(param.shape) for param in declared(model.blocks).values() if is_matrix(param))
     products = 6 * (matrices + config.vocab_size * config.width)
     per_key = 12 * config.layers * config.heads * config.head_dim
-    reach = min(config.window or seq_len, seq_len)
-    mean_keys = reach - reach * (reach - 1) / (2 * seq_len)
+    reaches = [min(window or seq_len, seq_len) for window in config.windows]
+    mean_keys = sum(reach - reach * (reach - 1) / (2 * seq_len) for reach in reaches) / len(reaches)
     return FlopsPerToken(products + per_key * mean_keys, products + per_key * seq_len)

@@ -1,5 +1,6 @@
-"""Rotary position embeddings, in the layout of `transformers`: dimension i pairs with i + head_dim / 2."""
+"""Rotary position embeddings, in the layout of `transformers`: dimension i pairs with i + rope_dim / 2."""
 
+import math
 from typing import NamedTuple
 
 import jax
@@ -10,19 +11,40 @@ from jaxlm.config import ModelConfig
 
 
 class Rotation(NamedTuple):
-    """[batch, seq, 1, head_dim / 2] each. Always float32: bfloat16 cannot tell late positions apart."""
+    """[batch, seq, 1, rope_dim / 2] each. Always float32: bfloat16 cannot tell late positions apart."""
 
     cos: jax.Array
     sin: jax.Array
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        """Rotates [batch, seq, heads, head_dim]."""
-        a, b = jnp.split(x.astype(jnp.float32), 2, axis=-1)
-        return jnp.concatenate([a * self.cos - b * self.sin, b * self.cos + a * self.sin], -1).astype(x.dtype)
+        """Rotates the first `rope_dim` of each head in [batch, seq, heads, head_dim]."""
+        half = self.cos.shape[-1]
+        a, b, rest = jnp.split(x.astype(jnp.float32), [half, 2 * half], axis=-1)
+        return jnp.concatenate([a * self.cos - b * self.sin, b * self.cos + a * self.sin, rest], -1).astype(x.dtype)
 
 
 def rotation(config: ModelConfig, positions: jax.Array) -> Rotation:
-    frequencies = config.rope_theta ** -(np.arange(0, config.head_dim, 2) / config.head_dim)
-    angles = positions[:, :, None, None].astype(jnp.float32) * frequencies.astype(np.float32)
+    angles = positions[:, :, None, None].astype(jnp.float32) * _frequencies(config).astype(np.float32)
+    gain = 1 + 0.1 * math.log(max(config.rope_factor, 1)) if config.rope_scaling == "yarn" else 1
     # The barrier stops the compiler from fusing the sines into every layer and head that reads them.
-    return Rotation(*jax.lax.optimization_barrier((jnp.cos(angles), jnp.sin(angles))))
+    return Rotation(*jax.lax.optimization_barrier((gain * jnp.cos(angles), gain * jnp.sin(angles))))
+
+
+def _frequencies(config: ModelConfig) -> np.ndarray:
+    pairs = np.arange(config.rope_dim // 2)
+    plain = config.rope_theta ** -(pairs / len(pairs))
+    if config.rope_scaling == "none":
+        return plain
+    if config.rope_scaling == "linear":
+        return plain / config.rope_factor
+
+    # Both other methods slow the frequencies that turn rarely in the original context, and keep the fast ones.
+    turns = plain * config.rope_original_length / math.tau
+    slow, fast = config.rope_slow_turns, config.rope_fast_turns
+    if config.rope_scaling == "llama3":
+        slowed = np.interp(turns, [slow, fast], [1, 0])
+    else:  # YaRN's ramp is linear in the pair's index, between whole indices
+        first, last = (len(pairs) * math.log(turns[0] / limit, config.rope_theta) for limit in (fast, slow))
+        first, last = max(math.floor(first), 0), min(math.ceil(last), config.rope_dim - 1)
+        slowed = np.clip((pairs - first) / (last - first or 1e-3), 0, 1)
+    return plain * (1 - slowed + slowed / config.rope_factor)

@@ -1,6 +1,7 @@
 """A decoder-only transformer. Activations are [batch, seq, width] unless a shape is given."""
 
 import functools
+import itertools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -34,23 +35,30 @@ class Execution:
 
 
 class Linear(nnx.Module):
-    def __init__(self, inputs: Axis, outputs: Axis, std: float) -> None:
+    def __init__(self, inputs: Axis, outputs: Axis, std: float, bias: bool) -> None:
         self.kernel = weight(inputs, outputs, std=std)
+        self.bias = weight(outputs) if bias else None
         self.output_axis = None if outputs[0] == "width" else outputs[0]
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        return constrain(matmul(x, self.kernel[...].astype(x.dtype)), "batch", None, self.output_axis)
+        y = constrain(matmul(x, self.kernel[...].astype(x.dtype)), "batch", None, self.output_axis)
+        return y if self.bias is None else y + self.bias[...].astype(x.dtype)
 
 
 class Norm(nnx.Module):
-    def __init__(self, config: ModelConfig) -> None:
-        self.scale = weight((None, config.width), mean=1.0)
+    """RMSNorm, or LayerNorm, which also removes the mean and adds a bias."""
+
+    def __init__(self, config: ModelConfig, size: int) -> None:
+        self.scale = weight((None, size), mean=1.0)
+        self.bias = weight((None, size)) if config.norm == "layer" else None
         self.eps = config.norm_eps
 
     def __call__(self, x: jax.Array) -> jax.Array:
         y = x.astype(jnp.float32)
-        y *= jax.lax.rsqrt(jnp.mean(y * y, axis=-1, keepdims=True) + self.eps)
-        return (y * self.scale[...]).astype(x.dtype)
+        if self.bias is not None:
+            y -= jnp.mean(y, axis=-1, keepdims=True)
+        y = y * jax.lax.rsqrt(jnp.mean(y * y, axis=-1, keepdims=True) + self.eps) * self.scale[...]
+        return (y if self.bias is None else y + self.bias[...]).astype(x.dtype)
 
 
 class Attention(nnx.Module):
@@ -58,38 +66,47 @@ class Attention(nnx.Module):
         width = ("width", config.width)
         queries = ("heads", config.heads * config.head_dim)
         keys = ("heads", config.kv_heads * config.head_dim)
-        self.q = Linear(width, queries, _input_std(config))
-        self.k = Linear(width, keys, _input_std(config))
-        self.v = Linear(width, keys, _input_std(config))
-        self.o = Linear(queries, width, _output_std(config))
+        self.q = Linear(width, queries, _input_std(config), config.attention_bias != "none")
+        self.k = Linear(width, keys, _input_std(config), config.attention_bias != "none")
+        self.v = Linear(width, keys, _input_std(config), config.attention_bias != "none")
+        self.o = Linear(queries, width, _output_std(config), config.attention_bias == "all")
+        self.q_norm = Norm(config, config.head_dim) if config.qk_norm else None
+        self.k_norm = Norm(config, config.head_dim) if config.qk_norm else None
         self.head_dim = config.head_dim
 
     def __call__(self, x: jax.Array, rotate: Rotation, attend: Attend) -> jax.Array:
         q, k, v = (project(x).reshape(*x.shape[:2], -1, self.head_dim) for project in (self.q, self.k, self.v))
+        if self.q_norm is not None and self.k_norm is not None:
+            q, k = self.q_norm(q), self.k_norm(k)
         return self.o(attend(rotate(q), rotate(k), v).reshape(*x.shape[:2], -1))
 
 
 class MLP(nnx.Module):
     def __init__(self, config: ModelConfig) -> None:
         width, hidden = ("width", config.width), ("mlp", config.mlp_width)
-        self.gate = Linear(width, hidden, _input_std(config))
-        self.up = Linear(width, hidden, _input_std(config))
-        self.down = Linear(hidden, width, _output_std(config))
+        gated = config.activation == "swiglu"
+        self.gate = Linear(width, hidden, _input_std(config), config.mlp_bias) if gated else None
+        self.up = Linear(width, hidden, _input_std(config), config.mlp_bias)
+        self.down = Linear(hidden, width, _output_std(config), config.mlp_bias)
+        self.activation = config.activation
 
     def __call__(self, x: jax.Array) -> jax.Array:
+        if self.gate is None:
+            return self.down(jax.nn.gelu(self.up(x), approximate=self.activation == "gelu_tanh"))
         return self.down(jax.nn.silu(self.gate(x)) * self.up(x))
 
 
 class Block(nnx.Module):
     def __init__(self, config: ModelConfig) -> None:
-        self.attention_norm = Norm(config)
+        self.attention_norm = Norm(config, config.width)
         self.attention = Attention(config)
-        self.mlp_norm = Norm(config)
+        self.mlp_norm = Norm(config, config.width)
         self.mlp = MLP(config)
+        self.parallel = config.parallel_residual
 
     def __call__(self, x: jax.Array, rotate: Rotation, attend: Attend) -> jax.Array:
-        x += self.attention(self.attention_norm(x), rotate, attend)
-        return x + self.mlp(self.mlp_norm(x))
+        attended = x + self.attention(self.attention_norm(x), rotate, attend)
+        return attended + self.mlp(self.mlp_norm(x if self.parallel else attended))
 
 
 class Transformer(nnx.Module):
@@ -98,27 +115,32 @@ class Transformer(nnx.Module):
         self.config = config
         self.embedding = weight(*table, std=_input_std(config))
         self.blocks = stacked(Block(config), config.layers)
-        self.norm = Norm(config)
+        self.norm = Norm(config, config.width)
         self.head = None if config.tie_embeddings else weight(*table, std=_input_std(config))
 
     def __call__(self, tokens: jax.Array, segments: jax.Array, positions: jax.Array, how: Execution) -> jax.Array:
         """The last hidden states, from three [batch, seq] arrays. The loss applies `output_head` itself."""
-        rotate = rotation(self.config, positions)
-        attention = functools.partial(
-            attend, how.kernel, segments=segments if how.packed else None, window=self.config.window
-        )
+        rotate, windows = rotation(self.config, positions), self.config.windows
+        attention = functools.partial(attend, how.kernel, segments=segments if how.packed else None)
 
-        def layer(x: jax.Array, block: Block) -> jax.Array:
-            return block(x, rotate, attention)
+        def layer(x: jax.Array, block: Block, window: int) -> jax.Array:
+            return block(x, rotate, functools.partial(attention, window=window))
 
         if how.remat != "none":
-            layer = jax.checkpoint(layer, policy=_KEPT[how.remat], prevent_cse=not how.scan_layers)
+            # Outside a loop, the compiler would merge the recomputation with the forward pass.
+            layer = jax.checkpoint(layer, policy=_KEPT[how.remat], prevent_cse=not how.scan_layers, static_argnums=2)
+
+        def layers(x: jax.Array, blocks: Block) -> jax.Array:
+            for block, window in zip(unstack(blocks), itertools.cycle(windows)):
+                x = layer(x, block, window)
+            return x
 
         x = self.embed(tokens, how.dtype)
-        if how.scan_layers:
-            x, _ = jax.lax.scan(lambda x, block: (layer(x, block), None), x, self.blocks)
+        if how.scan_layers:  # over the attention pattern's repeats, since a kernel's window is compiled in
+            repeats = jax.tree.map(lambda w: w.reshape(-1, len(windows), *w.shape[1:]), self.blocks)
+            x, _ = jax.lax.scan(lambda x, blocks: (layers(x, blocks), None), x, repeats)
         else:
-            x = functools.reduce(layer, unstack(self.blocks), x)
+            x = layers(x, self.blocks)
         return self.norm(x)
 
     def embed(self, tokens: jax.Array, dtype: Any) -> jax.Array:
