@@ -1,21 +1,36 @@
 """Tokenizers behind one interface. Each is wholly described by its `files`, which a checkpoint keeps."""
 
+import functools
 import hashlib
+import json
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
+from jaxlm.data.model_folder import ModelFolder
+from jaxlm.data.tokenizer_files import (
+    GENERATION_FILE,
+    SENTENCEPIECE_FILE,
+    SETTINGS_FILE,
+    SMALL_FILES,
+    SPEC_FILE,
+    as_files,
+    gather_files,
+)
+from jaxlm.data.tokenizer_formats import END_OF_TEXT, byte_spec, sentencepiece_spec
 from jaxlm.errors import InputError
-
-SENTENCEPIECE_FILE = "tokenizer.model"
 
 
 class Tokenizer(ABC):
     files: Mapping[str, bytes]
     vocab_size: int
     eos_id: int
+    stop_ids: tuple[int, ...]  # each of which ends a generated text
+    special_tokens: dict[str, str]  # such as `bos_token`, as chat templates name them
+    chat_templates: Mapping[str, str] = {}  # by name: `default`, and sometimes `tool_use`
 
     @abstractmethod
     def encode(self, texts: Sequence[str]) -> list[np.ndarray]:
@@ -26,16 +41,77 @@ class Tokenizer(ABC):
         """The text of `ids`, without special tokens."""
 
     @property
+    @abstractmethod
+    def as_json(self) -> "JsonTokenizer":
+        """The same tokenizer in the format that `transformers` reads."""
+
+    def encode_rendered(self, texts: Sequence[str]) -> list[np.ndarray]:
+        """The ids of texts that spell out their own special tokens, as a chat template's do. Nothing is added."""
+        return self.as_json.encode_rendered(texts)
+
+    @property
+    def chat_template(self) -> str | None:
+        return self.chat_templates.get("default")
+
+    @property
     def fingerprint(self) -> str:
         digests = [name.encode() + hashlib.sha256(content).digest() for name, content in sorted(self.files.items())]
         return hashlib.sha256(b"".join(digests)).hexdigest()[:32]
+
+
+class JsonTokenizer(Tokenizer):
+    """A `tokenizer.json`, with its special tokens, chat template and stop tokens. Raises ValueError for a bad one."""
+
+    def __init__(self, files: Mapping[str, bytes]) -> None:
+        import tokenizers
+
+        self.files, settings = files, json.loads(files[SETTINGS_FILE])
+        try:
+            self._backend: Any = tokenizers.Tokenizer.from_str(files[SPEC_FILE].decode())
+            if hasattr(self._backend, "compile"):  # from version 1.0
+                self._backend = self._backend.compile()
+        except Exception as error:  # earlier versions raise a bare Exception
+            raise ValueError(error) from None
+        self.vocab_size = max(self._backend.get_vocab().values()) + 1
+
+        named = {name: value for name, value in settings.items() if name.endswith("_token")}
+        self.special_tokens = {name: value for name, value in named.items() if isinstance(value, str)}
+        self.eos_id = self._backend.token_to_id(self.special_tokens.get("eos_token", ""))
+        if self.eos_id is None:
+            raise ValueError(f"it has no end-of-sequence token; name one as `eos_token` in {SETTINGS_FILE} beside it")
+        stops = json.loads(files[GENERATION_FILE]).get("eos_token_id")
+        self.stop_ids = tuple(dict.fromkeys([self.eos_id, *np.ravel([] if stops is None else stops).tolist()]))
+
+        template = settings.get("chat_template") or []
+        listed = [{"name": "default", "template": template}] if isinstance(template, str) else template
+        self.chat_templates = {entry["name"]: entry["template"] for entry in listed}
+
+        # Whatever the file puts before a text is kept; an EOS that it puts after one is not.
+        framed, bare = (self._backend.encode("a", add_special_tokens=add).ids for add in (True, False))
+        self._start = np.array(framed[: framed.index(bare[0])] if bare else [], np.int32)
+
+    def encode(self, texts: Sequence[str]) -> list[np.ndarray]:
+        return [np.concatenate([self._start, ids]) for ids in self.encode_rendered(texts)]
+
+    def encode_rendered(self, texts: Sequence[str]) -> list[np.ndarray]:
+        # Before version 1.0, `encode_batch` also works out offsets, which nothing here needs.
+        encode = getattr(self._backend, "encode_batch_fast", self._backend.encode_batch)
+        return [np.array(encoded.ids, np.int32) for encoded in encode(list(texts), add_special_tokens=False)]
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return str(self._backend.decode([int(i) for i in ids if i < self.vocab_size], skip_special_tokens=True))
+
+    @property
+    def as_json(self) -> "JsonTokenizer":
+        return self
 
 
 class ByteTokenizer(Tokenizer):
     """Ids 0 to 255 are UTF-8 bytes, and 256 ends a document."""
 
     def __init__(self) -> None:
-        self.files, self.vocab_size, self.eos_id = {}, 257, 256
+        self.files, self.vocab_size, self.eos_id, self.stop_ids = {}, 257, 256, (256,)
+        self.special_tokens = {"eos_token": END_OF_TEXT}
 
     def encode(self, texts: Sequence[str]) -> list[np.ndarray]:
         return [np.frombuffer(text.encode(), np.uint8).astype(np.int32) for text in texts]
@@ -43,15 +119,28 @@ class ByteTokenizer(Tokenizer):
     def decode(self, ids: Sequence[int]) -> str:
         return bytes(int(i) for i in ids if i < 256).decode(errors="replace")
 
+    @functools.cached_property
+    def as_json(self) -> JsonTokenizer:
+        return JsonTokenizer(as_files(byte_spec(), self.special_tokens, {}))
+
 
 class SentencePieceTokenizer(Tokenizer):
+    """A SentencePiece model on its own, which adds no BOS. Raises ValueError for a bad one."""
+
     def __init__(self, model: bytes) -> None:
         import sentencepiece
 
         self.files = {SENTENCEPIECE_FILE: model}
-        self._processor = sentencepiece.SentencePieceProcessor()
-        self._processor.LoadFromSerializedProto(model)
-        self.vocab_size, self.eos_id = self._processor.vocab_size(), self._processor.eos_id()
+        self._processor = processor = sentencepiece.SentencePieceProcessor()
+        try:
+            processor.LoadFromSerializedProto(model)
+        except RuntimeError:
+            raise ValueError(f"it is not a SentencePiece model or a {SPEC_FILE}") from None
+        self.vocab_size, self.eos_id, self.stop_ids = processor.vocab_size(), processor.eos_id(), (processor.eos_id(),)
+        if self.eos_id < 0:
+            raise ValueError("it has no end-of-sequence token to end documents with")
+        ids = {"bos_token": processor.bos_id(), "eos_token": self.eos_id, "unk_token": processor.unk_id()}
+        self.special_tokens = {name: processor.id_to_piece(index) for name, index in ids.items() if index >= 0}
 
     def encode(self, texts: Sequence[str]) -> list[np.ndarray]:
         return [np.array(ids, np.int32) for ids in self._processor.encode(list(texts))]
@@ -59,21 +148,33 @@ class SentencePieceTokenizer(Tokenizer):
     def decode(self, ids: Sequence[int]) -> str:
         return str(self._processor.decode([int(i) for i in ids if i < self.vocab_size]))
 
+    @functools.cached_property
+    def as_json(self) -> JsonTokenizer:
+        try:
+            return JsonTokenizer(as_files(sentencepiece_spec(self.files[SENTENCEPIECE_FILE]), self.special_tokens, {}))
+        except ValueError as error:
+            raise InputError(f"cannot convert the tokenizer: {error}") from None
+
 
 def tokenizer_from_files(files: Mapping[str, bytes]) -> Tokenizer:
+    if SPEC_FILE in files:
+        return JsonTokenizer(files)
     return SentencePieceTokenizer(files[SENTENCEPIECE_FILE]) if files else ByteTokenizer()
 
 
 def open_tokenizer(name: str) -> Tokenizer:
-    """The tokenizer that `data.tokenizer` names."""
-    if name == "bytes":
-        return ByteTokenizer()
+    """The tokenizer that `data.tokenizer` names: `bytes`, a file, a Hugging Face folder or a Hub id."""
+    path = Path(name).expanduser()
     try:
-        tokenizer = SentencePieceTokenizer(Path(name).expanduser().read_bytes())
+        if name == "bytes":
+            return ByteTokenizer()
+        if path.suffix == ".json":  # the files beside it name its special tokens
+            path.stat()
+            return JsonTokenizer(gather_files(ModelFolder(str(path.parent), ()), path.name))
+        if path.is_file() or path.suffix == ".model":
+            return SentencePieceTokenizer(path.read_bytes())
+        return JsonTokenizer(gather_files(ModelFolder(name, SMALL_FILES)))
     except OSError as error:
         raise InputError(f"cannot read the tokenizer {name}: {error.strerror}") from None
-    except RuntimeError:
-        raise InputError(f"the tokenizer {name} is not a SentencePiece model") from None
-    if tokenizer.eos_id < 0:
-        raise InputError(f"the tokenizer {name} has no end-of-sequence token to end documents with")
-    return tokenizer
+    except ValueError as error:
+        raise InputError(f"cannot use the tokenizer {name}: {error}") from None
