@@ -10,6 +10,7 @@ from jaxlm.errors import Interrupted, JaxlmError, StorageError
 
 COMMANDS = {
     "train": "train a model, or resume its run",
+    "prepare": "tokenize and check the data, and print its statistics",
     "inspect": "show the exact batch of any step",
 }
 

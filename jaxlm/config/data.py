@@ -1,12 +1,15 @@
 """The data's settings."""
 
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from jaxlm.config.fields import Count, Fraction, Section
+from jaxlm.config.fields import Count, Fraction, Positive, Section
 
 Documents = Literal["isolated", "joined", "joined_no_eod_loss"]
+
+TEXT_FIELDS = ("text", "content")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -14,11 +17,18 @@ class DataConfig(Section):
     """The text, and how it becomes rows of tokens."""
 
     train: str | tuple[str, ...] = "builtin"
-    """Sources to train on: text or JSONL files, or `builtin`, which is Python's standard library."""
+    """Sources to train on. Each is a file, a folder or a glob, local or on gs:// or hf://, of text, JSONL, JSON,
+    CSV, Parquet or Megatron .bin/.idx files; `tfds:NAME`; or `builtin`, which is Python's standard library."""
+    weights: tuple[Positive, ...] = ()
+    """Each training source's share of the tokens, in proportion. With none, sources count by their size."""
     valid: str | tuple[str, ...] = ()
     """Sources to validate on. With none, `data.holdout` is taken from the training data."""
     holdout: Fraction = 0.01
     """With no `data.valid`: the share of tokens, at the end of each source, kept for validation."""
+    text_field: str | tuple[str, ...] = TEXT_FIELDS
+    """The field or column that holds the text. Of several, the first that a row has."""
+    bad_rows: Literal["stop", "skip"] = "stop"
+    """Whether a row that cannot be read stops preparation, or is skipped and counted."""
     tokenizer: str | None = None
     """`bytes` or a SentencePiece model file. With none, one is trained on `data.train`."""
     seq_len: Count = 256
@@ -27,8 +37,20 @@ class DataConfig(Section):
     """Whether attention, positions and targets stop at a document's end (`isolated`), or run on
     (`joined`), or run on with no loss where the input is the end-of-document token."""
     cache_dir: str | None = None
-    """Where tokenized data is kept. By default, `jaxlm` in $XDG_CACHE_HOME or ~/.cache."""
+    """Where tokenized data is kept: a folder or gs://. By default, `jaxlm` in $XDG_CACHE_HOME or ~/.cache."""
 
     def problems(self) -> Iterator[str]:
-        if not self.train:
+        names = listed(self.train)
+        if not (names and all(names)):
             yield "data.train names no source"
+        if twice := [name for name, count in Counter(names).items() if count > 1]:
+            yield f"data.train names {twice[0]} twice; give it more weight with data.weights"
+        if self.weights and len(self.weights) != len(names):
+            yield f"data.weights has {len(self.weights)} values for the {len(names)} sources in data.train"
+        if not self.text_field:
+            yield "data.text_field names no field"
+
+
+def listed(names: str | Sequence[str]) -> tuple[str, ...]:
+    """A setting that takes one name or several."""
+    return (names,) if isinstance(names, str) else tuple(names)

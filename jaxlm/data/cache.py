@@ -1,72 +1,107 @@
-"""Tokenizing once. An entry is a folder, named after all that shapes it, which appears whole or not at all."""
+"""Tokenizing once. An entry is a folder that is named after all that shapes it."""
 
 import hashlib
-import itertools
 import json
 import logging
-import tempfile
-from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
-from typing import Any
-
-import numpy as np
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from jaxlm.config.paths import default_cache_dir
-from jaxlm.data.sources import Source
-from jaxlm.data.store import TokenStore, write_store
+from jaxlm.data import encoding, preparation
+from jaxlm.data.files import file_at, files_in
+from jaxlm.data.preparation import STORE_FORMAT, Preparation, Shard
+from jaxlm.data.sources import Source, TextSource, TokenSource
+from jaxlm.data.store import TokenStore
+from jaxlm.data.stretch import sum_of_neighbours
+from jaxlm.data.token_file import Layout, TokenFile
 from jaxlm.data.tokenizer import SENTENCEPIECE_FILE, SentencePieceTokenizer, Tokenizer
 from jaxlm.data.tokenizer_training import train_sentencepiece
+from jaxlm.errors import InputError, StorageError
+from jaxlm.storage import full_path, read_bytes, write_bytes
 
 log = logging.getLogger(__name__)
 
-STORE_FORMAT = 1
+
+class Tokenized(NamedTuple):
+    """A whole source."""
+
+    store: TokenStore
+    hash: int  # of the tokens and their division into documents
+    characters: int | None = None  # unknown where only the tokens were given
+    bad_rows: int = 0
+    empty_rows: int = 0
+    left_out: Sequence[str] = ()  # the first of those rows, each with its place and cause
 
 
 class Cache:
     def __init__(self, folder: str | None) -> None:
-        self.folder = Path(folder or default_cache_dir()).expanduser()
+        self.folder = full_path(folder or default_cache_dir())
 
     def trained_tokenizer(self, sources: Sequence[Source], vocab_size: int) -> Tokenizer:
-        def build(folder: Path) -> None:
+        texts = [source for source in sources if isinstance(source, TextSource)]
+        if given := [source.name for source in sources if isinstance(source, TokenSource)]:
+            raise InputError(f"{given[0]} is already tokenized; set data.tokenizer to the tokenizer that wrote it")
+        path = f"{self._entry('tokenizer', vocab_size, *map(_stamp, texts))}/{SENTENCEPIECE_FILE}"
+        if not file_at(path):
             log.info(f"Training a tokenizer of {vocab_size:,} pieces")
-            (folder / SENTENCEPIECE_FILE).write_bytes(train_sentencepiece(sources, vocab_size))
+            write_bytes(path, train_sentencepiece(texts, vocab_size))
+        return SentencePieceTokenizer(read_bytes(path))
 
-        folder = self._entry("tokenizer", [vocab_size, *map(_stamp, sources)], build)
-        return SentencePieceTokenizer((folder / SENTENCEPIECE_FILE).read_bytes())
+    def prepare(self, sources: Sequence[Source], tokenizer: Tokenizer, shard: Shard) -> bool:
+        """Does a shard's share of the tokenizing, and returns whether all the shares are done."""
+        texts = [source for source in sources if isinstance(source, TextSource)]
+        preparations = [Preparation(self._tokens_entry(source, tokenizer), source, tokenizer) for source in texts]
+        for turn, each in enumerate(preparations):  # or every small source would fall to shard 0
+            each.work(shard._replace(number=(shard.number + turn) % shard.total))
+        return all(each.manifest() for each in preparations)
 
-    def tokens(self, source: Source, tokenizer: Tokenizer) -> tuple[TokenStore, str]:
-        """The source's tokens, and their fingerprint."""
+    def tokenized(self, source: Source, tokenizer: Tokenizer) -> Tokenized:
+        """Finishes whatever is missing first."""
+        if isinstance(source, TokenSource):
+            return _in_place(source, tokenizer)
+        folder = self._tokens_entry(source, tokenizer)
+        unfinished = Preparation(folder, source, tokenizer)
+        unfinished.work(Shard())
+        manifest = unfinished.manifest()
+        assert manifest
+        parts = {f"{folder}/{name}": part for name, part in manifest["parts"].items()}
+        files = [
+            TokenFile(f"{at}.bin", f"{at}.idx", Layout(**part["layout"]), f"{at}.sum") for at, part in parts.items()
+        ]
+        needed = {f"{at}.{extension}" for at in parts for extension in ("bin", "idx", "sum")}
+        if missing := needed - {file.path for file in files_in(folder)}:
+            raise StorageError(
+                f"the cache of {source.name} has lost {min(missing)}; delete its folder to make it again"
+            )
+        return Tokenized(
+            TokenStore(files, tokenizer.vocab_size),
+            sum_of_neighbours((part["layout"]["tokens"], part["hash"]) for part in parts.values()),
+            sum(part["characters"] for part in parts.values()),
+            manifest["bad"],
+            manifest["empty"],
+            manifest["examples"],
+        )
 
-        def build(folder: Path) -> None:
-            log.info(f"Tokenizing {source.name}")
-            fingerprint = write_store(folder / "tokens", _framed(source, tokenizer), tokenizer.vocab_size)
-            (folder / "store.json").write_text(json.dumps({"format": STORE_FORMAT, "fingerprint": fingerprint}))
+    def _tokens_entry(self, source: TextSource, tokenizer: Tokenizer) -> str:
+        division = preparation.PART_SIZE, encoding.PIECE_CHARACTERS
+        return self._entry("tokens", tokenizer.fingerprint, tokenizer.eos_id, division, _stamp(source))
 
-        folder = self._entry("tokens", [tokenizer.fingerprint, _stamp(source)], build)
-        return TokenStore(folder / "tokens"), json.loads((folder / "store.json").read_text())["fingerprint"]
-
-    def _entry(self, kind: str, inputs: Any, build: Callable[[Path], None]) -> Path:
-        key = hashlib.sha256(json.dumps([STORE_FORMAT, inputs]).encode()).hexdigest()[:24]
-        folder = self.folder / f"{kind}-{key}"
-        if not folder.exists():
-            self.folder.mkdir(parents=True, exist_ok=True)
-            with tempfile.TemporaryDirectory(dir=self.folder) as scratch:
-                unfinished = Path(scratch, "entry")
-                unfinished.mkdir()
-                build(unfinished)
-                try:
-                    unfinished.rename(folder)
-                except OSError:
-                    if not folder.exists():  # otherwise another process has made the same entry
-                        raise
-        return folder
+    def _entry(self, kind: str, *inputs: Any) -> str:
+        return f"{self.folder}/{kind}-{hashlib.sha256(json.dumps([STORE_FORMAT, inputs]).encode()).hexdigest()[:24]}"
 
 
-def _stamp(source: Source) -> list[Any]:
-    return [(str(file.resolve()), file.stat().st_size, file.stat().st_mtime_ns) for file in source.files]
+def _stamp(source: TextSource) -> list[Any]:
+    return [source.files, source.fields, source.skips_bad_rows]
 
 
-def _framed(source: Source, tokenizer: Tokenizer) -> Iterator[np.ndarray]:
-    documents = source.documents()
-    while texts := list(itertools.islice(documents, 256)):
-        yield from (np.append(ids, tokenizer.eos_id) for ids in tokenizer.encode(texts))
+def _in_place(source: TokenSource, tokenizer: Tokenizer) -> Tokenized:
+    store = source.open(tokenizer.vocab_size)
+    if not len(store):
+        raise InputError(f"{source.name} is empty")
+    digest = store.sampled_hash()
+    if (last := store.read(len(store) - 1, len(store)).ids[0]) != tokenizer.eos_id:
+        log.warning(
+            f"{source.name} ends in the id {last}, not in the tokenizer's EOS, {tokenizer.eos_id}: "
+            "it was written by another tokenizer, or without --append-eod"
+        )
+    return Tokenized(store, digest)

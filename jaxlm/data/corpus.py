@@ -1,17 +1,25 @@
 """A config's data, tokenized and ready: the batch of any step, and the validation rows."""
 
+import contextlib
 import hashlib
-from collections.abc import Iterable, Iterator
+import logging
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from jaxlm.config import Config, DataConfig
+from jaxlm.config.data import listed
 from jaxlm.data.batch import Batch, stack_rows
-from jaxlm.data.cache import Cache
+from jaxlm.data.cache import Cache, Tokenized
+from jaxlm.data.files import fetch_all
+from jaxlm.data.mixture import Mixture
+from jaxlm.data.preparation import Shard
 from jaxlm.data.rows import TextRows
-from jaxlm.data.shuffle import shuffled
 from jaxlm.data.sources import Source, find_source
 from jaxlm.data.tokenizer import Tokenizer, open_tokenizer
 from jaxlm.errors import InputError, refuse
+
+log = logging.getLogger(__name__)
 
 _TRAINED_VOCAB_SIZE = 8192
 
@@ -24,46 +32,72 @@ class Sources:
     @property
     def size(self) -> int:
         """Bytes of training data: known at once, so that other data is refused before it is tokenized."""
-        return sum(source.size for source in self.train)
+        return sum(file.size for source in self.train for file in source.files)
+
+
+class Hosts(NamedTuple):
+    """The processes that open a corpus together, and this one's place among them."""
+
+    shard: Shard
+    barrier: Callable[[str], None]
+
+    @contextlib.contextmanager
+    def meeting_after(self, work: str) -> Iterator[None]:
+        # A host that left now would strand the others. All meet its error again when they take up what is missing.
+        with contextlib.suppress(InputError):
+            yield
+        self.barrier(work)
 
 
 @dataclass(frozen=True)
 class Corpus:
     tokenizer: Tokenizer
-    train: list[TextRows]
+    tokenized: dict[str, Tokenized]  # these three are by the source's name
+    train: dict[str, TextRows]
     valid: dict[str, TextRows]
-    fingerprint: str  # of the training tokens, wherever they are stored
+    mixture: Mixture
     batch_size: int
-    seed: int
 
     @property
     def rows_per_epoch(self) -> int:
-        return sum(map(len, self.train))
+        return sum(map(len, self.train.values()))
 
     @property
     def tokens(self) -> int:
-        return sum(rows.tokens for rows in self.train)
+        return sum(table.tokens for table in self.train.values())
+
+    @property
+    def fingerprint(self) -> str:
+        """Of the training tokens, however they are stored."""
+        contents = [(self.tokenized[name].hash, table.tokens) for name, table in self.train.items()]
+        return hashlib.sha256(str(contents).encode()).hexdigest()[:32]
+
+    @property
+    def shares(self) -> dict[str, float]:
+        """Each source's share of the tokens that are trained on."""
+        rates = {name: epochs * self.train[name].tokens for name, epochs in self.epochs(1).items()}
+        total = sum(rates.values())
+        return {name: rate / total for name, rate in rates.items()}
+
+    def epochs(self, steps: int) -> dict[str, float]:
+        """The passes that `steps` make over each source."""
+        tables = zip(self.train.items(), self.mixture.row_shares, strict=True)
+        return {name: steps * self.batch_size * share / len(table) for (name, table), share in tables}
 
     def batch(self, step: int, rows: Iterable[int] | None = None) -> Batch:
         """The global batch of `step`, counted from 1, or only some of its `rows`."""
         first = (step - 1) * self.batch_size
-        return stack_rows([self._row(first + int(row)) for row in (range(self.batch_size) if rows is None else rows)])
+        places = [first + int(row) for row in (range(self.batch_size) if rows is None else rows)]
+        is_remote = any(table.store.is_remote for table in self.train.values())
+        return stack_rows(fetch_all(self.mixture.__getitem__, places, is_remote))
 
     def batches(self, steps: range, rows: Iterable[int]) -> Iterator[Batch]:
         """`batch` for each of `steps`, read ahead in the background."""
         import grain
 
-        dataset = grain.MapDataset.range(steps.start, steps.stop).map(lambda step: self.batch(step, rows))
+        mine = list(rows)
+        dataset = grain.MapDataset.range(steps.start, steps.stop).map(lambda step: self.batch(step, mine))
         return iter(dataset.to_iter_dataset(grain.ReadOptions(num_threads=1, prefetch_buffer_size=4)))
-
-    def _row(self, index: int) -> Batch:
-        epoch, place = divmod(index, self.rows_per_epoch)
-        place = shuffled(place, self.rows_per_epoch, self.seed, epoch)
-        for rows in self.train:
-            if place < len(rows):
-                break
-            place -= len(rows)
-        return rows[place]
 
 
 def find_sources(data: DataConfig) -> Sources:
@@ -71,45 +105,60 @@ def find_sources(data: DataConfig) -> Sources:
     problems: list[str] = []
 
     def find(field: str, names: str | tuple[str, ...]) -> Iterator[Source]:
-        for name in [names] if isinstance(names, str) else names:
+        for name in listed(names):
             try:
-                yield find_source(name)
+                yield find_source(name, data.text_field, data.bad_rows == "skip")
             except InputError as error:
                 problems.append(f"{field}: {error}")
 
     sources = Sources(list(find("data.train", data.train)), list(find("data.valid", data.valid)))
     refuse(problems)
+    trained_on = {file for source in sources.train for file in source.files}
+    if both := [file.path for source in sources.valid for file in source.files if file in trained_on]:
+        log.warning(f"{both[0]} is in both data.train and data.valid, so the validation loss will flatter the model")
     return sources
 
 
-def open_corpus(config: Config, sources: Sources, tokenizer: Tokenizer | None = None) -> Corpus:
-    """Tokenizes what is not yet in the cache. `tokenizer` is used where the config names none."""
-    data, cache = config.data, Cache(config.data.cache_dir)
-    if data.tokenizer:
-        tokenizer = open_tokenizer(data.tokenizer)
-    tokenizer = tokenizer or cache.trained_tokenizer(sources.train, config.model.vocab_size or _TRAINED_VOCAB_SIZE)
-    if (config.model.vocab_size or tokenizer.vocab_size) < tokenizer.vocab_size:
+def choose_tokenizer(config: Config, sources: Sources, fallback: Tokenizer | None = None) -> Tokenizer:
+    """The one that the config names, or else `fallback`, or else one that is trained on the data."""
+    data, vocab_size = config.data, config.model.vocab_size
+    tokenizer = open_tokenizer(data.tokenizer) if data.tokenizer else fallback
+    tokenizer = tokenizer or Cache(data.cache_dir).trained_tokenizer(sources.train, vocab_size or _TRAINED_VOCAB_SIZE)
+    if (vocab_size or tokenizer.vocab_size) < tokenizer.vocab_size:
         raise InputError(
-            f"the tokenizer has {tokenizer.vocab_size:,} tokens, more than the {config.model.vocab_size:,} rows "
+            f"the tokenizer has {tokenizer.vocab_size:,} tokens, more than the {vocab_size:,} rows "
             "of the embedding table (model.vocab_size)"
         )
+    return tokenizer
 
-    def open_rows(source: Source) -> tuple[TextRows, str]:
-        store, fingerprint = cache.tokens(source, tokenizer)
-        return TextRows(store, 0, len(store), data.seq_len, data.documents), fingerprint
 
-    train, valid, digest = (
-        [],
-        {source.name: open_rows(source)[0] for source in sources.valid},
-        hashlib.sha256(),
-    )
-    for source in sources.train:
-        rows, fingerprint = open_rows(source)
-        if not sources.valid and (held_out := round(rows.tokens * data.holdout)) > 1:
-            valid[source.name] = replace(rows, start=rows.stop - held_out)
-            rows = replace(rows, stop=rows.stop - held_out)
-        if not len(rows):
-            raise InputError(f"data.train: {source.name} has too few tokens to train on")
-        train.append(rows)
-        digest.update(f"{fingerprint} {rows.tokens}".encode())
-    return Corpus(tokenizer, train, valid, digest.hexdigest()[:32], config.train.batch_size, config.seed)
+def open_corpus(
+    config: Config, sources: Sources, tokenizer: Tokenizer | None = None, hosts: Hosts | None = None
+) -> Corpus:
+    """Tokenizes what is not yet in the cache. `tokenizer` is used where the config names none."""
+    data, cache, every = config.data, Cache(config.data.cache_dir), sources.train + sources.valid
+    if hosts and hosts.shard.total > 1:
+        with hosts.meeting_after("tokenizer"):
+            if hosts.shard.number == 0:
+                choose_tokenizer(config, sources, tokenizer)
+        with hosts.meeting_after("tokens"):
+            cache.prepare(every, choose_tokenizer(config, sources, tokenizer), hosts.shard)
+    tokenizer = choose_tokenizer(config, sources, tokenizer)
+    tokenized = {source.name: cache.tokenized(source, tokenizer) for source in every}
+    for name, each in tokenized.items():
+        if each.bad_rows:
+            log.warning(f"skipped {each.bad_rows:,} bad rows of {name}; `jaxlm prepare --check` lists them")
+
+    def whole(source: Source) -> TextRows:
+        store = tokenized[source.name].store
+        return TextRows(store, 0, len(store), data.seq_len, data.documents)
+
+    train, valid = ({source.name: whole(source) for source in some} for some in (sources.train, sources.valid))
+    for name, table in train.items():
+        if not sources.valid and (held_out := round(table.tokens * data.holdout)) > 1:
+            valid[name] = replace(table, start=table.stop - held_out)
+            train[name] = replace(table, stop=table.stop - held_out)
+        if not len(train[name]):
+            raise InputError(f"data.train: {name} has too few tokens to train on")
+    mixture = Mixture(list(train.values()), data.weights, config.seed)
+    return Corpus(tokenizer, tokenized, train, valid, mixture, config.train.batch_size)

@@ -23,6 +23,12 @@ class TextRows:
     def tokens(self) -> int:
         return self.stop - self.start
 
+    @property
+    def targets(self) -> int:
+        """The tokens with a loss: all but the first and, unless documents are `joined`, the first of each."""
+        ends = self.store.documents_ended(self.stop - 1) - self.store.documents_ended(self.start)
+        return self.tokens - 1 - (0 if self.documents == "joined" else ends)
+
     def __len__(self) -> int:
         return -(-max(self.tokens - 1, 0) // self.seq_len)
 
@@ -30,15 +36,15 @@ class TextRows:
         if not 0 <= index < len(self):
             raise IndexError(index)
         start = self.start + int(index) * self.seq_len
-        ids, opens = self.store.read(start, min(start + self.seq_len + 1, self.stop))
+        ids, closes = self.store.read(start, min(start + self.seq_len + 1, self.stop))
         filled = len(ids) - 1
         places = np.arange(filled)
-        restarts = opens[:-1] & (self.documents == "isolated")
-        restarts[0] = True
+        restarts = np.ones(filled, bool)
+        restarts[1:] = closes[:-2] if self.documents == "isolated" else False
 
         row = padding_row(self.seq_len)
         row.tokens[:filled], row.targets[:filled] = ids[:-1], ids[1:]
         row.segments[:filled] = np.cumsum(restarts)
         row.positions[:filled] = places - np.maximum.accumulate(places * restarts)
-        row.weights[:filled] = 1 if self.documents == "joined" else ~opens[1:]
+        row.weights[:filled] = 1 if self.documents == "joined" else ~closes[:-1]
         return row

@@ -1,52 +1,67 @@
-"""Tokens on disk, in Megatron's format: `.bin` holds them end to end, and `.idx` says where documents start."""
+"""A source's token files, end to end, as one array."""
 
 import bisect
-import hashlib
-import struct
-from collections.abc import Iterable
-from pathlib import Path
+import itertools
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-# Magic, version, dtype code, number of sequences, length of the document index.
-_HEADER = struct.Struct("<9sQBQQ")
-_MAGIC = b"MMIDIDX\0\0"
-_DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
+from jaxlm.data.files import fetch_all
+from jaxlm.data.stretch import Stretch, block_sums, joined, sum_of_blocks
+from jaxlm.data.token_file import TokenFile
+from jaxlm.errors import InputError
+from jaxlm.storage import is_remote
+
+_SAMPLES, _SAMPLE_TOKENS = 32, 2**15
 
 
 class TokenStore:
-    def __init__(self, prefix: Path) -> None:
-        index = np.memmap(f"{prefix}.idx", np.uint8, "r")
-        _, _, code, self.documents, _ = _HEADER.unpack(index[: _HEADER.size].tobytes())
-        self._offsets = np.frombuffer(index, "<i8", self.documents, _HEADER.size + 4 * self.documents)
-        self._tokens = np.memmap(f"{prefix}.bin", _DTYPES[code], "r")
+    def __init__(self, files: Sequence[TokenFile], vocab_size: int) -> None:
+        self._files = [file for file in files if file.layout.tokens]
+        self._starts = [0, *itertools.accumulate(file.layout.tokens for file in self._files)]
+        self._vocab_size = vocab_size
+        self.documents = sum(file.layout.documents for file in self._files)
+        self.is_remote = any(is_remote(file.bin_path) for file in self._files)
 
     def __len__(self) -> int:
-        return len(self._tokens)
+        return self._starts[-1]
 
-    def read(self, start: int, stop: int) -> tuple[np.ndarray, np.ndarray]:
-        """The tokens from `start` to `stop`, and for each whether it is the first of a document."""
-        size = self._tokens.itemsize
-        first, last = (bisect.bisect_left(self._offsets, place * size) for place in (start, stop))
-        opens = np.zeros(stop - start, bool)
-        opens[self._offsets[first:last] // size - start] = True
-        return self._tokens[start:stop].astype(np.int32), opens
+    def read(self, start: int, stop: int) -> Stretch:
+        stretches = []
+        for number in range(bisect.bisect_right(self._starts, start) - 1, bisect.bisect_left(self._starts, stop)):
+            file, offset = self._files[number], self._starts[number]
+            stretch = file.read(max(start - offset, 0), min(stop - offset, file.layout.tokens))
+            # JAX would clamp such an id without a word. As unsigned numbers, negative ones are too large.
+            if (largest := stretch.ids.view(np.uint32).max()) >= self._vocab_size:
+                raise InputError(
+                    f"{file.bin_path} has the id {largest.view(np.int32):,}, but the tokenizer has only "
+                    f"{self._vocab_size:,} tokens; set data.tokenizer to the one that wrote it"
+                )
+            stretches.append(stretch)
+        return joined(stretches)
 
+    def documents_ended(self, token: int) -> int:
+        """How many documents end before `token`."""
+        number = bisect.bisect_right(self._starts, token, hi=len(self._files)) - 1
+        earlier = sum(file.layout.documents for file in self._files[:number])
+        return earlier + self._files[number].documents_ended(token - self._starts[number])
 
-def write_store(prefix: Path, documents: Iterable[np.ndarray], vocab_size: int) -> str:
-    """Writes both files, and returns a fingerprint of the tokens and their division into documents."""
-    code = 8 if vocab_size <= 2**16 else 4
-    dtype, digest, lengths = np.dtype(_DTYPES[code]), hashlib.sha256(), []
-    with open(f"{prefix}.bin", "wb") as file:
-        for document in documents:
-            content = document.astype(dtype).tobytes()
-            file.write(content)
-            digest.update(content)
-            lengths.append(len(document))
-    sizes = np.array(lengths, "<i4")
-    offsets = (np.cumsum(sizes, dtype="<i8") - sizes) * dtype.itemsize
-    with open(f"{prefix}.idx", "wb") as file:
-        file.write(_HEADER.pack(_MAGIC, 1, code, len(sizes), len(sizes) + 1))
-        file.write(sizes.tobytes() + offsets.tobytes() + np.arange(len(sizes) + 1, dtype="<i8").tobytes())
-    digest.update(sizes.tobytes())
-    return digest.hexdigest()[:32]
+    def stretches(self) -> Iterator[Stretch]:
+        """All the tokens, in order."""
+        return (self.read(start, min(start + 2**20, len(self))) for start in range(0, len(self), 2**20))
+
+    def ids_by_document(self) -> Iterator[np.ndarray]:
+        unfinished: list[np.ndarray] = []
+        for stretch in self.stretches():
+            *finished, rest = np.split(stretch.ids, np.flatnonzero(stretch.closes) + 1)
+            for ids in finished:
+                yield np.concatenate([*unfinished, ids])
+                unfinished = []
+            unfinished.append(rest)
+
+    def sampled_hash(self) -> int:
+        """Of a million tokens from all over the store, since it may hold a trillion; of all, if there are fewer."""
+        length = min(_SAMPLE_TOKENS, -(-len(self) // _SAMPLES))
+        starts = range(0, len(self), -(-len(self) // _SAMPLES))
+        samples = fetch_all(lambda start: self.read(start, min(start + length, len(self))), starts, self.is_remote)
+        return sum_of_blocks(block_sums(joined(samples)))

@@ -3,13 +3,15 @@
 import io
 from collections.abc import Iterator, Sequence
 
-from jaxlm.data.sources import Source
+from jaxlm.data.documents import blocks_of
+from jaxlm.data.readers import BadRow
+from jaxlm.data.sources import TextSource
 from jaxlm.errors import InputError
 
 _SAMPLE_CHARACTERS = 50_000_000
 
 
-def train_sentencepiece(sources: Sequence[Source], vocab_size: int) -> bytes:
+def train_sentencepiece(sources: Sequence[TextSource], vocab_size: int) -> bytes:
     """A serialized model with `vocab_size` pieces, or fewer if the text is too short to fill them."""
     import sentencepiece
 
@@ -38,11 +40,18 @@ def train_sentencepiece(sources: Sequence[Source], vocab_size: int) -> bytes:
     return model.getvalue()
 
 
-def _sample(source: Source, characters: int) -> Iterator[str]:
+def _sample(source: TextSource, characters: int) -> Iterator[str]:
     """The source's first lines, cut short enough that SentencePiece skips none."""
-    for document in source.documents():
-        for line in document[:characters].split("\n"):
+    for row in source.rows(source.files):
+        if isinstance(row, BadRow):
+            continue
+        text = ""
+        for block in blocks_of(row):
+            text += block[: characters - len(text)]
+            if len(text) == characters:
+                break
+        for line in text.split("\n"):
             yield from (line[start : start + 1000] for start in range(0, len(line), 1000))
-        characters -= len(document)
+        characters -= len(text)
         if characters <= 0:
             return

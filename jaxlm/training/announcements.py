@@ -32,6 +32,10 @@ def announce_start(run: Run) -> None:
     }
     for label, text in lines.items():
         log.info(f"{label:<10} {text}")
+    if config.data.weights:
+        shares = corpus.shares
+        for name, passes in corpus.epochs(run.steps).items():
+            log.info(f"{'source':<10} {name}: {shares[name]:.2%} of the tokens, {passes:,.2f} epochs")
     if config.data.train in (BUILTIN, (BUILTIN,)):
         log.info("This is demo data, Python's standard library. Train on your own with --data.train FILE")
 

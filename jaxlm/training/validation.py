@@ -32,8 +32,11 @@ class Validation:
         return (step == steps and when.at_end) or (when.every > 0 and step % when.every == 0)
 
     def __call__(self, params: Params) -> Row:
-        score = total([total(self._scorer(params, self._tables[name], rows)) for name, rows in self._rows.items()])
-        return {"val_loss": score.loss, "val_perplexity": score.perplexity}
+        """The loss over all the scored rows and, with several sources, `val_loss/NAME` for each."""
+        scores = {name: total(self._scorer(params, self._tables[name], rows)) for name, rows in self._rows.items()}
+        overall = total(list(scores.values()))
+        each = {f"val_loss/{name}": score.loss for name, score in scores.items() if score.tokens and len(scores) > 1}
+        return {"val_loss": overall.loss, "val_perplexity": overall.perplexity, **each}
 
 
 def _sample(size: int, wanted: int, available: int) -> range | list[int]:

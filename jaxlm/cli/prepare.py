@@ -1,0 +1,75 @@
+"""Tokenize and check the data ahead of training, and print its statistics."""
+
+import argparse
+import re
+from collections.abc import Sequence
+
+from jaxlm.cli.options import config_parser, parse_with_config
+from jaxlm.config import Config
+from jaxlm.data.cache import Cache
+from jaxlm.data.check import data_problems
+from jaxlm.data.corpus import Corpus, choose_tokenizer, find_sources, open_corpus
+from jaxlm.data.preparation import Shard
+from jaxlm.data.tokenizer import open_tokenizer
+from jaxlm.errors import InputError
+
+_HEADINGS = ("source", "documents", "tokens", "trained tokens", "tokens/char", "share", "epochs")
+
+
+def main(arguments: Sequence[str]) -> None:
+    parser = config_parser("prepare", __doc__)
+    mode = parser.add_mutually_exclusive_group()
+    mode.add_argument("--check", action="store_true", help="only list every bad row, and exit 2 if there is one")
+    mode.add_argument("--shard", type=_shard, metavar="I/N", help="do share I, from 0, of N that use one cache")
+    options, config = parse_with_config(parser, arguments)
+
+    from jaxlm.monitor.console import messages_shown
+    from jaxlm.training.run import budget_in_steps
+
+    with messages_shown():
+        if options.check:
+            return _check(config)
+        sources = find_sources(config.data)
+        tokenizer = choose_tokenizer(config, sources)
+        cache = Cache(config.data.cache_dir)
+        if options.shard and not cache.prepare(sources.train + sources.valid, tokenizer, options.shard):
+            print(f"Shard {options.shard.number}/{options.shard.total} is done; others are not yet.")
+            return
+        corpus = open_corpus(config, sources, tokenizer)
+    _show_statistics(corpus, budget_in_steps(config, corpus))
+
+
+def _shard(text: str) -> Shard:
+    match = re.fullmatch(r"(\d+)/(\d+)", text)
+    if not match or int(match[1]) >= int(match[2]):
+        raise argparse.ArgumentTypeError(f"{text} is not I/N with I from 0 to N-1, such as 0/8")
+    return Shard(int(match[1]), int(match[2]))
+
+
+def _check(config: Config) -> None:
+    named = config.data.tokenizer
+    vocab_size = open_tokenizer(named).vocab_size if named else config.model.vocab_size or 2**31
+    count = 0
+    for problem in data_problems(config.data, vocab_size):
+        print(problem)
+        count += 1
+    if count:
+        raise InputError(f"the data has {count:,} {'problem' if count == 1 else 'problems'}")
+    print("No bad rows.")
+
+
+def _show_statistics(corpus: Corpus, steps: int) -> None:
+    shares, epochs, lines = corpus.shares, corpus.epochs(steps), [_HEADINGS]
+    for name, (store, _, characters, *_) in corpus.tokenized.items():
+        density = f"{len(store) / characters:.3f}" if characters else "-"
+        trained, share, passes = "-", "validation", "-"
+        if name in corpus.train:
+            trained, share, passes = f"{corpus.train[name].targets:,}", f"{shares[name]:.2%}", f"{epochs[name]:,.2f}"
+        lines.append((name, f"{store.documents:,}", f"{len(store):,}", trained, density, share, passes))
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    for name, *figures in lines:
+        print(name.ljust(widths[0]), *map(str.rjust, figures, widths[1:]), sep="  ")
+    for name, each in corpus.tokenized.items():
+        if each.left_out:
+            print(f"\n{name}: left out {each.bad_rows:,} bad and {each.empty_rows:,} empty rows, such as")
+            print(*(f"  {example}" for example in each.left_out), sep="\n")

@@ -1,0 +1,176 @@
+"""Tokenizing a source into a folder, in parts that survive a kill and that many machines can share.
+
+Neighbouring files make a group, which is read from start to end. Its text is divided into parts:
+
+G-P.bin, .idx, .sum   part P of group G
+G-P.json              written last: the part is whole
+G.json                the group has been read to its end: its number of parts, and the rows left out
+store.json            all of the above in one, once nothing is missing
+"""
+
+import datetime
+import glob
+import itertools
+import json
+import logging
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from jaxlm.data.documents import EMPTY
+from jaxlm.data.encoding import Piece, cut, encode
+from jaxlm.data.files import File, fetch_all, file_at, files_in
+from jaxlm.data.readers import BadRow
+from jaxlm.data.sources import TextSource
+from jaxlm.data.token_file import write_token_file
+from jaxlm.data.tokenizer import Tokenizer
+from jaxlm.errors import StorageError
+from jaxlm.storage import DRAFT, is_remote, read_bytes, write_bytes
+
+log = logging.getLogger(__name__)
+
+STORE_FORMAT = 1
+PART_SIZE = 2**28  # bytes of files in a group, and characters in a part
+_MANIFEST = "store"
+_EXAMPLES = 5  # of each kind of row that is left out
+_PROGRESS_SECONDS = 5
+
+
+class Shard(NamedTuple):
+    """One of `total` machines that divide the work, counted from 0."""
+
+    number: int = 0
+    total: int = 1
+
+
+class Preparation:
+    def __init__(self, folder: str, source: TextSource, tokenizer: Tokenizer) -> None:
+        self._folder, self._source, self._tokenizer = folder, source, tokenizer
+        self._groups = _grouped(source.files)
+
+    def work(self, shard: Shard) -> None:
+        """Makes those of the shard's parts that are missing."""
+        present = self._present()
+        if _MANIFEST in present:
+            return
+        # Each shard takes whole groups. Where those are too few, a team reads the same one and divides its parts.
+        teams = min(shard.total, len(self._groups))
+        team = range(shard.number % teams, shard.total, teams)
+
+        def is_wanted(group: int, part: int) -> bool:
+            return team[part % len(team)] == shard.number and f"{group}-{part}" not in present
+
+        groups = [
+            group
+            for group in range(team[0], len(self._groups), teams)
+            if str(group) not in present or any(is_wanted(group, part) for part in range(self._load(group)["parts"]))
+        ]
+        progress = _Progress(self._source.name, sum(file.size for group in groups for file in self._groups[group]))
+        for group in groups:
+            facts: dict[str, Any] = {"parts": 0, "bad": 0, "empty": 0, "examples": []}
+            for part, pieces in _in_parts(self._pieces(group, facts, progress)):
+                facts["parts"] += 1
+                if is_wanted(group, part):
+                    self._write_part(f"{group}-{part}", pieces)
+            self._save(group, facts)
+
+    def manifest(self) -> dict[str, Any] | None:
+        """What the folder holds, or None while anything is missing."""
+        if file_at(f"{self._folder}/{_MANIFEST}.json"):
+            return self._load(_MANIFEST)
+        present, numbers = self._present(), range(len(self._groups))
+        if not present.issuperset(map(str, numbers)):
+            return None
+        groups = fetch_all(self._load, numbers, is_remote(self._folder))
+        names = [f"{group}-{part}" for group in numbers for part in range(groups[group]["parts"])]
+        if not present.issuperset(names):
+            return None
+        manifest = {
+            "format": STORE_FORMAT,
+            "parts": dict(zip(names, fetch_all(self._load, names, is_remote(self._folder)), strict=True)),
+            "bad": sum(group["bad"] for group in groups),
+            "empty": sum(group["empty"] for group in groups),
+            "examples": [example for group in groups for example in group["examples"]][: 2 * _EXAMPLES],
+        }
+        self._save(_MANIFEST, manifest)
+        for draft in glob.glob(f"{glob.escape(self._folder)}/*{DRAFT}"):  # left by a kill
+            Path(draft).unlink(missing_ok=True)
+        return manifest
+
+    def _pieces(self, group: int, facts: dict[str, Any], progress: "_Progress") -> Iterator[Piece]:
+        for row in self._source.rows(self._groups[group], progress.advance):
+            if not isinstance(row, BadRow):
+                yield from cut(row, self._tokenizer)
+                continue
+            kind = "empty" if row.cause == EMPTY else "bad"
+            facts[kind] += 1
+            if facts[kind] <= _EXAMPLES:
+                facts["examples"].append(str(row))
+
+    def _write_part(self, name: str, pieces: Iterable[Piece]) -> None:
+        characters = 0
+
+        def counted() -> Iterator[Piece]:
+            nonlocal characters
+            for piece in pieces:
+                characters += len(piece.text) - piece.repeated_characters
+                yield piece
+
+        stretches = encode(counted(), self._tokenizer)
+        layout, digest = write_token_file(f"{self._folder}/{name}", stretches, self._tokenizer.vocab_size)
+        self._save(name, {"layout": layout._asdict(), "hash": digest, "characters": characters})
+
+    def _present(self) -> set[str]:
+        return {file.name.removesuffix(".json") for file in files_in(self._folder) if file.name.endswith(".json")}
+
+    def _load(self, name: str | int) -> dict[str, Any]:
+        path = f"{self._folder}/{name}.json"
+        try:
+            return json.loads(read_bytes(path))
+        except ValueError:
+            raise StorageError(f"{path} is damaged; delete its folder to make it again") from None
+
+    def _save(self, name: str | int, facts: dict[str, Any]) -> None:
+        write_bytes(f"{self._folder}/{name}.json", json.dumps(facts).encode())
+
+
+class _Progress:
+    def __init__(self, name: str, size: int) -> None:
+        self._name, self._size, self._read = name, size, 0
+        self._started = self._shown = time.monotonic()
+        if size:
+            log.info(f"Tokenizing {name}: {size / 1e6:,.1f} MB")
+
+    def advance(self, size: int) -> None:
+        self._read = min(self._read + size, self._size)
+        if self._read and (now := time.monotonic()) - self._shown >= _PROGRESS_SECONDS:
+            self._shown, rate = now, self._read / (now - self._started)
+            left = datetime.timedelta(seconds=round((self._size - self._read) / rate))
+            log.info(f"Tokenizing {self._name}: {self._read / self._size:.0%}, {rate / 1e6:,.1f} MB/s, {left} left")
+
+
+def _grouped(files: Sequence[File]) -> list[list[File]]:
+    groups: list[list[File]] = []
+    room = 0
+    for file in files:
+        if room <= 0:
+            groups.append([])
+            room = PART_SIZE
+        groups[-1].append(file)
+        room -= file.size
+    return groups
+
+
+def _in_parts(pieces: Iterable[Piece]) -> Iterator[tuple[int, Iterator[Piece]]]:
+    """The same division on every machine and at every attempt, since it depends only on the text."""
+    part, room = -1, 0
+
+    def part_of(piece: Piece) -> int:
+        nonlocal part, room
+        if room <= 0:
+            part, room = part + 1, PART_SIZE
+        room -= piece.weight
+        return part
+
+    return itertools.groupby(pieces, part_of)
