@@ -149,5 +149,7 @@ class Config(Section):
     def problems(self) -> Iterator[str]:
         if not self.out_dir:
             yield "out_dir is empty"
+        if self.data.weights and self.train.epochs:
+            yield "with data.weights each source has its own epochs; give train.steps or train.tokens, not train.epochs"
         if self.init_from and self.model.preset:
             yield "init_from supplies the architecture; drop model.preset"

@@ -11,13 +11,15 @@ from jaxlm.checkpoint.format import Checkpoint
 from jaxlm.config import Config
 from jaxlm.config.fields import override
 from jaxlm.config.loading import config_to_json
-from jaxlm.data.corpus import Corpus, find_sources, open_corpus
+from jaxlm.data.corpus import Corpus, Hosts, find_sources, open_corpus
+from jaxlm.data.preparation import Shard
 from jaxlm.data.tokenizer import tokenizer_from_files
 from jaxlm.errors import refuse
 from jaxlm.kernels.selection import choose_kernel
 from jaxlm.parallel.compile_cache import use_compile_cache
 from jaxlm.parallel.devices import memory_limit
 from jaxlm.parallel.mesh import build_mesh, division_problems
+from jaxlm.parallel.processes import barrier
 from jaxlm.training.memory import compile_within
 from jaxlm.training.program import Program, precision_on
 from jaxlm.training.run_folder import RunFolder
@@ -72,7 +74,7 @@ def prepare_run(config: Config) -> Run:
     folder.refuse_other_run(config, fingerprints)
 
     tokenizer = tokenizer_from_files(folder.resume_from.files()) if folder.resume_from else None
-    corpus = open_corpus(config, sources, tokenizer)
+    corpus = open_corpus(config, sources, tokenizer, Hosts(Shard(jax.process_index(), jax.process_count()), barrier))
     config = override(config, {"model.vocab_size": config.model.vocab_size or corpus.tokenizer.vocab_size})
     fingerprints |= {
         "data fingerprint": corpus.fingerprint,
