@@ -37,3 +37,12 @@ def config(tmp_path, text_file):
     from tests.support import small_config
 
     return small_config({"out_dir": str(tmp_path / "run"), "data.train": str(text_file)})
+
+
+@pytest.fixture
+def use_devices(monkeypatch):
+    """Call it to make the rest of a test see only the first few devices."""
+    import jax
+
+    devices = jax.devices()
+    return lambda count: monkeypatch.setattr(jax, "devices", lambda *backend: devices[:count])

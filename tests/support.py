@@ -12,8 +12,11 @@ import numpy as np
 
 from jaxlm import Config, DataConfig, EvalConfig, LogConfig, ModelConfig, OptimConfig, TrainConfig
 from jaxlm.config.fields import override
+from jaxlm.data.batch import Batch
 from jaxlm.parallel.mesh import build_mesh
 from jaxlm.training.program import Program
+from jaxlm.training.state import initial_state
+from jaxlm.training.step import lower_step
 
 ROOT = Path(__file__).parent.parent
 
@@ -35,6 +38,32 @@ def small_program(changes=None, devices=1):
     config = small_config({"model.vocab_size": 257} | (changes or {}))
     config = override(config, {"model": config.model.resolved()})
     return Program(config, build_mesh(config.mesh, jax.devices()[:devices]))
+
+
+def random_batch(seed):
+    """For `small_program`. Rows alternate between 3 targets and 30, which a mean of means would get wrong."""
+    tokens, targets = np.random.default_rng(seed).integers(0, 256, (2, 8, 32), np.int32)
+    places, boundaries = np.arange(32, dtype=np.int32), np.arange(8, 16, dtype=np.int32)[:, None]
+    second = places >= boundaries
+    weights = places < np.tile([[3], [30]], (4, 1))
+    return Batch(tokens, targets, np.int32(1) + second, places - second * boundaries, weights.astype(np.float32))
+
+
+def take_steps(program, batches, lr=1e-3, state=None):
+    """The state after some batches, or after that many random ones, and what each step measured."""
+    step, state, measures = lower_step(program).compile(), state or initial_state(program), []
+    for batch in map(random_batch, range(batches)) if isinstance(batches, int) else batches:
+        state, measured = step(state, batch, np.float32(lr))
+        measures.append(jax.device_get(measured))
+    return state, measures
+
+
+def assert_trees_equal(actual, expected):
+    jax.tree.map(lambda a, b: np.testing.assert_array_equal(np.asarray(a), b, strict=True), actual, expected)
+
+
+def assert_trees_close(actual, expected, tolerance):
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=0, atol=tolerance), actual, expected)
 
 
 def write_documents(path, count=300, seed=0):

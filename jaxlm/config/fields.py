@@ -41,6 +41,11 @@ class Section:
         refuse(
             f"{cls.__name__} has no field {name!r}{did_you_mean(name, known)}" for name in values if name not in known
         )
+        refuse(
+            f"{name} must be a {kind.__name__}, not {value!r}"
+            for name, value in values.items()
+            if isinstance(kind := known[name].type, type) and issubclass(kind, Section) and not isinstance(value, kind)
+        )
         return super().__new__(cls)
 
     def problems(self) -> Iterator[str]:
@@ -67,7 +72,7 @@ class Setting(NamedTuple):
 def settings(section: Section, prefix: str = "") -> Iterator[Setting]:
     for field in dataclasses.fields(section):
         value = getattr(section, field.name)
-        if isinstance(value, Section) and type(value) is field.type:
+        if isinstance(value, Section):
             yield from settings(value, f"{prefix}{field.name}.")
         else:
             yield Setting(prefix + field.name, value, field, type(section))

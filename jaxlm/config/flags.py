@@ -29,8 +29,8 @@ def parse_flags(arguments: Sequence[str]) -> tuple[dict[str, Any], list[str]]:
         name = flag.removeprefix("--").replace("-", "_")
         if not flag.startswith("--") or name not in kinds:
             in_a_section = [f"--{known}" for known in kinds if known.endswith(f".{name}")]
-            candidates = in_a_section or [f"--{known}" for known in kinds]
-            problems.append(f"unknown flag {flag}{did_you_mean(f'--{name}', candidates)}")
+            meant = in_a_section[0] if in_a_section else f"--{name}"
+            problems.append(f"unknown flag {flag}{did_you_mean(meant, (f'--{known}' for known in kinds))}")
         elif words or kinds[name] in (bool, bool | None):
             values[name] = _read(words or ["true"], kinds[name])
         else:

@@ -42,14 +42,14 @@ def constrain(x: jax.Array, *axes: str | None) -> jax.Array:
 
 
 def jit_on(mesh: Mesh, function: Callable[..., Any], **options: Any) -> Any:
-    """`jax.jit`, with `mesh` in scope while `function` is traced."""
+    """`jax.jit`, with `mesh` in scope while `function` is traced. By default every device gets the results."""
 
     @functools.wraps(function)
     def traced(*arguments: Any) -> Any:
         with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
             return function(*arguments)
 
-    return jax.jit(traced, **options)
+    return jax.jit(traced, **{"out_shardings": sharding(mesh), **options})
 
 
 def local_rows(mesh: Mesh, rows: int) -> np.ndarray:

@@ -1,0 +1,98 @@
+import functools
+import logging
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jaxlm.errors import InputError
+from jaxlm.kernels import selection
+from jaxlm.kernels.attention import reference
+from jaxlm.kernels.attention_splash import splash_attention
+from jaxlm.kernels.attention_xla import xla_attention
+
+
+def inputs(length, packed, head_dim=16):
+    random = np.random.default_rng(length)
+    q, k, v, d_out = (random.standard_normal((2, length, heads, head_dim), np.float32) for heads in (4, 2, 2, 4))
+    segments = np.cumsum(random.random((2, length)) < 2 / length, axis=1, dtype=np.int32)
+    return q, k, v, d_out, segments if packed else None
+
+
+def stock(q, k, v, segments, window):
+    mask = None if segments is None else (segments[:, :, None] == segments[:, None, :])[:, None]
+    reach = (window - 1, 0) if window else None
+    return jax.nn.dot_product_attention(q, k, v, mask=mask, is_causal=True, local_window_size=reach)
+
+
+def assert_matches_stock(kernel, length, packed, window, head_dim=16):
+    @functools.partial(jax.jit, static_argnums=0)
+    def results(function, q, k, v, d_out, segments):
+        out, backward = jax.vjp(lambda *qkv: function(*qkv, segments, window), q, k, v)
+        return out, *backward(d_out)
+
+    arrays = inputs(length, packed, head_dim)
+    for actual, expected in zip(results(kernel, *arrays), results(stock, *arrays), strict=True):
+        np.testing.assert_allclose(actual, expected, atol=2e-5, rtol=2e-5)
+
+
+def test_the_reference_matches_jaxs_own():
+    assert_matches_stock(reference, 50, True, 7)
+
+
+@pytest.mark.parametrize(
+    ("length", "block", "packed", "window"),
+    [(512, 64, True, 128), (512, 256, False, 0), (100, 32, True, 0), (96, 32, False, 34), (33, 64, True, 1)],
+)
+def test_xla(length, block, packed, window):
+    assert_matches_stock(functools.partial(xla_attention, block=block), length, packed, window)
+
+
+@pytest.mark.parametrize(("length", "packed", "window"), [(512, True, 128), (300, False, 0)])
+def test_splash_in_the_interpreter(length, packed, window):
+    assert_matches_stock(functools.partial(splash_attention, interpret=True), length, packed, window, head_dim=64)
+
+
+def test_xla_memory_is_linear_in_the_length():
+    def scratch_bytes(length):
+        x, segments = (
+            jax.ShapeDtypeStruct((1, length, 2, 32), jnp.float32),
+            jax.ShapeDtypeStruct((1, length), jnp.int32),
+        )
+        gradient = jax.grad(lambda q, k, v, segments: xla_attention(q, k, v, segments, 0).sum(), (0, 1, 2))
+        return jax.jit(gradient).lower(x, x, x, segments).compile().memory_analysis().temp_size_in_bytes
+
+    assert scratch_bytes(16384) < 4.5 * scratch_bytes(4096)
+
+
+WORKLOAD = selection.Workload(length=32, group=2, head_dim=8, dtype=jnp.float32, windows=[8], packed=True)
+
+
+def refuses(*_):
+    raise NotImplementedError("no such shape")
+
+
+@pytest.mark.parametrize(
+    ("kernel", "fault"),
+    [
+        (lambda q, k, v, segments, window: reference(q, k, v, None, window), "output is off"),
+        (lambda q, k, v, segments, window: reference(q, k, v, segments, window + 1), "output is off"),
+        (lambda q, k, v, *rest: reference(q, jax.lax.stop_gradient(k), v, *rest), "dk is off"),
+        (lambda *arguments: reference(*arguments) * jnp.nan, "output is off by nan"),
+        (refuses, "no such shape"),
+    ],
+)
+def test_a_wrong_kernel_is_passed_over_by_auto_and_refused_by_name(monkeypatch, caplog, kernel, fault):
+    monkeypatch.setitem(selection.KERNELS, "cudnn", kernel)
+    monkeypatch.setattr(selection, "candidates", lambda platform: ("cudnn", "xla"))
+    with caplog.at_level(logging.WARNING):
+        assert selection.choose_kernel("auto", WORKLOAD, jax.devices()[0]) == "xla"
+    assert fault in caplog.text
+    with pytest.raises(InputError, match=f"cudnn attention kernel failed.*{fault}"):
+        selection.choose_kernel("cudnn", WORKLOAD, jax.devices()[0])
+
+
+def test_a_kernel_for_another_device_is_refused():
+    with pytest.raises(InputError, match="pallas does not run on a CPU"):
+        selection.choose_kernel("pallas", WORKLOAD, jax.devices()[0])

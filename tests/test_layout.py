@@ -1,0 +1,30 @@
+"""The package's shape: imports point one way, and the command starts without JAX."""
+
+import ast
+import subprocess
+import sys
+
+from tests.support import ROOT
+
+LAYERS = "errors config data parallel kernels model checkpoint huggingface monitor inference training cli".split()  # noqa: SIM905
+
+
+def test_imports_point_only_to_earlier_layers():
+    for rank, layer in enumerate(LAYERS):
+        for file in (ROOT / "jaxlm" / layer).rglob("*.py"):
+            modules = [
+                node.module for node in ast.walk(ast.parse(file.read_text())) if isinstance(node, ast.ImportFrom)
+            ]
+            used = {module.split(".")[1] for module in modules if module.startswith("jaxlm.")}
+            assert used <= set(LAYERS[: rank + 1]), file
+
+
+def test_help_and_data_need_no_jax():
+    code = (
+        "import sys, contextlib, jaxlm.cli, jaxlm.data.corpus\n"
+        "for command in jaxlm.cli.COMMANDS:\n"
+        "    with contextlib.suppress(SystemExit): jaxlm.cli.main([command, '--help'])\n"
+        "    assert 'jax' not in sys.modules, command"
+    )
+    result = subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr

@@ -1,0 +1,53 @@
+"""Real processes, joined by `jax.distributed` over loopback."""
+
+import socket
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import jaxlm
+from jaxlm.config.fields import override
+from tests.support import (
+    assert_trees_close,
+    assert_trees_equal,
+    config_file,
+    finish,
+    read_jsonl,
+    saved_arrays,
+    start_jaxlm,
+)
+
+pytestmark = pytest.mark.slow
+
+
+def train_on_two(path, flags):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    cluster = {"JAX_COORDINATOR_ADDRESS": address, "JAX_COORDINATOR_BIND_ADDRESS": address, "JAX_NUM_PROCESSES": "2"}
+    workers = [
+        start_jaxlm("train", "--config", path, *flags.split(), devices=2, JAX_PROCESS_ID=str(rank), **cluster)
+        for rank in range(2)
+    ]
+    with ThreadPoolExecutor() as pool:
+        leader, follower = pool.map(finish, workers)
+    assert (leader.returncode, follower.returncode) == (0, 0), leader.stderr + follower.stderr
+    assert "in 2 processes" in leader.stderr
+    assert "tokens/s" not in follower.stderr
+
+
+def test_two_processes_agree_with_one_device_and_resume_exactly(config, tmp_path):
+    config = override(config, {"train.steps": 20, "optim.min_lr": 1e-3, "optim.warmup_steps": 0, "checkpoint.keep": 0})
+    config = override(config, {"checkpoint.every": 1})
+    jaxlm.fit(config)
+    path = config_file(override(config, {"mesh.data": 2}), tmp_path / "config.py")
+    train_on_two(path, f"--out_dir {tmp_path}/two")
+    train_on_two(path, f"--out_dir {tmp_path}/paused --train.max_time 0.001")
+    train_on_two(path, f"--out_dir {tmp_path}/paused --checkpoint.every 0")
+
+    one, two = (read_jsonl(tmp_path / run / "metrics.jsonl") for run in ("run", "two"))
+    for measure in ("loss", "val_loss", "grad_norm"):
+        assert [row.get(measure) for row in two] == pytest.approx([row.get(measure) for row in one], abs=1e-5)
+    # After one step, Adam's first moment is a tenth of the gradient.
+    assert_trees_close(*(saved_arrays(tmp_path / run / "checkpoints/1", "optimizer") for run in ("two", "run")), 1e-6)
+    assert_trees_close(*(saved_arrays(tmp_path / run / "checkpoints/20") for run in ("two", "run")), 1e-4)
+    assert_trees_equal(*(saved_arrays(tmp_path / run / "checkpoints/20") for run in ("two", "paused")))

@@ -1,0 +1,103 @@
+import functools
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jaxlm import OptimConfig
+from jaxlm.parallel.sharding import jit_on
+from jaxlm.training.memory import peak_bytes
+from jaxlm.training.optimizer import learning_rate
+from jaxlm.training.state import initial_state
+from jaxlm.training.step import loss_and_gradients, lower_step
+from tests.support import assert_trees_close, assert_trees_equal, random_batch, small_program, take_steps
+
+
+@functools.cache
+def outcome(devices=1, **changes):
+    """The first gradients, 20 losses and the last weights."""
+    program = small_program(changes, devices)
+    _, gradients = jit_on(program.mesh, functools.partial(loss_and_gradients, program))(
+        initial_state(program).params, random_batch(0)
+    )
+    state, measures = take_steps(program, 20)
+    return jax.device_get((gradients, np.array([step["loss"] for step in measures]), state.params))
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"devices": 8, "mesh.data": 2, "mesh.fsdp": 2, "mesh.tensor": 2, "train.micro_batch_size": 1},
+        {"devices": 8, "mesh.fsdp": 8, "train.scan_layers": True, "train.remat": "matmuls"},
+        {"train.micro_batch_size": 3, "train.remat": "full"},
+    ],
+    ids=str,
+)
+def test_how_a_step_is_computed_does_not_change_it(changes):
+    for actual, expected, tolerance in zip(outcome(**changes), outcome(), (1e-5, 1e-5, 1e-4), strict=True):
+        assert_trees_close(actual, expected, tolerance)
+
+
+def test_the_update_is_clipped_adamw_with_no_decay_on_norms():
+    program = small_program({"optim.clip_norm": 0.05, "optim.eps": 1e-3, "optim.weight_decay": 0.5})
+    differentiate = jit_on(program.mesh, functools.partial(loss_and_gradients, program))
+    params = jax.device_get(initial_state(program).params)
+    mean, square = dict.fromkeys(params, 0.0), dict.fromkeys(params, 0.0)
+    for step in (1, 2, 3):
+        gradients = jax.device_get(differentiate(params, random_batch(step - 1))[1])
+        norm = math.sqrt(sum((gradient**2).sum() for gradient in gradients.values()))
+        assert norm > 0.05
+        for name, gradient in gradients.items():
+            mean[name] = 0.9 * mean[name] + 0.1 * gradient * 0.05 / norm
+            square[name] = 0.95 * square[name] + 0.05 * (gradient * 0.05 / norm) ** 2
+            direction = mean[name] / (1 - 0.9**step) / (np.sqrt(square[name] / (1 - 0.95**step)) + 1e-3)
+            params[name] = params[name] - 1e-2 * (direction + (0 if "norm" in name else 0.5 * params[name]))
+    state, measures = take_steps(program, 3, lr=1e-2)
+    assert_trees_close(state.params, params, 1e-6)
+    assert measures[-1]["grad_norm"] == pytest.approx(norm, rel=1e-4)
+
+
+def test_a_step_with_a_non_finite_gradient_changes_nothing():
+    program = small_program()
+    state, _ = take_steps(program, 2)
+    before, poisoned, step = jax.tree.map(np.array, state), random_batch(2), lower_step(program).compile()
+    poisoned.weights[0, 0] = np.nan
+    state, measures = take_steps(program, [poisoned], state=state)
+    assert_trees_equal((state.params, state.optimizer), (before.params, before.optimizer))
+    assert measures[0]["skipped_steps"] == 1
+    assert step.memory_analysis().alias_size_in_bytes >= 3 * sum(x.nbytes for x in before.params.values())
+
+
+def test_small_updates_survive_mixed_precision():
+    def movement(precision):
+        state, _ = take_steps(small_program({"train.precision": precision}), 10, lr=1e-4)
+        dtypes = {leaf.dtype.name for leaf in jax.tree.leaves((state.params, state.optimizer)) if leaf.ndim}
+        return dtypes, np.asarray(state.params["norm.scale"], np.float32) - 1
+
+    (_, exact), (mixed_dtypes, mixed) = movement("float32"), movement("bf16-mixed")
+    assert mixed_dtypes == {"float32"}
+    assert 0 < np.linalg.norm(mixed - exact) < 0.05 * np.linalg.norm(exact)
+
+
+def test_true_bfloat16_halves_the_state_and_learns():
+    state, measures = take_steps(small_program({"train.precision": "bf16-true"}), [random_batch(0)] * 20, lr=1e-2)
+    assert all(leaf.dtype == jnp.bfloat16 for leaf in jax.tree.leaves((state.params, state.optimizer)) if leaf.ndim)
+    assert measures[-1]["loss"] < measures[0]["loss"] - 2
+
+
+def test_each_remat_policy_saves_memory():
+    shape = {"model.layers": 16, "model.mlp_width": 256, "data.seq_len": 128}
+    none, matmuls, full = (
+        peak_bytes(lower_step(small_program(shape | {"train.remat": remat})).compile())
+        for remat in ("none", "matmuls", "full")
+    )
+    assert none > 1.3 * matmuls > 1.3 * 2 * full
+
+
+def test_the_schedule_by_hand():
+    config = OptimConfig(lr=4e-4, min_lr=4e-5, warmup_steps=10)
+    rates = [learning_rate(config, step, 110) for step in (1, 5, 10, 60, 110)]
+    assert rates == pytest.approx([4e-5, 2e-4, 4e-4, 2.2e-4, 4e-5])
+    assert learning_rate(OptimConfig(lr=1.0, warmup_steps=0), 4, 4) == pytest.approx(0.1)
