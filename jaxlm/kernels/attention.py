@@ -3,7 +3,7 @@
 A kernel takes one device's share of
     q         [batch, seq, heads, head_dim]
     k, v      [batch, seq, kv_heads, head_dim]
-    segments  [batch, seq], equal within a document, or None when each row is one stream
+    segments  [batch, seq], one value for each document's run of tokens, or None when a row is one stream
     window    how many tokens a query sees, itself included; 0 is no limit
 and returns an array like q. It applies the 1/sqrt(head_dim) scale itself.
 """

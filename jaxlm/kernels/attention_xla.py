@@ -1,7 +1,8 @@
 """Attention in plain XLA, a block of scores at a time, so that memory grows linearly with the length.
 
-Only the blocks that the causal and window masks leave are computed. Every product is a three-dimensional
-batched one, with the query heads of a group folded into the rows: the form that XLA runs fastest on a CPU.
+Only the blocks that the causal, window and document masks leave are computed. Every product is a
+three-dimensional batched one, with the query heads of a group folded into the rows:
+the form that XLA runs fastest on a CPU.
 """
 
 import functools
@@ -10,7 +11,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from jaxlm.kernels.attention import visible
 
@@ -54,14 +54,19 @@ def _scores(q: jax.Array, k: jax.Array, segments: jax.Array | None, window: int,
     return jnp.where(mask, scores.reshape(streams, -1, block, block), _MASKED).reshape(scores.shape)
 
 
-def _over_blocks(visit: Any, carry: Any, k: jax.Array, window: int) -> Any:
+def _over_blocks(visit: Any, carry: Any, k: jax.Array, segments: jax.Array | None, window: int) -> Any:
     """Folds `visit(carry, i, j)` over the pairs of blocks in which some query sees some key."""
     count, _, block, _ = k.shape
-    reach = math.ceil((window - 1) / block) if window else count
-    pairs = [(i, j) for i in range(count) for j in range(max(0, i - reach), i + 1)]
-    if len(pairs) == 1:
+    if count == 1:
         return visit(carry, 0, 0)
-    return jax.lax.scan(lambda carry, pair: (visit(carry, *pair), None), carry, np.array(pairs, np.int32))[0]
+    reach = math.ceil((window - 1) / block) if window else count
+    pairs = jnp.array([(i, j) for i in range(count) for j in range(max(0, i - reach), i + 1)])
+    needed: Any = len(pairs)
+    if segments is not None:  # a document is one run of tokens, so two blocks share one only at their facing ends
+        i, j = pairs.T
+        shared = (i == j) | (segments[i, :, 0] == segments[j, :, -1]).any(-1)
+        pairs, needed = pairs[jnp.nonzero(shared, size=len(pairs))], shared.sum()
+    return jax.lax.fori_loop(0, needed, lambda n, carry: visit(carry, *pairs[n]), carry)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(4,))
@@ -83,7 +88,7 @@ def _forward(q: jax.Array, k: jax.Array, v: jax.Array, segments: jax.Array | Non
 
     per_row = jnp.zeros((*q.shape[:-1], 1), jnp.float32)
     start = (jnp.zeros(q.shape, jnp.float32), per_row + _MASKED, per_row)
-    out, top, total = _over_blocks(visit, start, k, window)
+    out, top, total = _over_blocks(visit, start, k, segments, window)
     out = (out / total).astype(q.dtype)
     return out, (q, k, v, segments, out, top + jnp.log(total))
 
@@ -103,7 +108,7 @@ def _backward(window: int, saved: Any, d_out: jax.Array) -> Any:
             d_v.at[j].set(d_v[j] + _product("bqk,bqd->bkd", weights, d_out[i])),
         )
 
-    gradients = _over_blocks(visit, tuple(jnp.zeros(x.shape, jnp.float32) for x in (q, k, v)), k, window)
+    gradients = _over_blocks(visit, tuple(jnp.zeros(x.shape, jnp.float32) for x in (q, k, v)), k, segments, window)
     return *(gradient.astype(q.dtype) for gradient in gradients), None
 
 

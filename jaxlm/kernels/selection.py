@@ -1,7 +1,7 @@
 """Choosing an attention kernel, and checking it on the real device before it is trusted."""
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -33,25 +33,23 @@ class Workload(NamedTuple):
     packed: bool
 
 
-def candidates(platform: str) -> tuple[str, ...]:
-    return _FASTEST_FIRST.get(platform, ("xla",))
-
-
-def choose_kernel(asked: str, workload: Workload, device: Any) -> str:
-    """The name of the kernel that was asked for, or for `auto` the fastest, that is right on every host."""
-    available = candidates(device.platform)
+def candidates(asked: str, platform: str) -> tuple[str, ...]:
+    """The kernels to try for `train.attention`, in order."""
+    available = _FASTEST_FIRST.get(platform, ("xla",))
     if asked not in ("auto", *available):
-        raise InputError(
-            f"train.attention={asked} does not run on a {device.platform.upper()}; use {' or '.join(available)}"
-        )
-    for name in available if asked == "auto" else (asked,):
+        raise InputError(f"train.attention={asked} does not run on a {platform.upper()}; use {' or '.join(available)}")
+    return available if asked == "auto" else (asked,)
+
+
+def choose_kernel(names: Sequence[str], workload: Workload, device: Any) -> str:
+    """The first of the named kernels that is right on every host."""
+    for name in names:
         fault = _fault(KERNELS[name], workload, device)
         if not largest(fault is not None):
             return name
         message = f"the {name} attention kernel failed its check: {fault or 'on another host'}"
-        if asked != "auto" or name == available[-1]:
-            break
-        log.warning(f"{message}; trying the next")
+        if name != names[-1]:
+            log.warning(f"{message}; trying the next")
     raise InputError(message)
 
 

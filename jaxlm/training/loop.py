@@ -13,11 +13,12 @@ from jaxlm.model.flops import flops_per_token
 from jaxlm.monitor.console import Progress, messages_shown
 from jaxlm.monitor.records import Row
 from jaxlm.monitor.throughput import Throughput
+from jaxlm.parallel.cpu import reuse_scratch_memory, run_on_the_calling_thread
 from jaxlm.parallel.devices import peak_flops
 from jaxlm.parallel.processes import is_leader, join_cluster, largest
 from jaxlm.parallel.sharding import local_rows, shard_rows
 from jaxlm.training.announcements import announce_end, announce_start
-from jaxlm.training.memory import is_out_of_memory
+from jaxlm.training.memory import is_out_of_memory, peak_bytes
 from jaxlm.training.optimizer import learning_rate
 from jaxlm.training.run import Run, prepare_run
 
@@ -27,10 +28,12 @@ log = logging.getLogger(__name__)
 def fit(config: Config) -> Row:
     started = time.monotonic()
     config = checked(config)
+    run_on_the_calling_thread()
     join_cluster()
     with messages_shown(is_leader()):
         run = prepare_run(config)
         announce_start(run)
+        reuse_scratch_memory(peak_bytes(run.train_step))
         try:
             return train(run, started)
         except jax.errors.JaxRuntimeError as error:

@@ -45,7 +45,7 @@ class Program:
         unrolled_is_faster = platform == "cpu" and self.config.model.layers <= _MOST_UNROLLED_LAYERS
         return Execution(
             dtype=jnp.float32 if self.precision == "float32" else jnp.bfloat16,
-            kernel=KERNELS[self.kernel or (candidates(platform)[0] if train.attention == "auto" else train.attention)],
+            kernel=KERNELS[self.kernel or candidates(train.attention, platform)[0]],
             packed=self.config.data.documents == "isolated",
             remat=train.remat,
             scan_layers=not unrolled_is_faster if train.scan_layers is None else train.scan_layers,

@@ -15,7 +15,7 @@ from jaxlm.data.corpus import Corpus, Hosts, find_sources, open_corpus
 from jaxlm.data.preparation import Shard
 from jaxlm.data.tokenizer import tokenizer_from_files
 from jaxlm.errors import refuse
-from jaxlm.kernels.selection import choose_kernel
+from jaxlm.kernels.selection import candidates, choose_kernel
 from jaxlm.parallel.compile_cache import use_compile_cache
 from jaxlm.parallel.devices import memory_limit
 from jaxlm.parallel.mesh import build_mesh, division_problems
@@ -68,6 +68,7 @@ def prepare_run(config: Config) -> Run:
     config = override(config, {"model": config.model.resolved(), "train.precision": precision_on(config, device)})
     mesh = build_mesh(config.mesh, jax.devices())
     refuse(division_problems(config, mesh))
+    kernels = candidates(config.train.attention, device.platform)
     sources = find_sources(config.data)
     folder = RunFolder(config)
     fingerprints: dict[str, Any] = {"bytes of data": sources.size}
@@ -83,7 +84,7 @@ def prepare_run(config: Config) -> Run:
     folder.refuse_other_run(config, fingerprints)
 
     use_compile_cache()
-    program = Program(config, mesh, choose_kernel(config.train.attention, Program(config, mesh).workload, device))
+    program = Program(config, mesh, choose_kernel(kernels, Program(config, mesh).workload, device))
     validation = Validation(program, corpus)
     train_step = compile_within(program, memory_limit(device))
     return Run(program, corpus, folder, validation, train_step, budget_in_steps(config, corpus), fingerprints)

@@ -85,14 +85,13 @@ def refuses(*_):
 )
 def test_a_wrong_kernel_is_passed_over_by_auto_and_refused_by_name(monkeypatch, caplog, kernel, fault):
     monkeypatch.setitem(selection.KERNELS, "cudnn", kernel)
-    monkeypatch.setattr(selection, "candidates", lambda platform: ("cudnn", "xla"))
     with caplog.at_level(logging.WARNING):
-        assert selection.choose_kernel("auto", WORKLOAD, jax.devices()[0]) == "xla"
+        assert selection.choose_kernel(selection.candidates("auto", "gpu"), WORKLOAD, jax.devices()[0]) == "xla"
     assert fault in caplog.text
     with pytest.raises(InputError, match=f"cudnn attention kernel failed.*{fault}"):
-        selection.choose_kernel("cudnn", WORKLOAD, jax.devices()[0])
+        selection.choose_kernel(selection.candidates("cudnn", "gpu"), WORKLOAD, jax.devices()[0])
 
 
 def test_a_kernel_for_another_device_is_refused():
     with pytest.raises(InputError, match="pallas does not run on a CPU"):
-        selection.choose_kernel("pallas", WORKLOAD, jax.devices()[0])
+        selection.candidates("pallas", "cpu")

@@ -129,7 +129,7 @@ def test_a_damaged_checkpoint_is_refused_and_nothing_is_lost(config, unbroken):
         (path for path in (run / "checkpoints/6/params").rglob("*") if path.is_file()),
         key=lambda path: path.stat().st_size,
     )
-    largest.write_bytes(largest.read_bytes()[:-1000])
+    largest.write_bytes(largest.read_bytes()[:1000])
     before = snapshot(run)
     with pytest.raises(DamagedCheckpoint, match="checkpoints/6"):
         fit(config)
