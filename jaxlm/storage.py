@@ -46,7 +46,7 @@ def read_bytes(path: str, start: int = 0, stop: int | None = None) -> bytes:
     """A range of a file, or as much of it as there is. Keeps nothing open and nothing in memory."""
     if is_remote(path):
         with remote(path) as filesystem:
-            return filesystem.cat_file(path, start=start or None, end=stop)
+            return filesystem.cat_file(path, start=start or None, end=stop, cache_type="none")
     with open(path, "rb") as file:
         file.seek(start)
         return file.read(-1 if stop is None else stop - start)

@@ -15,8 +15,11 @@ from etils import epath
 
 from jaxlm.checkpoint.checksum import checksums
 from jaxlm.errors import InputError, StorageError
+from jaxlm.storage import full_path, is_remote
 
 FORMAT = 1
+# A bucket cannot rename a folder, so Orbax writes a checkpoint in place there, and this file last.
+COMMIT_FILE = "commit_success.txt"
 _ABOUT = "about"
 _MANIFEST = "manifest.json"
 
@@ -30,7 +33,7 @@ class Checkpoint:
     """A finished checkpoint. Opening one reads only its manifest, and reading it changes no file."""
 
     def __init__(self, path: epath.PathLike) -> None:
-        self.path = epath.Path(path)
+        self.path = epath.Path(full_path(path))
         if not is_checkpoint(self.path):
             raise InputError(f"{self.path} is not a jaxlm checkpoint")
         try:
@@ -65,7 +68,7 @@ class Checkpoint:
             for tree, likes in abstract.items()
         }
         try:
-            loaded = ocp.load_checkpointables(self.path.resolve(), wanted)
+            loaded = ocp.load_checkpointables(self.path, wanted)
         except Exception as error:  # Orbax raises a bare Exception for a file that is cut short
             raise DamagedCheckpoint(self.path, " ".join(str(error).split())[:300]) from None
         for tree, sums in checksums(loaded).items():
@@ -81,7 +84,7 @@ class Checkpoint:
 
 
 def is_checkpoint(path: epath.Path) -> bool:
-    return (path / _ABOUT).is_dir()
+    return (path / COMMIT_FILE).exists() if is_remote(path) else (path / _ABOUT).is_dir()
 
 
 def checkpointables(trees: Mapping[str, Any], facts: Mapping[str, Any], files: Mapping[str, bytes]) -> dict[str, Any]:

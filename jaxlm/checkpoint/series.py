@@ -8,9 +8,10 @@ from typing import Any
 
 from etils import epath
 
-from jaxlm.checkpoint.format import checkpointables
+from jaxlm.checkpoint.format import COMMIT_FILE, checkpointables, is_checkpoint
 from jaxlm.errors import StorageError
 from jaxlm.parallel.processes import barrier, is_leader
+from jaxlm.storage import full_path, is_remote, remote
 
 _SET_ASIDE = "set-aside"
 _DOOMED = ".deleting"
@@ -19,13 +20,12 @@ _UNFINISHED = ".orbax-checkpoint-tmp"
 
 class CheckpointSeries:
     def __init__(self, folder: epath.Path, keep: int = 0) -> None:
-        self.folder, self._keep = folder, keep
+        self.folder, self._keep = epath.Path(full_path(folder)), keep
         self._saving: Future[None] | None = None
 
     def steps(self) -> list[int]:
-        """The steps of the finished checkpoints, oldest first. Orbax numbers a folder only once it is whole."""
-        names = [path.name for path in self.folder.iterdir()] if self.folder.is_dir() else []
-        return sorted(int(name) for name in names if name.isdecimal())
+        """The steps of the finished checkpoints, oldest first."""
+        return sorted(int(path.name) for path in self._entries() if path.name.isdecimal() and _is_whole(path))
 
     def path(self, step: int) -> epath.Path:
         return self.folder / str(step)
@@ -37,15 +37,14 @@ class CheckpointSeries:
         self.wait()
         contents = checkpointables(trees, facts, files)
         with self._reporting(step):
-            writing = ocp.save_checkpointables_async(self.path(step).resolve(), contents)
+            writing = ocp.save_checkpointables_async(self.path(step), contents)
 
         def finish() -> None:
             with self._reporting(step):
                 writing.result()
                 if is_leader() and self._keep:
                     for old in self.steps()[: -self._keep]:
-                        # Renamed first, so that a kill cannot leave half a checkpoint under a number.
-                        self.path(old).rename(self.folder / f"{old}{_DOOMED}").rmtree()
+                        _delete(self.path(old))
 
         worker = ThreadPoolExecutor(1)
         self._saving = worker.submit(finish)
@@ -65,20 +64,30 @@ class CheckpointSeries:
         """Sets aside the checkpoints after `step`, and clears what an interrupted save left."""
         self.wait()
         barrier("checkpoints read")
-        if is_leader() and self.folder.is_dir():
+        if is_leader():
             for later in self.steps():
                 if later > step:
                     self._set_aside(later)
-            for path in list(self.folder.iterdir()):
-                if path.name.endswith((_DOOMED, _UNFINISHED)):
+            for path in self._entries():
+                if path.name.endswith((_DOOMED, _UNFINISHED)) or (path.name.isdecimal() and not _is_whole(path)):
                     path.rmtree()
         barrier("checkpoints rewound")
 
+    def _entries(self) -> list[epath.Path]:
+        # Not `is_dir`, which in a bucket takes an outage for an answer.
+        return list(self.folder.iterdir()) if self.folder.exists() else []
+
     def _set_aside(self, step: int) -> None:
         shelf = self.folder / _SET_ASIDE
-        shelf.mkdir(exist_ok=True)
         places = (shelf / (f"{step}-{copy}" if copy else str(step)) for copy in itertools.count())
-        self.path(step).rename(next(place for place in places if not place.exists()))
+        place = next(place for place in places if not place.exists())
+        if is_remote(place):
+            with remote(str(place)) as filesystem:
+                filesystem.copy(f"{self.path(step)}/", f"{place}/", recursive=True)
+            _delete(self.path(step))
+        else:
+            shelf.mkdir(exist_ok=True)
+            self.path(step).rename(place)
 
     @contextlib.contextmanager
     def _reporting(self, step: int) -> Iterator[None]:
@@ -87,3 +96,17 @@ class CheckpointSeries:
         except Exception as error:  # Orbax and TensorStore raise many kinds, bare Exception among them
             cause = " ".join(str(error).split())[:300]
             raise StorageError(f"cannot save {self.path(step)}; earlier checkpoints are intact: {cause}") from None
+
+
+def _is_whole(path: epath.Path) -> bool:
+    """On a disk, Orbax numbers a folder only once it is whole."""
+    return not is_remote(path) or is_checkpoint(path)
+
+
+def _delete(path: epath.Path) -> None:
+    """Stops it being a checkpoint first, so that a kill cannot leave half of one."""
+    if is_remote(path):
+        (path / COMMIT_FILE).unlink()
+        path.rmtree()
+    else:
+        path.rename(path.with_suffix(_DOOMED)).rmtree()

@@ -1,5 +1,6 @@
 """Finding the files that a path, a folder or a glob names, and streaming them from wherever they are."""
 
+import contextlib
 import glob
 import io
 import os
@@ -60,16 +61,20 @@ class _Ranges(io.RawIOBase):
 def file_at(path: str) -> File | None:
     if not is_remote(path):
         return _local_file(path) if os.path.isfile(path) else None
-    with remote(path) as filesystem:
-        return _remote_file(path, filesystem.info(path)) if filesystem.isfile(path) else None
+    # Not fsspec's `isfile`, to which an outage or a lack of permission means no.
+    with contextlib.suppress(FileNotFoundError), remote(path) as filesystem:
+        if (info := filesystem.info(path))["type"] == "file":
+            return _remote_file(path, info)
+    return None
 
 
 def files_in(folder: str) -> list[File]:
-    """Every file at any depth, in natural order. None if there is no such folder."""
+    """Every file at any depth, in natural order. A folder that does not exist has none."""
     if not is_remote(folder):
         return natural_order(map(_local_file, _walk(folder)))
-    with remote(folder) as filesystem:
-        found = filesystem.find(folder, detail=True) if filesystem.isdir(folder) else {}
+    found = {}
+    with contextlib.suppress(FileNotFoundError), remote(folder) as filesystem:
+        found = filesystem.find(folder, detail=True)
     # A name that ends in a slash stands for an empty folder.
     return natural_order(_remote_file(folder, info) for name, info in found.items() if not name.endswith("/"))
 

@@ -19,11 +19,6 @@ from jaxlm.data.files import File, OnRead
 from jaxlm.data.tfds import array_record_rows, tfrecord_rows
 from jaxlm.errors import InputError, JaxlmError
 
-if sys.version_info >= (3, 14):
-    from compression import zstd
-else:
-    from backports import zstd
-
 RECORD_LIMIT = 2**26
 TOO_LONG = f"the record is over the limit of {RECORD_LIMIT >> 20} MiB"
 NOT_UTF8 = "the text is not UTF-8; save it as UTF-8"
@@ -220,10 +215,18 @@ def _numbered(read_rows: Callable[..., Iterator[Any]]) -> Callable[..., Records]
     return read
 
 
+def _open_zstd(stream: IO[bytes]) -> Any:
+    if sys.version_info >= (3, 14):
+        from compression import zstd
+    else:
+        from backports import zstd
+    return zstd.open(stream)
+
+
 _DECOMPRESSORS: dict[str, Callable[..., Any]] = {
     "gz": gzip.open,
-    "zst": zstd.open,
-    "zstd": zstd.open,
+    "zst": _open_zstd,
+    "zstd": _open_zstd,
     "bz2": bz2.open,
     "xz": lzma.open,
 }

@@ -3,46 +3,96 @@
 import json
 import math
 import time
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 from etils import epath
 
 from jaxlm.parallel.processes import is_leader
+from jaxlm.storage import full_path, is_remote, read_bytes, write_bytes
 
 Row = dict[str, Any]
+
+_UPLOAD_SECONDS = 1  # a bucket takes about one write a second to the same name
 
 
 class Records:
     """Every process may call it; only the leader writes."""
 
     def __init__(self, run_folder: epath.Path) -> None:
-        self._metrics, self._events = run_folder / "metrics.jsonl", run_folder / "events.jsonl"
+        kind = _BucketLines if is_remote(run_folder) else _Lines
+        self._metrics, self._events = (kind(f"{full_path(run_folder)}/{name}.jsonl") for name in ("metrics", "events"))
 
     def metrics(self) -> list[Row]:
-        text = self._metrics.read_text() if self._metrics.exists() else ""
-        return [json.loads(line) for line in text.split("\n")[:-1]]  # a kill can leave the last line unfinished
+        self._metrics.flush()
+        # A kill can leave the last line unfinished.
+        return [json.loads(line) for line in self._metrics.read().split(b"\n")[:-1]]
 
     def add_metrics(self, row: Row) -> None:
-        _append(self._metrics, row)
+        if is_leader():
+            self._metrics.append(_line(row))
 
     def add_event(self, event: str, **details: Any) -> None:
-        _append(self._events, {"time": time.time(), "event": event, **details})
+        """Events are rare, and may be a process's last words: it returns once all that came before is stored."""
+        if is_leader():
+            self._events.append(_line({"time": time.time(), "event": event, **details}))
+            self._metrics.flush()
+            self._events.flush()
 
     def rewind(self, step: int) -> None:
         """Forgets the metrics after `step`, which will be trained again. Step 0 is a fresh start."""
         if is_leader():
-            draft = self._metrics.with_suffix(".draft")
-            draft.write_text("".join(_line(row) for row in self.metrics() if step and row["step"] <= step))
-            draft.replace(self._metrics)
+            kept = (row for row in self.metrics() if step and row["step"] <= step)
+            write_bytes(self._metrics.path, b"".join(map(_line, kept)))
 
 
-def _append(path: epath.Path, row: Row) -> None:
-    if is_leader():
-        with path.open("a") as file:
-            file.write(_line(row))
+class _Lines:
+    def __init__(self, path: str) -> None:
+        self.path = path
+
+    def read(self) -> bytes:
+        try:
+            return read_bytes(self.path)
+        except FileNotFoundError:
+            return b""
+
+    def append(self, line: bytes) -> None:
+        with open(self.path, "ab") as file:
+            file.write(line)
+
+    def flush(self) -> None:
+        """Waits until every line is stored."""
 
 
-def _line(row: Row) -> str:
+class _BucketLines(_Lines):
+    """An object cannot grow, so it is written anew, in the background, with all the lines that have come since."""
+
+    def __init__(self, path: str) -> None:
+        super().__init__(path)
+        self._waiting: list[bytes] = []
+        self._uploader, self._uploaded_at = ThreadPoolExecutor(1), -math.inf
+        self._uploads: list[Future[None]] = []
+
+    def append(self, line: bytes) -> None:
+        while self._uploads and self._uploads[0].done():
+            self._uploads.pop(0).result()
+        self._waiting.append(line)
+        self._uploads.append(self._uploader.submit(self._upload))
+
+    def flush(self) -> None:
+        while self._uploads:
+            self._uploads.pop(0).result()
+
+    def _upload(self) -> None:
+        if self._waiting:
+            time.sleep(max(self._uploaded_at + _UPLOAD_SECONDS - time.monotonic(), 0))
+            lines = self._waiting[:]
+            write_bytes(self.path, self.read() + b"".join(lines))
+            del self._waiting[: len(lines)]
+            self._uploaded_at = time.monotonic()
+
+
+def _line(row: Row) -> bytes:
     """Strict JSON, which has no NaN or infinity."""
     finite = {key: None if isinstance(x, float) and not math.isfinite(x) else x for key, x in row.items()}
-    return json.dumps(finite) + "\n"
+    return json.dumps(finite).encode() + b"\n"

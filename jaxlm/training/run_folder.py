@@ -12,9 +12,11 @@ from jaxlm.checkpoint.format import Checkpoint
 from jaxlm.checkpoint.series import CheckpointSeries
 from jaxlm.config import Config
 from jaxlm.config.loading import config_from_json, config_to_json
+from jaxlm.data.files import file_at
 from jaxlm.errors import InputError
 from jaxlm.monitor.records import Records
 from jaxlm.parallel.processes import is_leader
+from jaxlm.storage import full_path, write_bytes
 from jaxlm.training.identity import differences, refuse_changes
 
 FORMAT = 1
@@ -25,8 +27,8 @@ class RunFolder:
     """Opening one writes nothing."""
 
     def __init__(self, config: Config) -> None:
-        self.path = epath.Path(config.out_dir).expanduser()
-        if self.path.exists() and not self.path.is_dir():
+        self.path = epath.Path(full_path(config.out_dir))
+        if file_at(str(self.path)):
             raise InputError(f"out_dir {self.path} is a file")
         self.checkpoints = CheckpointSeries(self.path / "checkpoints", config.checkpoint.keep)
         self.records = Records(self.path)
@@ -60,12 +62,9 @@ class RunFolder:
         versions = {"python": platform.python_version(), **{name: _version(name) for name in _PACKAGES}}
         description = {**config_to_json(config), "format": FORMAT, "versions": versions, "fingerprints": data}
         try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            draft = self._description.with_suffix(".draft")
-            draft.write_text(json.dumps(description, indent=2) + "\n")
-            draft.replace(self._description)
+            write_bytes(str(self._description), (json.dumps(description, indent=2) + "\n").encode())
         except OSError as error:
-            raise InputError(f"cannot write to out_dir {self.path}: {error.strerror}") from None
+            raise InputError(f"cannot write to out_dir {self.path}: {error.strerror or 'no such bucket'}") from None
 
     def _previous_run(self) -> dict[str, Any] | None:
         """The config and data of the run here, unless it never finished a step."""
@@ -82,7 +81,7 @@ class RunFolder:
 
     def _checkpoint_to_resume(self, resume: str) -> Checkpoint | None:
         if resume not in ("auto", "never", "must"):
-            return Checkpoint(epath.Path(resume).expanduser())
+            return Checkpoint(resume)
         if steps := self.checkpoints.steps():
             return Checkpoint(self.checkpoints.path(steps[-1]))
         if resume == "must":

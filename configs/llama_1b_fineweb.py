@@ -1,0 +1,19 @@
+"""The 1.1B model of `llama_1b` on FineWeb-Edu's sample of 10 billion tokens, straight from the Hub.
+
+Run `jaxlm prepare --config llama_1b_fineweb` first, so that no accelerator waits while the text is tokenized.
+"""
+
+from jaxlm.config.fields import override
+from jaxlm.config.loading import read_config_file
+
+config = override(
+    read_config_file("llama_1b"),
+    {
+        "out_dir": "runs/llama_1b_fineweb",
+        "data.train": "hf://datasets/HuggingFaceFW/fineweb-edu/sample/10BT",
+        "data.holdout": 0.001,
+        "train.tokens": 10_000_000_000,
+        "optim.warmup_steps": 500,
+        "eval.every": 500,
+    },
+)
