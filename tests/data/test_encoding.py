@@ -1,0 +1,100 @@
+"""However a document is cut, its ids are those that the tokenizer's own library gives it whole."""
+
+import argparse
+import inspect
+import io
+import json
+import random
+
+import pytest
+import sentencepiece
+import tokenizers
+
+from jaxlm.data import encoding
+from jaxlm.data.tokenizer import ByteTokenizer, open_tokenizer
+from jaxlm.data.tokenizer_formats import byte_spec, starting_with
+from jaxlm.errors import InputError
+from tests.data.support import corpus_of, stored_ids, write_csv, write_jsonl
+
+CODE = inspect.getsource(argparse)[:40_000]
+AWKWARD = [
+    "<|endoftext|>",
+    "it's",
+    "1234567",
+    " ",
+    " " * 300,
+    "\n",
+    "\n\n",
+    "日本語。",
+    "e\u0301",
+    "=" * 99,
+    "the",
+    "a",
+]
+TEXTS = [CODE, "short", "".join(random.Random(0).choices(AWKWARD, k=1500)), "no_end_of_word" * 100]
+
+
+def sentencepiece_model(folder, **settings):
+    model = io.BytesIO()
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(CODE.splitlines()), model_writer=model, vocab_size=500, minloglevel=2, **settings
+    )
+    (folder / "a.model").write_bytes(model.getvalue())
+    processor = sentencepiece.SentencePieceProcessor(model_proto=model.getvalue())
+    return folder / "a.model", lambda text: processor.encode(text, add_eos=True)
+
+
+def byte_level_with_bos(folder):
+    """GPT-2's kind, with merges inside words, inside runs of spaces, and of the ending of `it's`."""
+    spec = byte_spec()
+    merges = [("t", "h"), ("th", "e"), ("Ġ", "Ġ"), ("ĠĠ", "ĠĠ"), ("Ġ", "the"), ("'", "s"), ("Ċ", "Ċ"), ("=", "=")]
+    spec["model"]["merges"] = merges
+    spec["model"]["vocab"] |= {left + right: 257 + rank for rank, (left, right) in enumerate(merges)}
+    spec["pre_tokenizer"] = spec["pre_tokenizer"] | {"use_regex": True, "add_prefix_space": True}
+    spec["post_processor"] = starting_with("<|endoftext|>", 256)
+    (folder / "tokenizer.json").write_text(json.dumps(spec))
+    (folder / "tokenizer_config.json").write_text('{"eos_token": "<|endoftext|>"}')
+    library = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    library = library.compile() if hasattr(library, "compile") else library
+    assert library.encode("a").ids[0] == 256
+    return folder / "tokenizer.json", lambda text: [*library.encode(text).ids, 256]
+
+
+TOKENIZERS = {
+    "SentencePiece BPE": lambda folder: sentencepiece_model(folder, model_type="bpe"),
+    "merges across words": lambda folder: sentencepiece_model(
+        folder,
+        model_type="bpe",
+        byte_fallback=True,
+        remove_extra_whitespaces=False,
+        split_by_whitespace=False,
+        split_by_unicode_script=False,
+    ),
+    "tokenizer.json": byte_level_with_bos,
+}
+
+
+@pytest.mark.parametrize("kind", TOKENIZERS)
+def test_ids_equal_the_library_s_with_bos_and_eos_once(tmp_path, kind, small_parts, monkeypatch):
+    monkeypatch.setattr("jaxlm.data.readers._BLOCK", 1000)
+    monkeypatch.setattr("jaxlm.data.preparation.PART_SIZE", 20_000)
+    path, reference = TOKENIZERS[kind](tmp_path)
+    for number, text in enumerate(TEXTS):
+        (tmp_path / f"{number}.txt").write_text(text)
+    for source in (tmp_path / "*.txt", write_jsonl(tmp_path / "a.jsonl", TEXTS), write_csv(tmp_path / "a.csv", TEXTS)):
+        corpus = corpus_of(source, tokenizer=str(path))
+        assert stored_ids(corpus) == list(map(reference, TEXTS))
+        assert corpus.tokenized[str(source)].characters == sum(map(len, TEXTS))
+    assert len(list(encoding.cut(CODE, open_tokenizer(str(path))))) > 100
+
+
+def test_a_document_streams(small_parts):
+    blocks = iter(["some words " * 100] * 1000)
+    assert len(next(encoding.cut(blocks, ByteTokenizer())).text) < 400
+    assert len(list(blocks)) == 999
+
+
+def test_text_that_cannot_be_cut_is_refused_before_it_fills_the_memory(small_parts, monkeypatch):
+    monkeypatch.setattr(encoding, "RECORD_LIMIT", 5000)
+    with pytest.raises(InputError, match="has no end of a word"):
+        list(encoding.cut(iter(lambda: "ACGT" * 100, None), ByteTokenizer()))

@@ -1,0 +1,162 @@
+"""Token files against plain arrays, on seeded random documents."""
+
+import itertools
+import struct
+import tracemalloc
+
+import numpy as np
+import pytest
+
+import jaxlm
+from jaxlm.data import token_file
+from jaxlm.data.sources import find_source
+from jaxlm.data.store import TokenStore
+from jaxlm.data.stretch import Stretch, sum_of_neighbours
+from jaxlm.data.token_file import TokenFile, write_token_file
+from jaxlm.errors import InputError, StorageError
+from tests.data.support import EOS, byte_ids, corpus_of, data_config, make_texts, stored_ids, write_megatron
+
+DOCUMENTS = byte_ids(make_texts())
+
+
+def random_documents(random, vocab_size):
+    """Lengths are very unequal, and half of the time sorted, which is the worst case for interpolation."""
+    lengths = 1 + (random.pareto(0.8, random.integers(1, 300)) * 3).clip(max=3000).astype(int)
+    lengths = np.sort(lengths) if random.random() < 0.5 else lengths
+    return [random.integers(0, vocab_size, length, np.int32) for length in lengths]
+
+
+def flattened(documents):
+    return Stretch(np.concatenate(documents), np.concatenate([np.arange(len(d)) == len(d) - 1 for d in documents]))
+
+
+def in_random_pieces(random, whole, count):
+    cuts = np.unique([0, *random.integers(0, len(whole.ids), count), len(whole.ids)])
+    return list(itertools.starmap(whole.between, itertools.pairwise(cuts)))
+
+
+def write_store(folder, random, whole, vocab_size):
+    """In files and batches that end anywhere, also inside documents. Returns the store and its hash."""
+    files, hashes = [], []
+    for number, part in enumerate(in_random_pieces(random, whole, 3)):
+        at = str(folder / str(number))
+        layout, digest = write_token_file(at, in_random_pieces(random, part, 4), vocab_size)
+        files.append(TokenFile(f"{at}.bin", f"{at}.idx", layout, f"{at}.sum"))
+        hashes.append((layout.tokens, digest))
+    return TokenStore(files, vocab_size), sum_of_neighbours(hashes)
+
+
+def assert_holds(store, documents, random):
+    whole = flattened(documents)
+    assert (len(store), store.documents) == (len(whole.ids), len(documents))
+    assert [ids.tolist() for ids in store.ids_by_document()] == [ids.tolist() for ids in documents]
+    for start in random.integers(0, len(store), 30).tolist():
+        stop = min(start + int(random.integers(1, 700)), len(store))
+        np.testing.assert_equal(tuple(store.read(start, stop)), tuple(whole.between(start, stop)))
+        assert store.documents_ended(start) == whole.closes[:start].sum()
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_any_range_reads_back_as_written(tmp_path, seed, monkeypatch):
+    monkeypatch.setattr(token_file, "_WINDOW", 8)
+    random, vocab_size = np.random.default_rng(seed), (257, 65_536, 65_537, 128_256)[seed % 4]
+    documents = [*random_documents(random, vocab_size), np.array([vocab_size - 1], np.int32)]
+    store, digest = write_store(tmp_path, random, flattened(documents), vocab_size)
+    assert_holds(store, documents, random)
+    assert (
+        digest == store.sampled_hash() == write_store(tmp_path / "again", random, flattened(documents), vocab_size)[1]
+    )
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_megatron_files_with_documents_of_several_sentences(tmp_path, seed, monkeypatch):
+    monkeypatch.setattr(token_file, "_WINDOW", 8)
+    random, dtype = np.random.default_rng(seed), ("u1", "<i2", "<i4", "<i8", "<u2")[seed % 5]
+    sentences = random_documents(random, 256)
+    firsts = np.unique([0, *random.integers(0, len(sentences), 50), len(sentences)])
+    write_megatron(tmp_path / "a", sentences, dtype, firsts, modes=bytes(len(sentences)))
+    documents = [np.concatenate(sentences[first:last]) for first, last in itertools.pairwise(firsts)]
+    assert_holds(find_source(str(tmp_path / "a")).open(256), documents, random)
+
+
+def test_the_cache_writes_what_megatron_would(tmp_path):
+    write_token_file(str(tmp_path / "ours"), [flattened([np.array(ids, np.int32) for ids in DOCUMENTS])], 257)
+    write_megatron(tmp_path / "theirs", DOCUMENTS)
+    for extension in ("bin", "idx"):
+        assert (tmp_path / f"ours.{extension}").read_bytes() == (tmp_path / f"theirs.{extension}").read_bytes()
+
+
+@pytest.mark.parametrize("name", ["a", "a.bin", "a.idx", "*.bin", ""])
+@pytest.mark.parametrize("stale_index", [[0], [0, 1, 2]])
+def test_a_pair_is_found_by_any_of_its_names_and_read_in_place(tmp_path, name, stale_index, cache):
+    write_megatron(tmp_path / "a", DOCUMENTS, document_index=stale_index)
+    assert stored_ids(corpus_of(tmp_path / name)) == DOCUMENTS
+    assert not cache.exists()
+
+
+def test_a_pair_trains(tmp_path):
+    changes = {"out_dir": str(tmp_path / "run"), "optim.lr": 1e-2}
+    assert (
+        jaxlm.fit(data_config(write_megatron(tmp_path / "a", DOCUMENTS), holdout=0.1, changes=changes))["val_loss"] < 5
+    )
+
+
+@pytest.mark.parametrize(
+    ("file", "change", "message"),
+    [
+        ("a.bin", lambda content: content[:-2], "a.bin is shorter than its index"),
+        ("a.bin", lambda content: content * 2, "a.bin is longer than its index"),
+        ("a.bin", lambda content: b"\x01\x01" + content[2:], "a.bin has the id 257, but the tokenizer has only 257"),
+        ("a.idx", lambda content: content[:-9], "a.idx is cut off"),
+        ("a.idx", lambda content: b"TNTIDX" + content[6:], "a.idx is not a Megatron index"),
+        ("a.idx", lambda content: b"", "a.idx is not a Megatron index"),
+    ],
+)
+def test_a_bad_pair_is_refused(tmp_path, file, change, message):
+    write_megatron(tmp_path / "a", DOCUMENTS)
+    (tmp_path / file).write_bytes(change((tmp_path / file).read_bytes()))
+    with pytest.raises(InputError, match=message):
+        corpus_of(tmp_path / "a")
+
+
+def test_a_pair_needs_the_tokenizer_that_wrote_it(tmp_path, warnings):
+    write_megatron(tmp_path / "a", [[5, 6, 2]])
+    with pytest.raises(InputError, match=r"already tokenized; set data\.tokenizer"):
+        corpus_of(tmp_path / "a", tokenizer=None)
+    corpus_of(tmp_path / "a")
+    assert f"ends in the id 2, not in the tokenizer's EOS, {EOS}" in warnings.text
+
+
+@pytest.mark.parametrize("extension", ["bin", "idx", "sum"])
+def test_a_flipped_bit_in_the_cache_is_noticed(tmp_path, extension):
+    at = str(tmp_path / "a")
+    layout, _ = write_token_file(at, [flattened([np.array(ids, np.int32) for ids in DOCUMENTS])], 257)
+    content = bytearray((tmp_path / f"a.{extension}").read_bytes())
+    content[34 + 4 * len(DOCUMENTS) + 8 * 5 if extension == "idx" else 10] ^= 4  # in the sixth offset
+    (tmp_path / f"a.{extension}").write_bytes(content)
+    with pytest.raises(StorageError, match=r"a\.bin is damaged"):
+        TokenFile(f"{at}.bin", f"{at}.idx", layout, f"{at}.sum").read(0, 1000)
+
+
+def test_nothing_wraps_and_nothing_is_loaded_in_a_store_of_four_billion_rows(tmp_path):
+    """A sparse file of 2**34 tokens, three of them written, in rows of two."""
+    sizes = np.array([2**31 - 1] * 8 + [8], "<i4")
+    offsets = (np.cumsum(sizes, dtype="<i8") - sizes) * 4
+    header = b"MMIDIDX\0\0" + struct.pack("<QBQQ", 1, 4, 9, 10)
+    (tmp_path / "a.idx").write_bytes(header + sizes.tobytes() + offsets.tobytes() + np.arange(10).tobytes())
+    with (tmp_path / "a.bin").open("wb") as file:
+        file.truncate(4 * 2**34)
+        file.seek(4 * 2 * (2**32 + 5))
+        file.write(np.array([11, 12, 13], "<i4").tobytes())
+    corpus = corpus_of(tmp_path / "a", seq_len=2)
+    (table,) = corpus.train.values()
+
+    tracemalloc.start()
+    row, far = table[2**32 + 5], corpus.batch(10**12)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+
+    assert (row.tokens.tolist(), row.targets.tolist()) == ([11, 12], [12, 13])
+    assert (corpus.tokens, table.targets, far.weights.sum()) == (2**34, 2**34 - 9, 16)
+    assert table[2**30 - 1].weights.tolist() == [0, 1]  # the first document's last token is 2**31 - 2
+    assert peak < 100_000
