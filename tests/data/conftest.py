@@ -14,6 +14,11 @@ def cache(tmp_path, monkeypatch):
     return tmp_path / "cache"
 
 
+@pytest.fixture(autouse=True)
+def one_device(use_devices):
+    use_devices(1)
+
+
 @pytest.fixture
 def small_parts(monkeypatch):
     """Kilobytes of text are then divided as terabytes are."""
