@@ -96,7 +96,11 @@ class JsonTokenizer(Tokenizer):
     def encode_rendered(self, texts: Sequence[str]) -> list[np.ndarray]:
         # Before version 1.0, `encode_batch` also works out offsets, which nothing here needs.
         encode = getattr(self._backend, "encode_batch_fast", self._backend.encode_batch)
-        return [np.array(encoded.ids, np.int32) for encoded in encode(list(texts), add_special_tokens=False)]
+        # From 1.0, making a list of the ids would take longer than finding them.
+        return [
+            np.array(np.from_dlpack(encoded.ids_dlpack) if hasattr(encoded, "ids_dlpack") else encoded.ids, np.int32)
+            for encoded in encode(list(texts), add_special_tokens=False)
+        ]
 
     def decode(self, ids: Sequence[int]) -> str:
         return str(self._backend.decode([int(i) for i in ids if i < self.vocab_size], skip_special_tokens=True))
