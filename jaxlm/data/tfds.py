@@ -58,13 +58,19 @@ def tfrecord_rows(path: str, stream: IO[bytes], fields: Sequence[str]) -> Iterat
 
 
 def _examples(path: str, serialized: Iterable[bytes]) -> Iterator[dict[str, Any]]:
-    features = _features_in(path.rpartition("/")[0])
-    return map(features.deserialize_example_np, serialized)
+    folder, _, name = path.rpartition("/")
+    info, count = _info_in(folder), 0
+    for record in serialized:
+        yield info.features.deserialize_example_np(record)
+        count += 1
+    for split in info.splits.values():
+        if count < (expected := dict(zip(split.filenames, split.shard_lengths, strict=True)).get(name, 0)):
+            raise ValueError(f"it has {count:,} of its {expected:,} records")
 
 
 @functools.lru_cache(maxsize=1)
-def _features_in(folder: str) -> Any:
-    return _builder_in(folder).info.features
+def _info_in(folder: str) -> Any:
+    return _builder_in(folder).info
 
 
 def _builder_in(folder: str) -> Any:

@@ -63,7 +63,7 @@ def prepared(request, tmp_path_factory):
 
 
 def test_a_folder_and_a_name_give_the_documents_of_a_split(prepared, tmp_path, monkeypatch):
-    monkeypatch.setenv("TFDS_DATA_DIR", str(prepared.parent.parent))
+    monkeypatch.setattr("tensorflow_datasets.core.constants.DATA_DIR", str(prepared.parent.parent))
     expected = batches(corpus_of(write_jsonl(tmp_path / "a.jsonl", SPLITS["train"])))
     assert batches(corpus_of(prepared)) == batches(corpus_of("tfds:notes")) == expected
     assert list(find_source("tfds:notes:1.0.0#validation").documents()) == SPLITS["validation"]
@@ -76,7 +76,7 @@ def test_it_trains(prepared, tmp_path):
 
 
 def test_what_is_missing_or_damaged_is_named(prepared, tmp_path, monkeypatch):
-    monkeypatch.setenv("TFDS_DATA_DIR", str(tmp_path))
+    monkeypatch.setattr("tensorflow_datasets.core.constants.DATA_DIR", str(tmp_path))
     with pytest.raises(InputError, match=r"no TFDS data set notes in .* `tfds build notes"):
         find_source("tfds:notes")
     with pytest.raises(InputError, match="no split 'test'; add one of #train, #validation"):
