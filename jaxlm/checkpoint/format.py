@@ -57,6 +57,10 @@ class Checkpoint:
                 raise DamagedCheckpoint(self.path, f"{name} does not match its checksum")
         return files
 
+    def digest(self, tree: str) -> str:
+        """Of one tree's arrays, from the checksums that loading verifies."""
+        return _digest(_canonical(self._manifest["arrays"][tree]))
+
     def load(self, **abstract: Any) -> dict[str, Any]:
         """The named trees, verified, with the structures, dtypes and shardings of the given ones."""
         from orbax.checkpoint import v1 as ocp
