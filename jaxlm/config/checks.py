@@ -2,22 +2,15 @@
 
 from collections.abc import Sequence
 
-from jaxlm.config.fields import Section, conform, describe, override, settings
+from jaxlm.config.fields import Section, SectionT, conform, describe, override, settings
 from jaxlm.config.sections import Config
 from jaxlm.errors import refuse
 
 
 def checked(config: Config, problems: Sequence[str] = ()) -> Config:
     """`config` with each value in its declared type. Raises its problems, with those found earlier."""
-    found, values = list(problems), {}
-    for name, value, field, _ in settings(config):
-        if value is None and field.default is None:
-            continue
-        try:
-            values[name] = conform(value, field.type)
-        except ValueError:
-            found.append(f"{name} must be {describe(field.type)}, not {value!r}")
-    config = override(Config(), values)
+    config, found = _conformed(config)
+    found = [*problems, *found]
     for prefix, section in [*((f"{name}.", value) for name, value in vars(config).items()), ("", config)]:
         if section is config.model and config.init_from:
             continue  # only a part of the model's settings: `ModelConfig.over` checks the whole
@@ -26,3 +19,22 @@ def checked(config: Config, problems: Sequence[str] = ()) -> Config:
             found += section.problems()
     refuse(found)
     return config
+
+
+def typed(section: SectionT, prefix: str = "") -> SectionT:
+    """One section with each value in its declared type, and no check between its fields."""
+    section, found = _conformed(section, prefix)
+    refuse(found)
+    return section
+
+
+def _conformed(section: SectionT, prefix: str = "") -> tuple[SectionT, list[str]]:
+    found, values = [], {}
+    for name, value, field, _ in settings(section):
+        if value is None and field.default is None:
+            continue
+        try:
+            values[name] = conform(value, field.type)
+        except ValueError:
+            found.append(f"{prefix}{name} must be {describe(field.type)}, not {value!r}")
+    return override(type(section)(), values), found
