@@ -76,9 +76,9 @@ class JsonTokenizer(Tokenizer):
 
         named = {name: value for name, value in settings.items() if name.endswith("_token")}
         self.special_tokens = {name: value for name, value in named.items() if isinstance(value, str)}
-        self.eos_id = self._backend.token_to_id(self.special_tokens.get("eos_token", ""))
-        if self.eos_id is None:
+        if (eos_id := self.token_id("eos_token")) is None:
             raise ValueError(f"it has no end-of-sequence token; name one as `eos_token` in {SETTINGS_FILE} beside it")
+        self.eos_id = eos_id
         stops = json.loads(files[GENERATION_FILE]).get("eos_token_id")
         self.stop_ids = tuple(dict.fromkeys([self.eos_id, *np.ravel([] if stops is None else stops).tolist()]))
 
@@ -104,6 +104,10 @@ class JsonTokenizer(Tokenizer):
 
     def decode(self, ids: Sequence[int]) -> str:
         return str(self._backend.decode([int(i) for i in ids if i < self.vocab_size], skip_special_tokens=True))
+
+    def token_id(self, role: str) -> int | None:
+        """Of one of `special_tokens`, such as `bos_token`."""
+        return self._backend.token_to_id(self.special_tokens[role]) if role in self.special_tokens else None
 
     @property
     def as_json(self) -> "JsonTokenizer":
@@ -169,16 +173,22 @@ def tokenizer_from_files(files: Mapping[str, bytes]) -> Tokenizer:
 def open_tokenizer(name: str) -> Tokenizer:
     """The tokenizer that `data.tokenizer` names: `bytes`, a file, a Hugging Face folder or a Hub id."""
     path = Path(name).expanduser()
+    if name == "bytes":
+        return ByteTokenizer()
+    if not path.is_file():
+        if path.suffix in (".json", ".model"):
+            raise InputError(f"cannot read the tokenizer {name}: no such file")
+        return folder_tokenizer(ModelFolder(name, SMALL_FILES))
+    if path.suffix == ".json":  # the files beside it name its special tokens
+        return folder_tokenizer(ModelFolder(str(path.parent), ()), path.name)
     try:
-        if name == "bytes":
-            return ByteTokenizer()
-        if path.suffix == ".json":  # the files beside it name its special tokens
-            path.stat()
-            return JsonTokenizer(gather_files(ModelFolder(str(path.parent), ()), path.name))
-        if path.is_file() or path.suffix == ".model":
-            return SentencePieceTokenizer(path.read_bytes())
-        return JsonTokenizer(gather_files(ModelFolder(name, SMALL_FILES)))
-    except OSError as error:
-        raise InputError(f"cannot read the tokenizer {name}: {error.strerror}") from None
-    except ValueError as error:
+        return SentencePieceTokenizer(path.read_bytes())
+    except (OSError, ValueError) as error:
         raise InputError(f"cannot use the tokenizer {name}: {error}") from None
+
+
+def folder_tokenizer(folder: ModelFolder, spec_file: str = SPEC_FILE) -> Tokenizer:
+    try:
+        return JsonTokenizer(gather_files(folder, spec_file))
+    except (OSError, ValueError) as error:
+        raise InputError(f"cannot use the tokenizer in {folder.name}: {error}") from None

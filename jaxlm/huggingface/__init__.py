@@ -1,0 +1,1 @@
+"""Configs and weights in the layout of `transformers`, in and out, with no PyTorch."""
