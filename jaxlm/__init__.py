@@ -1,6 +1,7 @@
 """jaxlm pretrains and fine-tunes language models with JAX. Only the names in `__all__` are public."""
 
-from typing import Any
+import os
+from typing import TYPE_CHECKING, Any
 
 from jaxlm.config import (
     CheckpointConfig,
@@ -15,6 +16,9 @@ from jaxlm.config import (
 )
 from jaxlm.errors import JaxlmError
 
+if TYPE_CHECKING:
+    from jaxlm.inference.language_model import LanguageModel
+
 __all__ = [
     "CheckpointConfig",
     "Config",
@@ -27,6 +31,7 @@ __all__ = [
     "OptimConfig",
     "TrainConfig",
     "fit",
+    "load",
 ]
 
 
@@ -35,3 +40,14 @@ def fit(config: Config) -> dict[str, Any]:
     from jaxlm.training import loop  # JAX takes seconds to import, and config files import this package.
 
     return loop.fit(config)
+
+
+def load(model: str | os.PathLike[str], *, precision: str = "auto", **changes: Any) -> "LanguageModel":
+    """A run, a checkpoint, a Hugging Face folder or a Hub id, as an object that scores and generates.
+
+    `changes` are fields of `ModelConfig` that leave the weights alone, such as `context_length`.
+    """
+    from jaxlm.inference.language_model import LanguageModel
+    from jaxlm.inference.saved import open_model
+
+    return LanguageModel(open_model(os.fspath(model), ModelConfig(**changes)), precision)

@@ -12,6 +12,10 @@ COMMANDS = {
     "train": "train a model, or resume its run",
     "prepare": "tokenize and check the data, and print its statistics",
     "inspect": "show the exact batch of any step",
+    "eval": "measure a model on data or on tasks",
+    "generate": "continue or answer prompts",
+    "export": "write a model as a Hugging Face folder",
+    "models": "list the preset architectures",
 }
 
 

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 from jax.sharding import Mesh
 
 from jaxlm.data.batch import Batch, padding_row, stack_rows
@@ -17,6 +19,12 @@ from jaxlm.parallel.sharding import jit_on, local_rows, shard_rows, sharding
 class Score(NamedTuple):
     nats: float  # summed over the targets
     tokens: float
+    misses: float = 0  # targets that are not the likeliest token, where they are counted
+
+    @classmethod
+    def of(cls, by_token: np.ndarray) -> "Score":
+        """From [fields, tokens]."""
+        return cls(*by_token.sum(1, dtype=np.float64).tolist())
 
     @property
     def loss(self) -> float:
@@ -28,27 +36,47 @@ class Score(NamedTuple):
 
 
 def total(scores: Sequence[Score]) -> Score:
-    return Score(math.fsum(score.nats for score in scores), math.fsum(score.tokens for score in scores))
+    return Score(*(math.fsum(score[field] for score in scores) for field in range(len(Score._fields))))
 
 
 class Scorer:
     """Scores `rows_at_once` rows in each call to the devices, so it compiles once."""
 
-    def __init__(self, model: Transformer, how: Execution, mesh: Mesh, rows_at_once: int, seq_len: int) -> None:
-        def score_rows(params: Params, batch: Batch) -> tuple[jax.Array, jax.Array]:
+    def __init__(
+        self,
+        model: Transformer,
+        how: Execution,
+        mesh: Mesh,
+        rows_at_once: int,
+        seq_len: int,
+        count_misses: bool = False,
+    ) -> None:
+        def score_rows(params: Params, batch: Batch) -> jax.Array:
             bound = bind(model, params)
             hidden = bound(batch.tokens, batch.segments, batch.positions, how)
             losses = token_losses(hidden, bound.output_head, batch.targets)
-            return (losses * batch.weights).sum(1), batch.weights.sum(1)
+            fields = [losses, jnp.ones_like(losses)]
+            if count_misses:
+                fields.append(_likeliest(hidden, bound.output_head) != batch.targets)
+            return jnp.stack(fields, axis=1) * batch.weights[:, None]
 
         self._score_rows = jit_on(mesh, score_rows, out_shardings=sharding(mesh))
         self._mesh, self._rows_at_once, self._padding = mesh, rows_at_once, padding_row(seq_len)
 
     def __call__(self, params: Params, table: Any, indices: Sequence[int]) -> list[Score]:
-        """The score of `table[i]` for each of `indices`. A host reads only its own rows."""
+        """The score of `table[i]` for each of `indices`."""
+        return list(map(Score.of, self.by_token(params, table, indices)))
+
+    def by_token(self, params: Params, table: Any, indices: Sequence[int]) -> list[np.ndarray]:
+        """[fields of `Score`, seq] for each of `indices`. A host reads only its own rows."""
         results, mine = [], local_rows(self._mesh, self._rows_at_once)
         for first in range(0, len(indices), self._rows_at_once):
             rows = [table[indices[i]] if i < len(indices) else self._padding for i in first + mine]
             results.append(self._score_rows(params, shard_rows(self._mesh, stack_rows(rows), self._rows_at_once)))
-        pairs = (pair for nats, tokens in jax.device_get(results) for pair in zip(nats, tokens, strict=True))
-        return [Score(float(nats), float(tokens)) for nats, tokens in pairs][: len(indices)]
+        return [row for rows in jax.device_get(results) for row in rows][: len(indices)]
+
+
+def _likeliest(hidden: jax.Array, head: jax.Array) -> jax.Array:
+    """[batch, seq], from a few positions' logits at a time."""
+    head = head.astype(hidden.dtype)
+    return jax.lax.map(lambda x: (x @ head.T).argmax(-1), hidden.swapaxes(0, 1), batch_size=64).T

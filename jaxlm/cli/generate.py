@@ -1,0 +1,100 @@
+"""Continue prompts, or answer them with --chat."""
+
+import argparse
+import itertools
+import json
+import re
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from jaxlm.cli.model_options import add_precision, model_parser, parse_with_changes
+from jaxlm.errors import InputError
+
+
+def main(arguments: Sequence[str]) -> None:
+    parser = model_parser("generate", __doc__)
+    given = parser.add_mutually_exclusive_group()
+    given.add_argument("--prompt", action="append", metavar="TEXT", help="repeat it for several prompts")
+    lines = 'a prompt on each line, or in a .jsonl file {"prompt": TEXT}; by default, standard input'
+    given.add_argument("--prompts", type=Path, metavar="FILE", help=lines)
+    parser.add_argument("--chat", action="store_true", help="send each prompt as a user's message")
+    parser.add_argument("--json", action="store_true", help='print {"prompt", "text"} on a line for each prompt')
+    parser.add_argument("--batch_size", type=int, default=8, help="prompts at once (default: 8)")
+    add_precision(parser)
+    group = parser.add_argument_group("sampling", argument_default=argparse.SUPPRESS)
+    sampling_flags = [
+        group.add_argument("--max_tokens", type=int, help="the most tokens to add (default: 128)"),
+        group.add_argument("--temperature", type=float, help="0 is greedy (default: 0, or 1 with --top_k or --top_p)"),
+        group.add_argument("--top_k", type=int, help="draw among this many of the likeliest tokens"),
+        group.add_argument("--top_p", type=float, help="draw among the likeliest tokens that reach this probability"),
+        group.add_argument("--seed", type=int, help="default: 0"),
+        group.add_argument("--stop", action="append", metavar="TEXT", help="end before this text; may be repeated"),
+    ]
+    options, changes = parse_with_changes(parser, arguments)
+    if not (options.prompt or options.prompts) and sys.stdin.isatty():
+        parser.error("give --prompt TEXT or --prompts FILE, or pipe prompts in")
+    prompts = options.prompt or read_prompts(options.prompts)
+    sampling = {flag.dest: getattr(options, flag.dest) for flag in sampling_flags if flag.dest in options}
+
+    from jaxlm.inference.language_model import LanguageModel
+    from jaxlm.inference.saved import open_model
+    from jaxlm.monitor.console import messages_shown
+    from jaxlm.parallel.processes import is_leader
+
+    model = LanguageModel(open_model(options.model, changes), options.precision)
+    asked = [[{"role": "user", "content": prompt}] for prompt in prompts] if options.chat else prompts
+    with messages_shown(is_leader()):
+        pieces = _in_order(model.stream(asked, batch_size=options.batch_size, **sampling))
+        for text in _as_json(prompts, pieces) if options.json else _as_text(prompts, pieces, echo=not options.chat):
+            if is_leader():
+                print(text, end="", flush=True)
+
+
+def read_prompts(path: Path | None) -> list[str]:
+    name = path or "standard input"
+    try:
+        text = (path.expanduser().read_bytes() if path else sys.stdin.buffer.read()).decode("utf-8-sig")
+    except OSError as error:
+        raise InputError(f"cannot read {name}: {error.strerror}") from None
+    except UnicodeDecodeError as error:
+        raise InputError(f"{name} is not UTF-8 text ({error.reason}); save it as UTF-8") from None
+    lines = [(number, line) for number, line in enumerate(re.split(r"\r\n?|\n", text), 1) if line.strip()]
+    if not lines:
+        raise InputError(f"{name} holds no prompt")
+    is_json = path and path.suffix.lower() == ".jsonl"
+    return [_json_prompt(line, f"{name}:{number}") if is_json else line for number, line in lines]
+
+
+def _json_prompt(line: str, place: str) -> str:
+    try:
+        row = json.loads(line)
+    except json.JSONDecodeError as error:
+        raise InputError(f"{place}: not JSON ({error.msg})") from None
+    if not isinstance(row, dict) or not isinstance(row.get("prompt"), str):
+        raise InputError(f'{place}: expected an object with a string in "prompt"')
+    return str(row["prompt"])
+
+
+def _in_order(pieces: Iterable[Any]) -> Iterator[Any]:
+    """Each prompt's pieces together, as soon as the prompts before it have finished."""
+    waiting: dict[int, list[Any]] = {}
+    current = 0
+    for piece in pieces:
+        waiting.setdefault(piece.prompt, []).append(piece)
+        while ready := waiting.pop(current, None):
+            yield from ready
+            current += ready[-1].is_last
+
+
+def _as_text(prompts: Sequence[str], pieces: Iterable[Any], echo: bool) -> Iterator[str]:
+    for number, own in itertools.groupby(pieces, lambda piece: piece.prompt):
+        yield ("---\n" if number else "") + (prompts[number] if echo else "")
+        yield from (piece.text for piece in own)
+        yield "\n"
+
+
+def _as_json(prompts: Sequence[str], pieces: Iterable[Any]) -> Iterator[str]:
+    for number, own in itertools.groupby(pieces, lambda piece: piece.prompt):
+        yield json.dumps({"prompt": prompts[number], "text": "".join(piece.text for piece in own)}) + "\n"

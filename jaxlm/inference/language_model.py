@@ -1,0 +1,131 @@
+"""A saved model on this machine's devices, ready to score and to generate."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh
+
+from jaxlm.config import MeshConfig, ModelConfig
+from jaxlm.config.checks import typed
+from jaxlm.data.chat_template import Message, render_chat
+from jaxlm.errors import InputError
+from jaxlm.inference.decoding import by_layer, power_of_two, restacked
+from jaxlm.inference.generation import Generator, Piece
+from jaxlm.inference.passages import Passage, pack
+from jaxlm.inference.sampling import Sampling
+from jaxlm.inference.saved import SavedModel
+from jaxlm.inference.scoring import Score, Scorer, total
+from jaxlm.kernels.selection import KERNELS, Workload, choose_kernel
+from jaxlm.model.transformer import Execution, Transformer
+from jaxlm.model.weights import abstract_params
+from jaxlm.parallel.compile_cache import use_compile_cache
+from jaxlm.parallel.devices import multiplies_in_bfloat16
+from jaxlm.parallel.mesh import build_mesh, row_shards
+from jaxlm.parallel.processes import join_cluster
+
+Prompt = str | Sequence[Message]
+"""Text to continue, or a conversation to answer."""
+
+_SHORTEST_ROW, _DEFAULT_ROW = 64, 2048
+
+
+class LanguageModel:
+    """What `jaxlm.load` returns. The weights are read when they are first used."""
+
+    def __init__(self, saved: SavedModel, precision: str = "auto") -> None:
+        if precision not in ("auto", "float32", "bfloat16"):
+            raise InputError(f"precision must be auto, float32 or bfloat16, not {precision!r}")
+        self.config, self.tokenizer = saved.config, saved.tokenizer
+        saved.check_weights()
+        join_cluster()
+        use_compile_cache()
+        self._saved, self._model, self._device = saved, Transformer(saved.config), jax.local_devices()[0]
+        in_bfloat16 = precision == "bfloat16" or (precision == "auto" and multiplies_in_bfloat16(self._device))
+        self._dtype, self._mesh = jnp.bfloat16 if in_bfloat16 else jnp.float32, _mesh_for(saved.config)
+        self._generator = Generator(self._model, self.tokenizer, self._dtype, self._mesh)
+        self._scorers: dict[tuple[int, bool], Scorer] = {}
+        self._weights: dict[str, Any] = {}
+        self._is_by_layer = False
+
+    def generate(self, prompts: str | Sequence[Prompt], *, batch_size: int = 8, **sampling: Any) -> Any:
+        """The text that follows a prompt, or a list for a list of prompts. `sampling` sets `Sampling`'s fields."""
+        texts = [""] * len(_listed(prompts))
+        for piece in self.stream(prompts, batch_size=batch_size, **sampling):
+            texts[piece.prompt] += piece.text
+        return texts[0] if isinstance(prompts, str) else texts
+
+    def stream(self, prompts: str | Sequence[Prompt], *, batch_size: int = 8, **sampling: Any) -> Iterator[Piece]:
+        """As `generate`, a piece at a time."""
+        return self.stream_ids(list(map(self._encode, _listed(prompts))), Sampling(**sampling), batch_size)
+
+    def score(self, texts: str | Sequence[str], *, seq_len: int | None = None) -> Any:
+        """The `Score` of a document, or a list for a list: of its every token but the first, and of a closing EOS."""
+        documents = (np.append(ids, self.tokenizer.eos_id) for ids in self.tokenizer.encode(_listed(texts)))
+        scores = self.score_ids(list(map(Passage, documents)), seq_len)
+        return scores[0] if isinstance(texts, str) else scores
+
+    def stream_ids(self, prompts: Sequence[np.ndarray], sampling: Sampling, batch_size: int) -> Iterator[Piece]:
+        sampling = typed(sampling)
+        if batch_size < 1:
+            raise InputError(f"batch_size must be at least 1, not {batch_size}")
+        self._generator.check(prompts)
+        return self._generator(self._weights_for(decoding=True), prompts, sampling, batch_size)
+
+    def score_ids(self, passages: Sequence[Passage], seq_len: int | None, count_misses: bool = False) -> list[Score]:
+        context = self.config.context_length
+        seq_len = min(context, _DEFAULT_ROW) if seq_len is None else seq_len
+        if not 1 <= seq_len <= context:
+            raise InputError(f"seq_len must be from 1 to the model's context of {context:,} tokens, not {seq_len:,}")
+        # Attention costs less in shorter rows.
+        length = min(seq_len, power_of_two(max([_SHORTEST_ROW, *(len(ids) - 1 for ids, _ in passages)])))
+        rows, places = pack(passages, length)
+        scored = self._scorer(length, count_misses).by_token(self._weights_for(decoding=False), rows, range(len(rows)))
+        parts: list[list[Score]] = [[] for _ in passages]
+        for passage, row, columns in places:
+            parts[passage].append(Score.of(scored[row][:, columns]))
+        return list(map(total, parts))
+
+    def _encode(self, prompt: Prompt) -> np.ndarray:
+        if isinstance(prompt, str):
+            return self.tokenizer.encode([prompt])[0]
+        if not isinstance(prompt, list | tuple):
+            raise InputError(f"a prompt is text or a list of messages, not {prompt!r}; give conversations in a list")
+        return self.tokenizer.encode_rendered([render_chat(self.tokenizer, prompt, add_generation_prompt=True)])[0]
+
+    def _weights_for(self, decoding: bool) -> dict[str, Any]:
+        """Scoring and decoding want the weights in different forms. Only one is kept."""
+        if not self._weights:
+            self._weights = self._saved.load(abstract_params(self._model, self._mesh, self._dtype))
+            self._is_by_layer = False
+        if decoding != self._is_by_layer:
+            self._weights = by_layer(self._weights, self._dtype) if decoding else restacked(self._weights)
+            self._is_by_layer = decoding
+        return dict(self._weights)  # a stream that is under way keeps its own
+
+    def _scorer(self, length: int, count_misses: bool) -> Scorer:
+        if (length, count_misses) not in self._scorers:
+            config = self.config
+            workload = Workload(
+                length, config.heads // config.kv_heads, config.head_dim, self._dtype, config.windows, True
+            )
+            how = Execution(self._dtype, KERNELS[choose_kernel("auto", workload, self._device)], packed=True)
+            tokens_at_once = 512 if self._device.platform == "cpu" else 8192
+            rows = row_shards(self._mesh) * max(tokens_at_once // length, 1)
+            self._scorers[length, count_misses] = Scorer(self._model, how, self._mesh, rows, length, count_misses)
+        return self._scorers[length, count_misses]
+
+
+def _mesh_for(config: ModelConfig) -> Mesh:
+    """Splits the matrix products as far as the heads allow, since decoding has few rows to share out."""
+    tensor = math.gcd(jax.local_device_count(), config.kv_heads, config.mlp_width)
+    return build_mesh(
+        MeshConfig(tensor=tensor, fsdp=math.gcd(jax.device_count() // tensor, config.width)), jax.devices()
+    )
+
+
+def _listed(items: Any) -> list[Any]:
+    return [items] if isinstance(items, str) else list(items)

@@ -1,0 +1,49 @@
+"""Small models with large random weights, on which any wrong permutation or scale shows."""
+
+import json
+
+import jax
+import numpy as np
+
+from jaxlm import MeshConfig, ModelConfig
+from jaxlm.data.tokenizer import ByteTokenizer
+from jaxlm.huggingface.writing import SHARD_BYTES, write_description, write_weights
+from jaxlm.inference.saved import open_model
+from jaxlm.kernels.attention import reference
+from jaxlm.model.transformer import Execution, Transformer
+from jaxlm.model.weights import abstract_params, bind, declared
+from jaxlm.parallel.mesh import build_mesh
+from jaxlm.parallel.sharding import jit_on
+
+SMALL = {"layers": 2, "width": 32, "heads": 4, "kv_heads": 2, "mlp_width": 48, "vocab_size": 264, "context_length": 512}
+NEOX = {"preset": "pythia-70m", "kv_heads": 4}
+
+
+def write_model(folder, tokenizer=None, shard_bytes=SHARD_BYTES, **settings):
+    """A Hugging Face folder, by default on bytes. Returns its weights."""
+    config, random = ModelConfig(**SMALL | settings).resolved(), np.random.default_rng(0)
+    params = {
+        name: random.normal(param.initial[0], 0.3, param.shape).astype(np.float32)
+        for name, param in declared(Transformer(config)).items()
+    }
+    folder.mkdir(exist_ok=True)
+    write_description(folder, config, tokenizer or ByteTokenizer(), "float32")
+    write_weights(folder, config, dict(params), shard_bytes)
+    return params
+
+
+def amend(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def logits_of(model, tokens):
+    """[batch, seq, vocab] in float32, from the full forward pass of any MODEL, with the reference attention."""
+    saved, mesh = open_model(str(model)), build_mesh(MeshConfig(), jax.devices()[:1])
+    transformer = Transformer(saved.config)
+
+    def forward(params, tokens):
+        bound, positions = bind(transformer, params), np.broadcast_to(np.arange(tokens.shape[1]), tokens.shape)
+        return bound(tokens, None, positions, Execution(np.float32, reference, packed=False)) @ bound.output_head.T
+
+    params = saved.load(abstract_params(transformer, mesh, np.float32))
+    return np.asarray(jit_on(mesh, forward)(params, np.asarray(tokens).astype(np.int32)))
