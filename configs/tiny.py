@@ -8,5 +8,5 @@ config = Config(
     data=DataConfig(train="builtin", seq_len=256),
     train=TrainConfig(steps=150, batch_size=8),
     optim=OptimConfig(lr=2e-3, warmup_steps=20),
-    eval=EvalConfig(every=50, batches=2),
+    eval=EvalConfig(every=50, batches=2, prompt="def read_file(path):"),
 )

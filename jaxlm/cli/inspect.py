@@ -9,6 +9,7 @@ from jaxlm.cli.options import config_parser, parse_with_config
 from jaxlm.data.batch import Batch
 from jaxlm.data.corpus import find_sources, open_corpus
 from jaxlm.data.tokenizer import Tokenizer
+from jaxlm.training.base import starting_point
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -22,7 +23,8 @@ def main(arguments: Sequence[str]) -> None:
     from jaxlm.monitor.console import messages_shown
 
     with messages_shown():
-        corpus = open_corpus(config, find_sources(config.data))
+        config, _, tokenizer = starting_point(config)
+        corpus = open_corpus(config, find_sources(config.data), tokenizer)
     batch = corpus.batch(options.step)
     if options.json:
         print(json.dumps({name: array.tolist() for name, array in batch._asdict().items()}))

@@ -12,6 +12,7 @@ from jaxlm.data.corpus import Corpus, choose_tokenizer, find_sources, open_corpu
 from jaxlm.data.preparation import Shard
 from jaxlm.data.tokenizer import open_tokenizer
 from jaxlm.errors import InputError
+from jaxlm.training.base import starting_point
 
 _HEADINGS = ("source", "documents", "tokens", "trained tokens", "tokens/char", "share", "epochs")
 
@@ -27,10 +28,11 @@ def main(arguments: Sequence[str]) -> None:
     from jaxlm.training.run import budget_in_steps
 
     with messages_shown():
+        config, _, inherited = starting_point(config)
         if options.check:
             return _check(config)
         sources = find_sources(config.data)
-        tokenizer = choose_tokenizer(config, sources)
+        tokenizer = choose_tokenizer(config, sources, inherited)
         cache = Cache(config.data.cache_dir)
         if options.shard and not cache.prepare(sources.train + sources.valid, tokenizer, options.shard):
             print(f"Shard {options.shard.number}/{options.shard.total} is done; others are not yet.")

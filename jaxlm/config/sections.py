@@ -101,6 +101,8 @@ class EvalConfig(Section):
     """Validate before step 1."""
     at_end: bool = True
     """Validate after the budget's last step."""
+    prompt: str | None = None
+    """Text for the model to continue at each validation after step 0."""
 
 
 @dataclass(frozen=True, kw_only=True)

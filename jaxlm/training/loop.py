@@ -1,6 +1,7 @@
 """The training loop."""
 
 import logging
+import textwrap
 import time
 
 import jax
@@ -86,6 +87,10 @@ def train(run: Run, started: float) -> Row:
             progress.show(row)
             if saves:
                 run.save(state, position)
+            if validates and run.sampler:
+                text = run.sampler(state.params)
+                records.add_event("sample", step=step, text=text)
+                log.info(f"step {step}/{run.steps}  sample:\n{textwrap.indent(text, '  | ', lambda line: True)}")
             if stops:
                 break
 

@@ -13,16 +13,18 @@ from jaxlm.config.fields import override
 from jaxlm.config.loading import config_to_json
 from jaxlm.data.corpus import Corpus, Hosts, find_sources, open_corpus
 from jaxlm.data.preparation import Shard
-from jaxlm.data.tokenizer import tokenizer_from_files
 from jaxlm.errors import refuse
+from jaxlm.inference.saved import CheckpointModel, SavedModel
 from jaxlm.kernels.selection import candidates, choose_kernel
 from jaxlm.parallel.compile_cache import use_compile_cache
 from jaxlm.parallel.devices import memory_limit
 from jaxlm.parallel.mesh import build_mesh, division_problems
 from jaxlm.parallel.processes import barrier
+from jaxlm.training.base import starting_point
 from jaxlm.training.memory import compile_within
 from jaxlm.training.program import Program, precision_on
 from jaxlm.training.run_folder import RunFolder
+from jaxlm.training.samples import Sampler
 from jaxlm.training.state import State, abstract_state, initial_state
 from jaxlm.training.validation import Validation
 
@@ -40,7 +42,9 @@ class Run:
     program: Program
     corpus: Corpus
     folder: RunFolder
+    base: SavedModel | None  # the checkpoint that it resumes, or else `init_from`
     validation: Validation
+    sampler: Sampler | None
     train_step: jax.stages.Compiled
     steps: int  # the whole budget
     fingerprints: dict[str, Any]
@@ -48,7 +52,8 @@ class Run:
     def restore(self, checkpoint: Checkpoint | None) -> tuple[State, Position]:
         """The one way into a run: the state of a checkpoint, or of step 0, with the folder rewound to it."""
         if checkpoint is None:
-            state, position = initial_state(self.program), Position()
+            given = self.base.load(abstract_state(self.program).params) if self.base else None
+            state, position = initial_state(self.program, given), Position()
         else:
             state = State(**checkpoint.load(**abstract_state(self.program)._asdict()))
             position = Position(**checkpoint.facts["position"])
@@ -65,16 +70,18 @@ class Run:
 
 def prepare_run(config: Config) -> Run:
     device = jax.local_devices()[0]
-    config = override(config, {"model": config.model.resolved(), "train.precision": precision_on(config, device)})
+    folder = RunFolder(config)
+    config, base, tokenizer = starting_point(config, folder.resume_from and CheckpointModel(folder.resume_from))
+    config = override(config, {"train.precision": precision_on(config, device)})
     mesh = build_mesh(config.mesh, jax.devices())
     refuse(division_problems(config, mesh))
     kernels = candidates(config.train.attention, device.platform)
     sources = find_sources(config.data)
-    folder = RunFolder(config)
     fingerprints: dict[str, Any] = {"bytes of data": sources.size}
     folder.refuse_other_run(config, fingerprints)
 
-    tokenizer = tokenizer_from_files(folder.resume_from.files()) if folder.resume_from else None
+    if base:
+        base.check_weights()
     corpus = open_corpus(config, sources, tokenizer, Hosts(Shard(jax.process_index(), jax.process_count()), barrier))
     config = override(config, {"model.vocab_size": config.model.vocab_size or corpus.tokenizer.vocab_size})
     fingerprints |= {
@@ -86,8 +93,11 @@ def prepare_run(config: Config) -> Run:
     use_compile_cache()
     program = Program(config, mesh, choose_kernel(kernels, Program(config, mesh).workload, device))
     validation = Validation(program, corpus)
+    sampler = None if config.eval.prompt is None else Sampler(program, corpus.tokenizer, config.eval.prompt)
     train_step = compile_within(program, memory_limit(device))
-    return Run(program, corpus, folder, validation, train_step, budget_in_steps(config, corpus), fingerprints)
+    return Run(
+        program, corpus, folder, base, validation, sampler, train_step, budget_in_steps(config, corpus), fingerprints
+    )
 
 
 def budget_in_steps(config: Config, corpus: Corpus) -> int:

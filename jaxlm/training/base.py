@@ -1,0 +1,40 @@
+"""What a run takes from the model that it starts from: the architecture, the tokenizer and the weights."""
+
+import logging
+from typing import TYPE_CHECKING, NamedTuple
+
+from jaxlm.config import Config
+from jaxlm.config.fields import override
+from jaxlm.data.tokenizer import Tokenizer
+from jaxlm.errors import InputError
+
+if TYPE_CHECKING:
+    from jaxlm.inference.saved import SavedModel
+
+log = logging.getLogger(__name__)
+
+
+class Start(NamedTuple):
+    config: Config  # with its model resolved
+    base: "SavedModel | None"
+    tokenizer: Tokenizer | None  # the base's, unless the config names another
+
+
+def starting_point(config: Config, resumed: "SavedModel | None" = None) -> Start:
+    """The base is the checkpoint that the run resumes or, failing that, `init_from`."""
+    base = resumed
+    if config.init_from and not resumed:
+        from jaxlm.inference.saved import open_model  # imports JAX, which looking at data does not need
+
+        base = open_model(config.init_from)
+        if config.data.tokenizer:
+            log.warning(f"data.tokenizer replaces the tokenizer of {config.init_from}; their ids must mean the same")
+    model = config.model.over(base.config) if base and config.init_from else config.model.resolved()
+    context, seq_len = model.context_length or config.data.seq_len, config.data.seq_len
+    if seq_len > context:
+        raise InputError(
+            f"data.seq_len ({seq_len:,}) exceeds the model's context of {context:,} tokens; lower it, "
+            "or extend the model with --model.context_length and perhaps --model.rope_scaling"
+        )
+    config = override(config, {"model": model, "model.context_length": context})
+    return Start(config, base, base.tokenizer if base and not config.data.tokenizer else None)

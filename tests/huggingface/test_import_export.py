@@ -1,0 +1,185 @@
+import json
+import shutil
+import socket
+
+import jax
+import numpy as np
+import pytest
+import safetensors.numpy
+
+import jaxlm
+from jaxlm import MeshConfig, ModelConfig
+from jaxlm.cli import main
+from jaxlm.config.fields import override
+from jaxlm.config.presets import PRESETS
+from jaxlm.errors import InputError
+from jaxlm.huggingface.config import read_config, write_config
+from jaxlm.inference import export
+from jaxlm.inference.saved import open_model
+from jaxlm.model.transformer import Transformer
+from jaxlm.model.weights import abstract_params
+from jaxlm.parallel.mesh import build_mesh
+from tests.huggingface.support import NEOX, SMALL, amend, logits_of, write_model
+from tests.support import config_file, read_jsonl, run_jaxlm, saved_arrays, snapshot
+
+
+@pytest.fixture
+def folder(tmp_path):
+    write_model(tmp_path / "model")
+    return tmp_path / "model"
+
+
+def refusal(capsys, *arguments):
+    assert main(list(map(str, arguments))) == 2
+    return capsys.readouterr().err
+
+
+@pytest.mark.smoke
+@pytest.mark.parametrize("settings", [{"tie_embeddings": True}, NEOX], ids=["llama", "neox"])
+def test_file_shards_stream_into_device_shards(tmp_path, settings):
+    written = write_model(tmp_path, shard_bytes=20_000, **settings)
+    assert len(list(tmp_path.glob("model-0000?-of-0000?.safetensors"))) > 2
+    saved, mesh = open_model(str(tmp_path)), build_mesh(MeshConfig(data=2, tensor=2), jax.devices())
+    abstract = abstract_params(Transformer(saved.config), mesh, np.float32)
+    loaded = saved.load(abstract)
+    np.testing.assert_equal(jax.device_get(loaded), written)
+    assert all(loaded[name].sharding == like.sharding for name, like in abstract.items())
+
+
+def test_every_preset_survives_config_json():
+    models = [ModelConfig(preset=name).resolved() for name in PRESETS]
+    assert [read_config(write_config(model)) for model in models] == models
+
+
+def test_rope_is_written_as_version_4_reads_it_and_read_in_both_forms():
+    model = ModelConfig(preset="llama3.1-8b").resolved()
+    file = write_config(model)
+    scaling = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+    scaling["original_max_position_embeddings"] = 8192
+    assert (file.pop("rope_theta"), file.pop("rope_scaling")) == (5e5, scaling)
+    assert read_config(file | {"rope_parameters": scaling | {"rope_theta": 5e5}}) == model
+    assert read_config(file | {"rope_scaling": {"type": "linear", "factor": 2}}).rope_scaling == "linear"
+
+
+def test_a_mix_that_transformers_lacks_is_refused_by_name():
+    with pytest.raises(InputError, match=r"lacks model\.parallel_residual=True"):
+        write_config(ModelConfig(**SMALL, parallel_residual=True).resolved())
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"model_type": "gemma"}, "model_type is gemma"),
+        ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "scaling type dynamic"),
+        ({"rope_scaling": {"type": "yarn", "factor": 2, "mscale": 0.7}}, "cannot honour mscale"),
+        ({"hidden_act": "relu"}, "hidden_act=relu"),
+        ({"auto_map": {"AutoModel": "code.Model"}}, "never runs a model's own code"),
+        ({"quantization_config": {"bits": 4}}, "quantization_config"),
+        ({"hidden_size": "32"}, "hidden_size must be a whole number"),
+        ({"intermediate_size": 64}, "has shape (32, 48), not (32, 64)"),
+        ({"num_hidden_layers": 1}, "has no place in the model"),
+        ({"attention_bias": True}, "bias is missing"),
+        ({"tie_word_embeddings": True}, "lm_head.weight differs"),
+        ({"vocab_size": 200}, "257 tokens, more than the 200 rows"),
+    ],
+)
+def test_a_config_that_cannot_be_honoured_is_refused_by_name(folder, capsys, changes, message):
+    amend(folder / "config.json", **changes)
+    assert message in refusal(capsys, "generate", folder, "--prompt", "a")
+
+
+def test_damaged_weights_are_refused_before_a_run_starts(folder, config, tmp_path, capsys):
+    weights, command = folder / "model.safetensors", ["train", "--init_from", folder, "--config"]
+    command.append(config_file(config, tmp_path / "config.py"))
+    weights.write_bytes(weights.read_bytes()[:-1])
+    assert f"{weights} is cut short" in refusal(capsys, *command)
+    weights.rename(folder / "pytorch_model.bin")
+    assert "never opens pickled weights" in refusal(capsys, *command)
+    assert "exceeds the model's context" in refusal(capsys, *command, "--data.seq_len", 1024)
+    assert "model.width cannot be 64" in refusal(capsys, *command, "--model.width", 64)
+    assert not (tmp_path / "run").exists()
+
+
+def test_missing_models_are_named(tmp_path, capsys):
+    assert f"nothing at {tmp_path}/absent" in refusal(capsys, "eval", tmp_path / "absent", "--data", "builtin")
+    assert "holds no model" in refusal(capsys, "generate", tmp_path, "--prompt", "a")
+
+
+def test_an_unreachable_hub_is_named(tmp_path):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        hub = {"HF_ENDPOINT": f"http://127.0.0.1:{closed.getsockname()[1]}", "NO_PROXY": "127.0.0.1"}
+        result = run_jaxlm("generate", "some/model@v2", "--prompt", "a", HF_HOME=str(tmp_path), **hub)
+    assert result.returncode == 2
+    assert "some/model@v2 is not a folder here, and the Hub cannot be reached" in result.stderr
+    assert "Traceback" not in result.stderr
+
+
+def test_identity_follows_the_weights_and_not_the_place(folder, tmp_path):
+    copy = shutil.copytree(folder, tmp_path / "copy")
+    assert open_model(str(copy)).identity() == open_model(str(folder)).identity()
+    tensors = safetensors.numpy.load_file(copy / "model.safetensors")
+    tensors["model.norm.weight"] = tensors["model.norm.weight"] + 1
+    safetensors.numpy.save_file(tensors, copy / "model.safetensors", {"format": "pt"})
+    assert open_model(str(copy)).identity() != open_model(str(folder)).identity()
+
+
+def test_export_never_overwrites_unasked_or_leaves_half_a_folder(folder, tmp_path, monkeypatch, capsys):
+    out = tmp_path / "out"
+    assert main(["export", str(folder), str(out), "--dtype", "bfloat16", "--model.context-length", "1024"]) == 0
+    assert safetensors.numpy.load_file(out / "model.safetensors")["lm_head.weight"].dtype.name == "bfloat16"
+    assert json.loads((out / "config.json").read_text())["max_position_embeddings"] == 1024
+    before = snapshot(tmp_path)
+    assert "--overwrite" in refusal(capsys, "export", folder, out)
+    assert "something other than an exported model" in refusal(capsys, "export", folder, tmp_path, "--overwrite")
+
+    def full_disk(*_):
+        raise OSError("No space left on device")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(export, "write_weights", full_disk)
+        assert [main(["export", str(folder), str(to), "--overwrite"]) for to in (out, tmp_path / "new")] == [5, 5]
+    assert snapshot(tmp_path) == before
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["model", "out"]
+    assert main(["export", str(folder), str(out), "--overwrite"]) == 0
+    assert open_model(str(out)).identity() == open_model(str(folder)).identity()
+
+
+@pytest.mark.parametrize("mesh", [{"mesh.tensor": 1}, {"mesh.tensor": 4, "mesh.data": 2}], ids=["fsdp", "tensor"])
+def test_the_first_loss_with_biases_is_the_models_own_on_any_mesh(config, tmp_path, capsys, mesh):
+    write_model(tmp_path / "base", **NEOX)
+    changes = {"init_from": str(tmp_path / "base"), "model": ModelConfig(), "data.tokenizer": None, **mesh}
+    config = override(config, changes | {"data.documents": "joined", "train.steps": 1, "eval.at_start": False})
+    loss = jaxlm.fit(override(config, {"eval.at_end": False}))["loss"]
+
+    assert main(["inspect", "--json", "--config", str(config_file(config, tmp_path / "config.py"))]) == 0
+    batch = {name: np.array(rows) for name, rows in json.loads(capsys.readouterr().out).items()}
+    log_chances = np.asarray(jax.nn.log_softmax(logits_of(tmp_path / "base", batch["tokens"])))
+    losses = -np.take_along_axis(log_chances, batch["targets"][..., None], -1)[..., 0]
+    assert loss == pytest.approx(np.average(losses, weights=batch["weights"]), abs=1e-5)
+
+
+def test_a_run_resumes_samples_and_exports_without_its_base(folder, config, tmp_path):
+    amend(folder / "tokenizer_config.json", chat_template="[{{ messages[0].content }}]")
+    command = ["train", "--config", str(config_file(config, tmp_path / "config.py")), "--init_from", str(folder)]
+    command += ["--model.window", "8", "--eval.prompt", "the", "--eval.at_start", "false"]
+    assert main([*command, "--train.stop_at", "2"]) == 0
+    shutil.rmtree(folder)
+    assert main(command) == 0
+    (sample,) = (event for event in read_jsonl(tmp_path / "run/events.jsonl") if event["event"] == "sample")
+    again = jaxlm.load(tmp_path / "run").generate("the", max_tokens=64, temperature=0.7)
+    assert (sample["step"], sample["text"]) == (6, "the" + again)
+
+    assert run_jaxlm("export", tmp_path / "run", tmp_path / "out").returncode == 0  # on one device, not eight
+    exported = open_model(str(tmp_path / "out"))
+    assert (exported.config.window, exported.tokenizer.chat_template) == (8, "[{{ messages[0].content }}]")
+    trained = saved_arrays(tmp_path / "run/checkpoints/6")
+    np.testing.assert_equal(jax.device_get(export.load_on_host(exported, "float32")), trained)
+    assert len({open_model(str(tmp_path / f"run/checkpoints/{step}")).identity() for step in (2, 6)}) == 2
+
+
+def test_models_lists_the_presets_with_their_sizes(capsys):
+    assert main(["models"]) == 0
+    rows = [line.split() for line in capsys.readouterr().out.splitlines()[1:]]
+    assert [row[0] for row in rows] == list(PRESETS)
+    assert rows[0][:2] == ["smollm2-135m", "134,515,008"]
