@@ -12,7 +12,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import Mesh
+from jax.sharding import Mesh, NamedSharding
 
 from jaxlm.inference.sampling import Sampling, sample
 from jaxlm.kernels.attention import visible
@@ -21,7 +21,7 @@ from jaxlm.model.rope import Rotation, rotation
 from jaxlm.model.transformer import Block, Transformer
 from jaxlm.model.weights import Params, bind
 from jaxlm.parallel.mesh import row_shards
-from jaxlm.parallel.sharding import constrain, jit_on, sharding
+from jaxlm.parallel.sharding import constrain, jit_on, sharding, spec
 
 Cache = list[tuple[jax.Array, jax.Array]]
 """Each layer's keys and values, [rows, kv_heads, slots, head_dim]."""
@@ -63,8 +63,10 @@ def power_of_two(at_least: int) -> int:
 class Decoder:
     def __init__(self, model: Transformer, dtype: Any, mesh: Mesh) -> None:
         self._config, self._dtype, self._mesh = model.config, dtype, mesh
-        self._forward = jit_on(mesh, functools.partial(_forward, model, dtype), donate_argnums=1)
-        self._sample = jit_on(mesh, sample, static_argnums=(0, 1), out_shardings=sharding(mesh))
+        self._cache_layout = NamedSharding(mesh, spec(*_CACHE_AXES))
+        forward = functools.partial(_forward, model, dtype)
+        self._forward = jit_on(mesh, forward, donate_argnums=1, out_shardings=(sharding(mesh), self._cache_layout))
+        self._sample = jit_on(mesh, sample, static_argnums=(0, 1))
 
     def steps(
         self, weights: dict[str, Any], prompts: Sequence[np.ndarray], sampling: Sampling, vocab: int, first: int = 0
@@ -94,7 +96,7 @@ class Decoder:
 
     def _empty_cache(self, rows: int, slots: int) -> Cache:
         shape = (rows, self._config.kv_heads, slots, self._config.head_dim)
-        zeros = functools.partial(jnp.zeros, shape, self._dtype, device=sharding(self._mesh, shape, _CACHE_AXES))
+        zeros = functools.partial(jnp.zeros, shape, self._dtype, device=self._cache_layout)
         return [(zeros(), zeros()) for _ in range(self._config.layers)]
 
 

@@ -19,7 +19,7 @@ from jaxlm.inference.passages import Passage, pack
 from jaxlm.inference.sampling import Sampling
 from jaxlm.inference.saved import SavedModel
 from jaxlm.inference.scoring import Score, Scorer, total
-from jaxlm.kernels.selection import KERNELS, Workload, choose_kernel
+from jaxlm.kernels.selection import KERNELS, Workload, candidates, choose_kernel
 from jaxlm.model.transformer import Execution, Transformer
 from jaxlm.model.weights import abstract_params
 from jaxlm.parallel.compile_cache import use_compile_cache
@@ -112,7 +112,8 @@ class LanguageModel:
             workload = Workload(
                 length, config.heads // config.kv_heads, config.head_dim, self._dtype, config.windows, True
             )
-            how = Execution(self._dtype, KERNELS[choose_kernel("auto", workload, self._device)], packed=True)
+            kernel = choose_kernel(candidates("auto", self._device.platform), workload, self._device)
+            how = Execution(self._dtype, KERNELS[kernel], packed=True)
             tokens_at_once = 512 if self._device.platform == "cpu" else 8192
             rows = row_shards(self._mesh) * max(tokens_at_once // length, 1)
             self._scorers[length, count_misses] = Scorer(self._model, how, self._mesh, rows, length, count_misses)
@@ -121,10 +122,9 @@ class LanguageModel:
 
 def _mesh_for(config: ModelConfig) -> Mesh:
     """Splits the matrix products as far as the heads allow, since decoding has few rows to share out."""
-    tensor = math.gcd(jax.local_device_count(), config.kv_heads, config.mlp_width)
-    return build_mesh(
-        MeshConfig(tensor=tensor, fsdp=math.gcd(jax.device_count() // tensor, config.width)), jax.devices()
-    )
+    devices = jax.devices()
+    tensor = math.gcd(len(devices) // jax.process_count(), config.kv_heads, config.mlp_width)
+    return build_mesh(MeshConfig(tensor=tensor, fsdp=math.gcd(len(devices) // tensor, config.width)), devices)
 
 
 def _listed(items: Any) -> list[Any]:

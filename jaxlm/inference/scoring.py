@@ -13,7 +13,7 @@ from jaxlm.data.batch import Batch, padding_row, stack_rows
 from jaxlm.kernels.cross_entropy import token_losses
 from jaxlm.model.transformer import Execution, Transformer
 from jaxlm.model.weights import Params, bind
-from jaxlm.parallel.sharding import jit_on, local_rows, shard_rows, sharding
+from jaxlm.parallel.sharding import jit_on, local_rows, shard_rows
 
 
 class Score(NamedTuple):
@@ -60,7 +60,7 @@ class Scorer:
                 fields.append(_likeliest(hidden, bound.output_head) != batch.targets)
             return jnp.stack(fields, axis=1) * batch.weights[:, None]
 
-        self._score_rows = jit_on(mesh, score_rows, out_shardings=sharding(mesh))
+        self._score_rows = jit_on(mesh, score_rows)
         self._mesh, self._rows_at_once, self._padding = mesh, rows_at_once, padding_row(seq_len)
 
     def __call__(self, params: Params, table: Any, indices: Sequence[int]) -> list[Score]:

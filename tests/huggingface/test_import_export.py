@@ -145,8 +145,9 @@ def test_export_never_overwrites_unasked_or_leaves_half_a_folder(folder, tmp_pat
     assert open_model(str(out)).identity() == open_model(str(folder)).identity()
 
 
-@pytest.mark.parametrize("mesh", [{"mesh.tensor": 1}, {"mesh.tensor": 4, "mesh.data": 2}], ids=["fsdp", "tensor"])
-def test_the_first_loss_with_biases_is_the_models_own_on_any_mesh(config, tmp_path, capsys, mesh):
+@pytest.mark.parametrize("mesh", [{"mesh.fsdp": 2}, {"mesh.tensor": 2}], ids=["fsdp", "tensor"])
+def test_the_first_loss_with_biases_is_the_models_own_on_any_mesh(config, tmp_path, capsys, use_devices, mesh):
+    use_devices(2)
     write_model(tmp_path / "base", **NEOX)
     changes = {"init_from": str(tmp_path / "base"), "model": ModelConfig(), "data.tokenizer": None, **mesh}
     config = override(config, changes | {"data.documents": "joined", "train.steps": 1, "eval.at_start": False})
@@ -159,7 +160,8 @@ def test_the_first_loss_with_biases_is_the_models_own_on_any_mesh(config, tmp_pa
     assert loss == pytest.approx(np.average(losses, weights=batch["weights"]), abs=1e-5)
 
 
-def test_a_run_resumes_samples_and_exports_without_its_base(folder, config, tmp_path):
+def test_a_run_resumes_samples_and_exports_without_its_base(folder, config, tmp_path, use_devices):
+    use_devices(2)
     amend(folder / "tokenizer_config.json", chat_template="[{{ messages[0].content }}]")
     command = ["train", "--config", str(config_file(config, tmp_path / "config.py")), "--init_from", str(folder)]
     command += ["--model.window", "8", "--eval.prompt", "the", "--eval.at_start", "false"]
@@ -170,7 +172,7 @@ def test_a_run_resumes_samples_and_exports_without_its_base(folder, config, tmp_
     again = jaxlm.load(tmp_path / "run").generate("the", max_tokens=64, temperature=0.7)
     assert (sample["step"], sample["text"]) == (6, "the" + again)
 
-    assert run_jaxlm("export", tmp_path / "run", tmp_path / "out").returncode == 0  # on one device, not eight
+    assert run_jaxlm("export", tmp_path / "run", tmp_path / "out").returncode == 0  # on one device, not two
     exported = open_model(str(tmp_path / "out"))
     assert (exported.config.window, exported.tokenizer.chat_template) == (8, "[{{ messages[0].content }}]")
     trained = saved_arrays(tmp_path / "run/checkpoints/6")

@@ -79,7 +79,8 @@ def starting_from(folder, config, changes):
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
-def test_logits_match_after_import_and_after_training_and_export(variant, config, tmp_path):
+def test_logits_match_after_import_and_after_training_and_export(variant, config, tmp_path, use_devices):
+    use_devices(2)
     base, out = save_random(tmp_path / "base", variant), tmp_path / "out"
     imported = logits_of(base, TOKENS)
     assert error(imported, stock_logits(stock(base), TOKENS), f"{variant}, imported") < 1e-4
@@ -93,9 +94,10 @@ def test_logits_match_after_import_and_after_training_and_export(variant, config
 
 
 @pytest.mark.parametrize("variant", ["llama3", "pythia"])
-def test_twenty_steps_track_a_pytorch_loop(variant, config, tmp_path):
+def test_twenty_steps_track_a_pytorch_loop(variant, config, tmp_path, use_devices):
     import torch
 
+    use_devices(1)
     base = save_random(tmp_path / "base", variant)
     config = starting_from(base, config, {"train.steps": 20, "data.documents": "joined", "optim.lr": 3e-3})
     jaxlm.fit(config)

@@ -17,6 +17,11 @@ TEXTS = ["a", "the café", "x" * 16, "a document that is longer than two rows", 
 DOCUMENTS = [[*text.encode(), 256] for text in TEXTS]
 
 
+@pytest.fixture(autouse=True)
+def two_devices(use_devices):
+    use_devices(2)
+
+
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("model")

@@ -32,8 +32,9 @@ def folder(tmp_path_factory):
     return folder
 
 
-@pytest.fixture(scope="module")
-def model(folder):
+@pytest.fixture
+def model(folder, use_devices):
+    use_devices(1)
     return jaxlm.load(folder)
 
 
@@ -112,7 +113,8 @@ def test_streamed_text_is_never_taken_back(tokens, stop, pieces):
     assert given == pieces
 
 
-def test_the_context_limits_prompts_and_answers(folder, caplog):
+def test_the_context_limits_prompts_and_answers(folder, caplog, use_devices):
+    use_devices(1)
     model = jaxlm.load(folder, context_length=12)
     with pytest.raises(InputError, match="prompt 2 has 16 tokens, which leaves no room in the model's context of 12"):
         model.generate(PROMPTS[1:])
