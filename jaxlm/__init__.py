@@ -9,6 +9,7 @@ from jaxlm.config import (
     DataConfig,
     EvalConfig,
     LogConfig,
+    LoraConfig,
     MeshConfig,
     ModelConfig,
     OptimConfig,
@@ -26,6 +27,7 @@ __all__ = [
     "EvalConfig",
     "JaxlmError",
     "LogConfig",
+    "LoraConfig",
     "MeshConfig",
     "ModelConfig",
     "OptimConfig",
@@ -42,12 +44,21 @@ def fit(config: Config) -> dict[str, Any]:
     return loop.fit(config)
 
 
-def load(model: str | os.PathLike[str], *, precision: str = "auto", **changes: Any) -> "LanguageModel":
-    """A run, a checkpoint, a Hugging Face folder or a Hub id, as an object that scores and generates.
+def load(
+    model: str | os.PathLike[str],
+    *,
+    precision: str = "auto",
+    base: str | os.PathLike[str] | None = None,
+    **changes: Any,
+) -> "LanguageModel":
+    """A run, a checkpoint, a Hugging Face or PEFT folder, or a Hub id, as an object that scores and generates.
 
+    `base` is where an adapter's base model is, if it has moved.
     `changes` are fields of `ModelConfig` that leave the weights alone, such as `context_length`.
     """
     from jaxlm.inference.language_model import LanguageModel
     from jaxlm.inference.saved import open_model
 
-    return LanguageModel(open_model(os.fspath(model), ModelConfig(**changes)), precision)
+    return LanguageModel(
+        open_model(os.fspath(model), ModelConfig(**changes), os.fspath(base) if base else None), precision
+    )

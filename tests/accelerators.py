@@ -38,9 +38,9 @@ def v5e_8():
     return topologies.get_topology_desc("v5e:2x4", "tpu", chips_per_host_bounds=(2, 2, 1), num_slices=1).devices
 
 
-def compile_step(name, flags, devices):
-    """The real training step of a shipped config."""
-    config = load_config(name, flags.split())
+def compile_step(name, flags, devices, preset=None):
+    """The real training step of a shipped config. `preset` stands in for the architecture of its `init_from`."""
+    config = override(load_config(name, flags.split()), {"model.preset": preset})
     program = Program(override(config, {"model": config.model.resolved()}), build_mesh(config.mesh, devices))
     assert program.precision == "bf16-mixed"
     return lower_step(program).compile()

@@ -14,9 +14,10 @@ from jaxlm import Config, DataConfig, EvalConfig, LogConfig, ModelConfig, OptimC
 from jaxlm.config.fields import override
 from jaxlm.data.batch import Batch
 from jaxlm.parallel.mesh import build_mesh
+from jaxlm.parallel.sharding import jit_on
 from jaxlm.training.program import Program
-from jaxlm.training.state import initial_state
-from jaxlm.training.step import lower_step
+from jaxlm.training.state import initial_state, step_seed
+from jaxlm.training.step import loss_and_gradients, lower_step
 
 ROOT = Path(__file__).parent.parent
 
@@ -49,13 +50,22 @@ def random_batch(seed):
     return Batch(tokens, targets, np.int32(1) + second, places - second * boundaries, weights.astype(np.float32))
 
 
-def take_steps(program, batches, lr=1e-3, state=None):
+def take_steps(program, batches, lr=1e-3, state=None, frozen=None):
     """The state after some batches, or after that many random ones, and what each step measured."""
     step, state, measures = lower_step(program).compile(), state or initial_state(program), []
-    for batch in map(random_batch, range(batches)) if isinstance(batches, int) else batches:
-        state, measured = step(state, batch, np.float32(lr))
+    for number, batch in enumerate(map(random_batch, range(batches)) if isinstance(batches, int) else batches, 1):
+        state, measured = step(state, frozen or {}, batch, np.float32(lr), step_seed(program, number))
         measures.append(jax.device_get(measured))
     return state, measures
+
+
+def differentiator(program, **options):
+    """A function from the weights and a batch to the loss and its gradients."""
+
+    def differentiate(params, frozen, batch):
+        return loss_and_gradients(program, params, frozen, batch, step_seed(program, 1))
+
+    return jit_on(program.mesh, differentiate, **options)
 
 
 def assert_trees_equal(actual, expected):
@@ -118,3 +128,10 @@ def snapshot(folder):
     """Every file's content and time, to show that nothing changed."""
     files = (path for path in Path(folder).rglob("*") if path.is_file())
     return {path: (path.read_bytes(), path.stat().st_mtime_ns) for path in files}
+
+
+def lora_config(folder, text_file, changes=None):
+    """Adapts the model in `folder / "base"`, quickly enough for the adapter to show."""
+    paths = {"out_dir": str(folder / "run"), "init_from": str(folder / "base"), "data.train": str(text_file)}
+    lora = {"model": ModelConfig(), "data.tokenizer": None, "lora.rank": 4, "optim.lr": 0.01}
+    return small_config(paths | lora | (changes or {}))

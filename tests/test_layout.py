@@ -6,9 +6,12 @@ import sys
 
 from tests.support import ROOT
 
-LAYERS = (
-    "errors storage config data parallel kernels model checkpoint huggingface monitor inference training cli".split()
-)  # noqa: SIM905
+LAYERS = [
+    *("errors", "storage", "config", "data", "parallel", "kernels", "model"),
+    *("checkpoint", "huggingface", "monitor", "inference", "training", "cli"),
+]
+    ["errors", "storage", "config", "data", "parallel", "kernels", "model", "checkpoint", "huggingface", "monitor", "inference", "training", "cli"]
+)
 
 
 def test_imports_point_only_to_earlier_layers():

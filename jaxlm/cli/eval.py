@@ -38,7 +38,7 @@ def main(arguments: Sequence[str]) -> None:
     from jaxlm.parallel.processes import is_leader
 
     source = None if options.tasks else find_source(options.data, options.text_field or TEXT_FIELDS)
-    model = LanguageModel(open_model(options.model, changes), options.precision)
+    model = LanguageModel(open_model(options.model, changes, options.base), options.precision)
     results: Mapping[str, Any]
     with messages_shown(is_leader()):
         if source:

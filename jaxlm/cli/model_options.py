@@ -14,8 +14,9 @@ def model_parser(command: str, description: str | None) -> argparse.ArgumentPars
     epilog = "Flags such as --model.context_length and --model.rope_scaling change what leaves the weights alone."
     parser = argparse.ArgumentParser(f"jaxlm {command}", description=description, epilog=epilog, allow_abbrev=False)
     parser.add_argument(
-        "model", metavar="MODEL", help="a run, a checkpoint, a Hugging Face folder or a Hub id[@revision]"
+        "model", metavar="MODEL", help="a run, a checkpoint, a Hugging Face or PEFT folder, or a Hub id[@revision]"
     )
+    parser.add_argument("--base", metavar="MODEL", help="for a LoRA adapter: its base model, if that has moved")
     return parser
 
 

@@ -1,6 +1,7 @@
 """What a run is asked to do: frozen dataclasses, their loading and their checks. Imports no JAX."""
 
 from jaxlm.config.data import DataConfig
+from jaxlm.config.lora import LoraConfig
 from jaxlm.config.model import ModelConfig
 from jaxlm.config.sections import (
     CheckpointConfig,
@@ -18,6 +19,7 @@ __all__ = [
     "DataConfig",
     "EvalConfig",
     "LogConfig",
+    "LoraConfig",
     "MeshConfig",
     "ModelConfig",
     "OptimConfig",

@@ -6,6 +6,7 @@ from typing import Literal
 
 from jaxlm.config.data import DataConfig
 from jaxlm.config.fields import Count, Fraction, Natural, NonNegative, Positive, Section
+from jaxlm.config.lora import LoraConfig
 from jaxlm.config.model import ModelConfig
 
 Remat = Literal["none", "matmuls", "full"]
@@ -144,6 +145,7 @@ class Config(Section):
     train: TrainConfig = field(default_factory=TrainConfig)
     optim: OptimConfig = field(default_factory=OptimConfig)
     mesh: MeshConfig = field(default_factory=MeshConfig)
+    lora: LoraConfig = field(default_factory=LoraConfig)
     eval: EvalConfig = field(default_factory=EvalConfig)
     checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
     log: LogConfig = field(default_factory=LogConfig)
@@ -153,5 +155,7 @@ class Config(Section):
             yield "out_dir is empty"
         if self.data.weights and self.train.epochs:
             yield "with data.weights each source has its own epochs; give train.steps or train.tokens, not train.epochs"
+        if self.lora.rank and not self.init_from:
+            yield "LoRA needs a model to adapt: give init_from, or train every weight with --lora.rank 0"
         if self.init_from and self.model.preset:
             yield "init_from supplies the architecture; drop model.preset"

@@ -23,6 +23,11 @@ class ModelFolder:
             self._repository = hub_id[1]
             self.path = self._download(hub_id[1], hub_id[2], wanted)
 
+    @property
+    def location(self) -> str:
+        """A name that finds it from any working directory."""
+        return self.name if self._repository else str(self.path.absolute())
+
     def fetch(self, wanted: Sequence[str]) -> None:
         """Downloads more files, from the same commit."""
         if self._repository and not all((self.path / name).exists() for name in wanted):

@@ -53,6 +53,11 @@ def write_description(folder: Path, config: ModelConfig, tokenizer: Tokenizer, d
     write_json(folder / "config.json", model | ids | {"torch_dtype": dtype})
     write_json(folder / GENERATION_FILE, generation)
 
+    write_tokenizer(folder, config, tokenizer)
+
+
+def write_tokenizer(folder: Path, config: ModelConfig, tokenizer: Tokenizer) -> None:
+    model, files = write_config(config), tokenizer.as_json.files
     settings = json.loads(files[SETTINGS_FILE])
     settings.pop("auto_map", None)
     if model["model_type"] == "qwen2" and not str(settings.get("tokenizer_class")).startswith("Qwen2"):

@@ -1,4 +1,4 @@
-"""Any MODEL as a Hugging Face folder, on one CPU."""
+"""Any MODEL as a Hugging Face folder, or an adapter as a PEFT one, on one CPU."""
 
 from pathlib import Path
 
@@ -6,7 +6,10 @@ import jax
 import jax.numpy as jnp
 
 from jaxlm.config import MeshConfig
-from jaxlm.huggingface.writing import new_folder, write_description, write_weights
+from jaxlm.errors import InputError, refuse
+from jaxlm.huggingface.peft import write_adapter
+from jaxlm.huggingface.writing import new_folder, write_description, write_tokenizer, write_weights
+from jaxlm.inference.adapted import AdaptedModel
 from jaxlm.inference.saved import SavedModel
 from jaxlm.model.transformer import Transformer
 from jaxlm.model.weights import Params, abstract_params
@@ -17,6 +20,20 @@ def export_model(saved: SavedModel, out: Path, dtype: str, overwrite: bool) -> N
     with new_folder(out, overwrite) as draft:
         write_description(draft, saved.config, saved.tokenizer, dtype)
         write_weights(draft, saved.config, load_on_host(saved, dtype))
+
+
+def export_adapter(saved: SavedModel, out: Path, dtype: str, overwrite: bool) -> None:
+    if not isinstance(saved, AdaptedModel):
+        raise InputError(f"{saved.name} has no LoRA adapter; export it with --format hf")
+    refuse(
+        f"an adapter cannot carry model.{name}={value}, which its base lacks; merge it with --format hf"
+        for name, value in vars(saved.config).items()
+        if value != getattr(saved.base.config, name) and name != "context_length"
+    )
+    with new_folder(out, overwrite) as draft:
+        adapter = {name: values.astype(jnp.dtype(dtype)) for name, values in saved.adapter.items()}
+        write_adapter(draft, saved.config, adapter, saved.scale, saved.dropout, saved.base.location)
+        write_tokenizer(draft, saved.config, saved.tokenizer)
 
 
 def load_on_host(saved: SavedModel, dtype: str) -> Params:

@@ -20,7 +20,7 @@ from jaxlm.inference.sampling import Sampling
 from jaxlm.inference.saved import SavedModel
 from jaxlm.inference.scoring import Score, Scorer, total
 from jaxlm.kernels.selection import KERNELS, Workload, candidates, choose_kernel
-from jaxlm.model.transformer import Execution, Transformer
+from jaxlm.model.transformer import Execution
 from jaxlm.model.weights import abstract_params
 from jaxlm.parallel.compile_cache import use_compile_cache
 from jaxlm.parallel.devices import multiplies_in_bfloat16
@@ -43,7 +43,7 @@ class LanguageModel:
         saved.check_weights()
         join_cluster()
         use_compile_cache()
-        self._saved, self._model, self._device = saved, Transformer(saved.config), jax.local_devices()[0]
+        self._saved, self._model, self._device = saved, saved.transformer(), jax.local_devices()[0]
         in_bfloat16 = precision == "bfloat16" or (precision == "auto" and multiplies_in_bfloat16(self._device))
         self._dtype, self._mesh = jnp.bfloat16 if in_bfloat16 else jnp.float32, _mesh_for(saved.config)
         self._generator = Generator(self._model, self.tokenizer, self._dtype, self._mesh)

@@ -19,13 +19,24 @@ from jaxlm.data.tokenizer_files import SMALL_FILES
 from jaxlm.errors import InputError
 from jaxlm.huggingface.config import read_config
 from jaxlm.huggingface.reading import INDEX_FILE, Tensors, open_weights, read_weights
+from jaxlm.model.transformer import Transformer
 from jaxlm.model.weights import Params
 from jaxlm.storage import full_path
 
 
 class SavedModel(ABC):
     name: str
+    location: str  # a name that finds these very weights from any working directory
     config: ModelConfig  # resolved
+
+    def transformer(self) -> Transformer:
+        """The module to run it with."""
+        return Transformer(self.config)
+
+    @property
+    def is_bfloat16(self) -> bool:
+        """Whether it is known to lose nothing when it is loaded in bfloat16."""
+        return False
 
     @functools.cached_property
     def tokenizer(self) -> Tokenizer:
@@ -55,7 +66,8 @@ class SavedModel(ABC):
 
 class CheckpointModel(SavedModel):
     def __init__(self, checkpoint: Checkpoint) -> None:
-        self.name, self.checkpoint = str(checkpoint.path), checkpoint
+        self.name = self.location = str(checkpoint.path)
+        self.checkpoint = checkpoint
         self.config = config_from_json(checkpoint.facts["config"]).model
 
     def _read_tokenizer(self) -> Tokenizer:
@@ -73,7 +85,7 @@ class CheckpointModel(SavedModel):
 
 class HuggingFaceModel(SavedModel):
     def __init__(self, folder: ModelFolder) -> None:
-        self.name, self.folder = folder.name, folder
+        self.name, self.location, self.folder = folder.name, folder.location, folder
         file = folder.json("config.json")
         if not file:
             raise InputError(f"{folder.name} holds no model: it has no config.json, and no checkpoint")
@@ -89,6 +101,10 @@ class HuggingFaceModel(SavedModel):
     def _tensors(self) -> Tensors:
         return open_weights(self.folder, self.config)
 
+    @property
+    def is_bfloat16(self) -> bool:
+        return set(self._tensors.dtypes.values()) == {"BF16"}
+
     def check_weights(self) -> None:
         _ = self._tensors
 
@@ -103,21 +119,47 @@ class HuggingFaceModel(SavedModel):
         return digest.hexdigest()
 
 
-def open_model(name: str, changes: ModelConfig | None = None) -> SavedModel:
-    """A run stands for its newest checkpoint. The fields that `changes` sets replace the model's own."""
-    saved = _find(name)
+def open_model(name: str, changes: ModelConfig | None = None, base: str | None = None) -> SavedModel:
+    """A run stands for its newest checkpoint. The fields that `changes` sets replace the model's own.
+
+    `base` takes the place of the base model that an adapter names.
+    """
+    from jaxlm.huggingface.peft import ADAPTER_CONFIG, adapter_base
+    from jaxlm.inference.adapted import LoraCheckpointModel, PeftModel
+
+    found = _find(name)
+    saved: SavedModel
+    if isinstance(found, Checkpoint) and found.facts.get("base"):
+        saved = LoraCheckpointModel(found, _open_base(name, base or found.facts["base"]))
+    elif isinstance(found, ModelFolder) and (found.path / ADAPTER_CONFIG).exists():
+        saved = PeftModel(found, _open_base(name, base or adapter_base(found)))
+    elif base:
+        raise InputError(f"{name} is not a LoRA adapter, so it takes no base")
+    else:
+        saved = CheckpointModel(found) if isinstance(found, Checkpoint) else HuggingFaceModel(found)
     if changes:
         saved.config = typed(changes, "model.").over(saved.config)
     return saved
 
 
-def _find(name: str) -> SavedModel:
+def _find(name: str) -> Checkpoint | ModelFolder:
+    from jaxlm.huggingface.peft import ADAPTER_CONFIG
+
     path = epath.Path(full_path(name))
     series = CheckpointSeries(path / "checkpoints")
     if is_checkpoint(path):
-        return CheckpointModel(Checkpoint(path))
+        return Checkpoint(path)
     if steps := series.steps():
-        return CheckpointModel(Checkpoint(series.path(steps[-1])))
+        return Checkpoint(series.path(steps[-1]))
     if (path / "metrics.jsonl").exists():
         raise InputError(f"the run {name} has saved no checkpoint yet")
-    return HuggingFaceModel(ModelFolder(name, [*SMALL_FILES, INDEX_FILE]))
+    return ModelFolder(name, [*SMALL_FILES, INDEX_FILE, ADAPTER_CONFIG])
+
+
+def _open_base(adapter: str, base: str | None) -> SavedModel:
+    try:
+        if not base or full_path(base) == full_path(adapter):
+            raise InputError("it names none but itself" if base else "it names none")
+        return open_model(base)
+    except InputError as error:
+        raise InputError(f"cannot open the base model of {adapter}: {error}\nName it with --base") from None

@@ -2,14 +2,17 @@
 
 import time
 
+from jax.sharding import Mesh
+
 from jaxlm.model.flops import FlopsPerToken
 from jaxlm.monitor.records import Row
+from jaxlm.parallel.devices import peak_flops
 
 
 class Throughput:
-    def __init__(self, flops: FlopsPerToken, peak_flops: float | None) -> None:
-        """`peak_flops` is that of all the devices together, or None where it is not known."""
-        self._flops, self._peak = flops, peak_flops
+    def __init__(self, flops: FlopsPerToken, mesh: Mesh) -> None:
+        peak = peak_flops(mesh.devices.flat[0])
+        self._flops, self._peak = flops, peak and peak * mesh.size
         self.tokens, self.seconds = 0, 0.0  # over all laps
         self._lap_tokens, self._lap_start = 0, time.perf_counter()
 

@@ -5,12 +5,14 @@ import logging
 import jax
 
 from jaxlm.data.sources import BUILTIN
+from jaxlm.model.transformer import Transformer
 from jaxlm.model.weights import count_parameters
 from jaxlm.monitor.console import duration, gibibytes
 from jaxlm.monitor.throughput import Throughput
 from jaxlm.parallel.devices import peak_memory
 from jaxlm.training.memory import peak_bytes
 from jaxlm.training.run import Position, Run
+from jaxlm.training.state import abstract_state
 
 log = logging.getLogger(__name__)
 
@@ -20,9 +22,12 @@ def announce_start(run: Run) -> None:
     mesh = " ".join(f"{axis}={size}" for axis, size in program.mesh.shape.items())
     epochs = run.steps * config.train.batch_size / corpus.rows_per_epoch
     hosts = f" in {jax.process_count()} processes" if jax.process_count() > 1 else ""
+    size = f"{count_parameters(Transformer(config.model)):,} parameters"
+    if config.lora.rank:
+        size += f", and {sum(like.size for like in abstract_state(program).params.values()):,} to train with LoRA"
     lines = {
         "devices": f"{program.mesh.size} x {program.device.device_kind}{hosts}, mesh {mesh}",
-        "model": f"{count_parameters(program.model):,} parameters, {program.precision}",
+        "model": f"{size}, {program.precision}",
         "attention": f"{program.kernel}, checked against the reference",
         "data": f"{corpus.tokens:,} tokens, {corpus.tokenizer.vocab_size:,} in the vocabulary",
         "budget": f"{run.steps:,} steps, {run.steps * program.tokens_per_step:,} tokens, {epochs:,.2f} epochs",

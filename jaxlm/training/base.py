@@ -21,9 +21,9 @@ class Start(NamedTuple):
 
 
 def starting_point(config: Config, resumed: "SavedModel | None" = None) -> Start:
-    """The base is the checkpoint that the run resumes or, failing that, `init_from`."""
+    """The base is the checkpoint that the run resumes or, failing that, `init_from`. LoRA always needs the latter."""
     base = resumed
-    if config.init_from and not resumed:
+    if config.init_from and (config.lora.rank or not resumed):
         from jaxlm.inference.saved import open_model  # imports JAX, which looking at data does not need
 
         base = open_model(config.init_from)
@@ -37,4 +37,6 @@ def starting_point(config: Config, resumed: "SavedModel | None" = None) -> Start
             "or extend the model with --model.context_length and perhaps --model.rope_scaling"
         )
     config = override(config, {"model": model, "model.context_length": context})
-    return Start(config, base, base.tokenizer if base and not config.data.tokenizer else None)
+    if config.lora.rank:  # spelt out, so that a checkpoint does not depend on the defaults
+        config = override(config, {"lora": config.lora.resolved(model)})
+    return Start(config, base, (resumed or base).tokenizer if base and not config.data.tokenizer else None)

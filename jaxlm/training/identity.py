@@ -21,6 +21,8 @@ def differences(saved: Config, now: Config) -> dict[str, tuple[Any, Any]]:
     old, new = flatten(saved), flatten(now)
     if new["model.vocab_size"] is None:  # it follows the tokenizer, which is compared by itself
         del new["model.vocab_size"]
+    if now.lora.rank:  # its base, too, counts by content
+        del new["init_from"]
     return {
         name: (old[name], new[name]) for name in new if old[name] != new[name] and not name.startswith(_FREE_TO_CHANGE)
     }

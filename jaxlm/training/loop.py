@@ -15,13 +15,13 @@ from jaxlm.monitor.console import Progress, messages_shown
 from jaxlm.monitor.records import Row
 from jaxlm.monitor.throughput import Throughput
 from jaxlm.parallel.cpu import reuse_scratch_memory, run_on_the_calling_thread
-from jaxlm.parallel.devices import peak_flops
 from jaxlm.parallel.processes import is_leader, join_cluster, largest
 from jaxlm.parallel.sharding import local_rows, shard_rows
 from jaxlm.training.announcements import announce_end, announce_start
 from jaxlm.training.memory import is_out_of_memory, peak_bytes
 from jaxlm.training.optimizer import learning_rate
 from jaxlm.training.run import Run, prepare_run
+from jaxlm.training.state import step_seed
 
 log = logging.getLogger(__name__)
 
@@ -47,20 +47,19 @@ def fit(config: Config) -> Row:
 
 def train(run: Run, started: float) -> Row:
     program, config, records = run.program, run.program.config, run.folder.records
-    state, position = run.restore(run.folder.resume_from)
+    state, frozen, position = run.restore(run.folder.resume_from)
     records.add_event("resumed" if position.step else "started", step=position.step, attention=program.kernel)
     if run.folder.resume_from:
         log.info(f"Resuming from {run.folder.resume_from.path}")
 
     steps = range(position.step + 1, min(run.steps, config.train.stop_at or run.steps) + 1)
     batches = run.corpus.batches(steps, local_rows(program.mesh, config.train.batch_size))
-    peak = peak_flops(program.device)
-    throughput = Throughput(flops_per_token(program.model, config.data.seq_len), peak and peak * program.mesh.size)
+    throughput = Throughput(flops_per_token(program.model, config.data.seq_len, program.trained), program.mesh)
     row: Row = {"step": position.step, "tokens": position.tokens}
 
     with Progress(position.step, run.steps, program.tokens_per_step, is_leader()) as progress:
         if position.step == 0 and run.validation.is_due(0, run.steps):
-            row |= run.validation(state.params)
+            row |= run.validation(frozen | state.params)
             records.add_metrics(row)
             progress.show(row)
 
@@ -68,7 +67,7 @@ def train(run: Run, started: float) -> Row:
             lr = learning_rate(config.optim, step, run.steps)
             throughput.count(program.tokens_per_step)
             batch = shard_rows(program.mesh, rows, config.train.batch_size)
-            state, measures = run.train_step(state, batch, np.float32(lr))
+            state, measures = run.train_step(state, frozen, batch, np.float32(lr), step_seed(program, step))
             position.step, position.tokens = step, position.tokens + program.tokens_per_step
             run.folder.checkpoints.check()
 
@@ -82,13 +81,13 @@ def train(run: Run, started: float) -> Row:
             measured = {name: value.item() for name, value in jax.device_get(measures).items()}
             row = {"step": step, "tokens": position.tokens, "lr": lr, **measured, **throughput.lap()}
             if validates:
-                row |= run.validation(state.params)
+                row |= run.validation(frozen | state.params)
             records.add_metrics(row)
             progress.show(row)
             if saves:
                 run.save(state, position)
             if validates and run.sampler:
-                text = run.sampler(state.params)
+                text = run.sampler(frozen | state.params)
                 records.add_event("sample", step=step, text=text)
                 log.info(f"step {step}/{run.steps}  sample:\n{textwrap.indent(text, '  | ', lambda line: True)}")
             if stops:

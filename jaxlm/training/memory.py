@@ -13,7 +13,7 @@ from jaxlm.errors import OutOfMemoryError
 from jaxlm.monitor.console import gibibytes
 from jaxlm.parallel.processes import largest
 from jaxlm.training.program import Program
-from jaxlm.training.state import abstract_state
+from jaxlm.training.state import abstract_frozen, abstract_state
 from jaxlm.training.step import lower_step
 
 log = logging.getLogger(__name__)
@@ -48,7 +48,7 @@ def peak_bytes(step: jax.stages.Compiled) -> int:
 
 def state_bytes(program: Program) -> int:
     """One device's share of the weights and moments."""
-    leaves = jax.tree.leaves(abstract_state(program))
+    leaves = jax.tree.leaves((abstract_state(program), abstract_frozen(program)))
     return sum(math.prod(leaf.sharding.shard_shape(leaf.shape)) * leaf.dtype.itemsize for leaf in leaves)
 
 

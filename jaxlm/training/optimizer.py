@@ -7,7 +7,7 @@ import optax
 
 from jaxlm.config import OptimConfig
 from jaxlm.model.transformer import Transformer
-from jaxlm.model.weights import declared, is_matrix
+from jaxlm.model.weights import Params, declared, is_matrix
 
 
 def learning_rate(config: OptimConfig, step: int, steps: int) -> float:
@@ -20,5 +20,7 @@ def learning_rate(config: OptimConfig, step: int, steps: int) -> float:
 
 
 def optimizer(config: OptimConfig, model: Transformer, lr: Any) -> optax.GradientTransformation:
-    decayed = {name: is_matrix(param) for name, param in declared(model).items()}
+    def decayed(params: Params) -> dict[str, bool]:
+        return {name: is_matrix(param) for name, param in declared(model).items() if name in params}
+
     return optax.adamw(lr, config.beta1, config.beta2, config.eps, weight_decay=config.weight_decay, mask=decayed)

@@ -9,6 +9,7 @@ from jax.sharding import Mesh
 
 from jaxlm.config import Config
 from jaxlm.kernels.selection import KERNELS, Workload, candidates
+from jaxlm.model.lora import model_to_train, trained_names
 from jaxlm.model.transformer import Execution, Transformer
 from jaxlm.parallel.devices import multiplies_in_bfloat16
 from jaxlm.parallel.mesh import row_shards
@@ -24,7 +25,12 @@ class Program:
 
     @functools.cached_property
     def model(self) -> Transformer:
-        return Transformer(self.config.model)
+        return model_to_train(self.config.model, self.config.lora)
+
+    @functools.cached_property
+    def trained(self) -> list[str]:
+        """The names of the weights that train."""
+        return trained_names(self.model, self.config.lora)
 
     @property
     def device(self) -> Any:
@@ -36,8 +42,8 @@ class Program:
 
     @property
     def weight_dtype(self) -> Any:
-        """Of the stored weights and moments."""
-        return jnp.bfloat16 if self.precision == "bf16-true" else jnp.float32
+        """Of the trained weights and their moments. An adapter is too small to be worth rounding."""
+        return jnp.bfloat16 if self.precision == "bf16-true" and not self.config.lora.rank else jnp.float32
 
     @property
     def execution(self) -> Execution:

@@ -14,8 +14,11 @@ from jaxlm.config.loading import config_to_json
 from jaxlm.data.corpus import Corpus, Hosts, find_sources, open_corpus
 from jaxlm.data.preparation import Shard
 from jaxlm.errors import refuse
+from jaxlm.inference.adapted import BASE_FINGERPRINT
 from jaxlm.inference.saved import CheckpointModel, SavedModel
 from jaxlm.kernels.selection import candidates, choose_kernel
+from jaxlm.model.lora import is_adapter
+from jaxlm.model.weights import Params
 from jaxlm.parallel.compile_cache import use_compile_cache
 from jaxlm.parallel.devices import memory_limit
 from jaxlm.parallel.mesh import build_mesh, division_problems
@@ -25,7 +28,7 @@ from jaxlm.training.memory import compile_within
 from jaxlm.training.program import Program, precision_on
 from jaxlm.training.run_folder import RunFolder
 from jaxlm.training.samples import Sampler
-from jaxlm.training.state import State, abstract_state, initial_state
+from jaxlm.training.state import State, abstract_frozen, abstract_state, initial_state
 from jaxlm.training.validation import Validation
 
 
@@ -42,29 +45,35 @@ class Run:
     program: Program
     corpus: Corpus
     folder: RunFolder
-    base: SavedModel | None  # the checkpoint that it resumes, or else `init_from`
+    base: SavedModel | None  # see `starting_point`
     validation: Validation
     sampler: Sampler | None
     train_step: jax.stages.Compiled
     steps: int  # the whole budget
     fingerprints: dict[str, Any]
 
-    def restore(self, checkpoint: Checkpoint | None) -> tuple[State, Position]:
-        """The one way into a run: the state of a checkpoint, or of step 0, with the folder rewound to it."""
-        if checkpoint is None:
-            given = self.base.load(abstract_state(self.program).params) if self.base else None
-            state, position = initial_state(self.program, given), Position()
+    def restore(self, checkpoint: Checkpoint | None) -> tuple[State, Params, Position]:
+        """The one way into a run: the state and frozen weights at a checkpoint or at step 0, and the folder too."""
+        abstract, frozen_shapes = abstract_state(self.program), abstract_frozen(self.program)
+        given: Params = {}
+        if self.base and (frozen_shapes or not checkpoint):
+            wanted = abstract.params | frozen_shapes
+            given = self.base.load({name: like for name, like in wanted.items() if not is_adapter(name)})
+        frozen = {name: given.pop(name) for name in frozen_shapes}
+        if checkpoint:
+            state, position = State(**checkpoint.load(**abstract._asdict())), Position(**checkpoint.facts["position"])
         else:
-            state = State(**checkpoint.load(**abstract_state(self.program)._asdict()))
-            position = Position(**checkpoint.facts["position"])
+            state, position = initial_state(self.program, given), Position()
         self.folder.describe(self.program.config, self.fingerprints)
         self.folder.checkpoints.rewind(position.step)
         self.folder.records.rewind(position.step)
-        return state, position
+        return state, frozen, position
 
     def save(self, state: State, position: Position) -> None:
         config = config_to_json(self.program.config)
-        facts = {"position": dataclasses.asdict(position), "config": config, "data": self.fingerprints}
+        facts: dict[str, Any] = {"position": dataclasses.asdict(position), "config": config, "data": self.fingerprints}
+        if self.base and self.program.config.lora.rank:
+            facts["base"] = self.base.location
         self.folder.checkpoints.save(position.step, state._asdict(), facts, self.corpus.tokenizer.files)
 
 
@@ -82,6 +91,9 @@ def prepare_run(config: Config) -> Run:
 
     if base:
         base.check_weights()
+    if base and config.lora.rank:
+        fingerprints[BASE_FINGERPRINT] = base.identity()
+        folder.refuse_other_run(config, fingerprints)
     corpus = open_corpus(config, sources, tokenizer, Hosts(Shard(jax.process_index(), jax.process_count()), barrier))
     config = override(config, {"model.vocab_size": config.model.vocab_size or corpus.tokenizer.vocab_size})
     fingerprints |= {

@@ -46,11 +46,9 @@ class RunFolder:
         """Compares `config`, and those facts about the data that are known so far, with the earlier run's."""
         for place, earlier in self._earlier.items():
             changes = differences(config_from_json(earlier["config"]), config)
-            changes |= {
-                name: (earlier["data"][name], now) for name, now in data.items() if earlier["data"][name] != now
-            }
-            # Weights mean nothing in another model, or to another tokenizer.
-            if any(name.startswith(("model.", "tokenizer")) for name in changes):
+            changes |= {name: (was, now) for name, now in data.items() if (was := earlier["data"].get(name)) != now}
+            # Weights mean nothing in another model, on another base, or to another tokenizer.
+            if any(name.startswith(("model.", "lora.", "base", "tokenizer")) for name in changes):
                 refuse_changes(place, changes, "Choose another out_dir.")
             if not config.allow_changes:
                 refuse_changes(place, changes, "Choose another out_dir, or continue this one with --allow_changes.")

@@ -9,11 +9,12 @@ import optax
 
 from jaxlm.data.batch import Batch, padding_row
 from jaxlm.kernels.cross_entropy import weighted_loss
+from jaxlm.model.lora import seed_dropout
 from jaxlm.model.weights import Params, bind
 from jaxlm.parallel.sharding import constrain, jit_on, sharding
 from jaxlm.training.optimizer import optimizer
 from jaxlm.training.program import Program
-from jaxlm.training.state import State, abstract_state, shardings_of
+from jaxlm.training.state import State, abstract_frozen, abstract_state, random_key, shardings_of
 
 
 def lower_step(program: Program) -> jax.stages.Lowered:
@@ -23,13 +24,16 @@ def lower_step(program: Program) -> jax.stages.Lowered:
     by_row = sharding(mesh, shape, ("batch", None))
     batch = jax.tree.map(lambda x: jax.ShapeDtypeStruct(shape, x.dtype, sharding=by_row), padding_row(1))
     lr = jax.ShapeDtypeStruct((), jnp.float32, sharding=sharding(mesh))
+    seed = jax.ShapeDtypeStruct((2,), jnp.uint32, sharding=sharding(mesh))
     outputs = (shardings_of(state), sharding(mesh))
     step = jit_on(mesh, functools.partial(train_step, program), donate_argnums=0, out_shardings=outputs)
-    return step.lower(state, batch, lr)
+    return step.lower(state, abstract_frozen(program), batch, lr, seed)
 
 
-def train_step(program: Program, state: State, batch: Batch, lr: jax.Array) -> tuple[State, dict[str, jax.Array]]:
-    loss, grads = loss_and_gradients(program, state.params, batch)
+def train_step(
+    program: Program, state: State, frozen: Params, batch: Batch, lr: jax.Array, seed: jax.Array
+) -> tuple[State, dict[str, jax.Array]]:
+    loss, grads = loss_and_gradients(program, state.params, frozen, batch, seed)
     grads = _in_float32(grads)
     norm = optax.tree.norm(grads)
     if limit := program.config.optim.clip_norm:
@@ -47,37 +51,37 @@ def train_step(program: Program, state: State, batch: Batch, lr: jax.Array) -> t
     return State(params, moments, counters), {"loss": loss, "grad_norm": norm, **counters}
 
 
-def loss_and_gradients(program: Program, params: Params, batch: Batch) -> tuple[jax.Array, Params]:
+def loss_and_gradients(
+    program: Program, params: Params, frozen: Params, batch: Batch, seed: jax.Array
+) -> tuple[jax.Array, Params]:
     """Of the weighted mean over the whole batch, however it is split into micro-batches."""
     how, layout = program.execution, shardings_of(abstract_state(program).params)
     batch = batch._replace(weights=batch.weights / jnp.maximum(batch.weights.sum(), 1e-9))
     # Cast once a step, and before the devices gather each other's shards.
     params = {name: x.astype(how.dtype) if name.endswith(".kernel") else x for name, x in params.items()}
 
-    def loss(params: Params, rows: Batch) -> jax.Array:
-        model = bind(program.model, params)
+    def loss(params: Params, rows: Batch, numbers: jax.Array) -> jax.Array:
+        model = bind(program.model, frozen | params)
+        seed_dropout(model, random_key(seed), numbers)
         hidden = model(rows.tokens, rows.segments, rows.positions, how)
         return weighted_loss(hidden, model.output_head, rows.targets, rows.weights)
 
-    def differentiate(rows: Batch) -> tuple[jax.Array, Params]:
-        value, grads = jax.value_and_grad(loss)(params, rows)
+    def differentiate(numbered_rows: tuple[Batch, jax.Array]) -> tuple[jax.Array, Params]:
+        value, grads = jax.value_and_grad(loss)(params, *numbered_rows)
         return value, jax.lax.with_sharding_constraint(grads, layout)
 
-    count = len(batch.tokens) // program.rows_at_once
+    whole, count = (batch, jnp.arange(len(batch.tokens))), len(batch.tokens) // program.rows_at_once
     if count == 1:
-        return differentiate(batch)
+        return differentiate(whole)
 
     def split(x: jax.Array) -> jax.Array:  # every count-th row, so that no row changes device
-        return constrain(x.reshape(-1, count, x.shape[1]).swapaxes(0, 1), None, "batch", None)
+        return constrain(x.reshape(-1, count, *x.shape[1:]).swapaxes(0, 1), None, "batch")
 
-    def accumulate(sums: Any, rows: Batch) -> tuple[Any, None]:
-        return optax.tree.add(sums, differentiate(rows)), None
+    def accumulate(sums: Any, part: Any) -> tuple[Any, None]:
+        return optax.tree.add(sums, differentiate(part)), None
 
-    zeros = (
-        jnp.zeros(()),
-        jax.lax.with_sharding_constraint(optax.tree.zeros_like(params, jnp.float32), layout),
-    )
-    return jax.lax.scan(accumulate, zeros, jax.tree.map(split, batch))[0]
+    zeros = (jnp.zeros(()), jax.lax.with_sharding_constraint(optax.tree.zeros_like(params, jnp.float32), layout))
+    return jax.lax.scan(accumulate, zeros, jax.tree.map(split, whole))[0]
 
 
 def _in_float32(tree: Any) -> Any:

@@ -39,7 +39,7 @@ def amend(path, **changes):
 def logits_of(model, tokens):
     """[batch, seq, vocab] in float32, from the full forward pass of any MODEL, with the reference attention."""
     saved, mesh = open_model(str(model)), build_mesh(MeshConfig(), jax.devices()[:1])
-    transformer = Transformer(saved.config)
+    transformer = saved.transformer()
 
     def forward(params, tokens):
         bound, positions = bind(transformer, params), np.broadcast_to(np.arange(tokens.shape[1]), tokens.shape)

@@ -1,4 +1,4 @@
-"""`llama_1b`'s real step through the real compilers. Compiled only: nothing here runs."""
+"""The shipped configs' real steps through the real compilers. Compiled only: nothing here runs."""
 
 import pytest
 
@@ -31,3 +31,12 @@ def test_h100_with_cudnn_attention(flags, count):
     assert {"Backward" in line for line in kernels} == {False, True}
     print(f"peak: {peak_bytes(step) / 2**30:.1f} GiB")
     assert peak_bytes(step) < 0.75 * H100_BYTES  # the share that JAX takes by default
+
+
+@pytest.mark.gpu_compiler
+@pytest.mark.parametrize("flags", ["--model.layers 2", pytest.param("", marks=pytest.mark.full_size, id="as shipped")])
+def test_mistral_7b_lora_fits_one_h100(flags):
+    step = compile_step("mistral_7b_lora", flags, h100s(1), preset="mistral-7b-v0.3")
+    assert "__cudnn$fmha" in step.as_text()
+    print(f"peak: {peak_bytes(step) / 2**30:.1f} GiB")
+    assert peak_bytes(step) < 0.75 * H100_BYTES

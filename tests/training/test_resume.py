@@ -138,7 +138,7 @@ def test_a_damaged_checkpoint_is_refused_and_nothing_is_lost(config, unbroken):
 
 def test_token_counts_do_not_wrap(config):
     run = prepare_run(config)
-    state, _ = run.restore(None)
+    state, _, _ = run.restore(None)
     run.save(state, Position(step=5, tokens=2**31 + 1 - 8 * 32))
     run.folder.checkpoints.wait()
     assert fit(config)["tokens"] == 2**31 + 1

@@ -7,21 +7,25 @@ import numpy as np
 import pytest
 
 from jaxlm import OptimConfig
-from jaxlm.parallel.sharding import jit_on
 from jaxlm.training.memory import peak_bytes
 from jaxlm.training.optimizer import learning_rate
 from jaxlm.training.state import initial_state
-from jaxlm.training.step import loss_and_gradients, lower_step
-from tests.support import assert_trees_close, assert_trees_equal, random_batch, small_program, take_steps
+from jaxlm.training.step import lower_step
+from tests.support import (
+    assert_trees_close,
+    assert_trees_equal,
+    differentiator,
+    random_batch,
+    small_program,
+    take_steps,
+)
 
 
 @functools.cache
 def outcome(devices=1, **changes):
     """The first gradients, 20 losses and the last weights."""
     program = small_program(changes, devices)
-    _, gradients = jit_on(program.mesh, functools.partial(loss_and_gradients, program))(
-        initial_state(program).params, random_batch(0)
-    )
+    _, gradients = differentiator(program)(initial_state(program).params, {}, random_batch(0))
     state, measures = take_steps(program, 20)
     return jax.device_get((gradients, np.array([step["loss"] for step in measures]), state.params))
 
@@ -42,11 +46,11 @@ def test_how_a_step_is_computed_does_not_change_it(changes):
 
 def test_the_update_is_clipped_adamw_with_no_decay_on_norms():
     program = small_program({"optim.clip_norm": 0.05, "optim.eps": 1e-3, "optim.weight_decay": 0.5})
-    differentiate = jit_on(program.mesh, functools.partial(loss_and_gradients, program))
+    differentiate = differentiator(program)
     params = jax.device_get(initial_state(program).params)
     mean, square = dict.fromkeys(params, 0.0), dict.fromkeys(params, 0.0)
     for step in (1, 2, 3):
-        gradients = jax.device_get(differentiate(params, random_batch(step - 1))[1])
+        gradients = jax.device_get(differentiate(params, {}, random_batch(step - 1))[1])
         norm = math.sqrt(sum((gradient**2).sum() for gradient in gradients.values()))
         assert norm > 0.05
         for name, gradient in gradients.items():
