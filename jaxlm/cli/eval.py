@@ -7,8 +7,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from jaxlm.cli.model_options import add_precision, model_parser, parse_with_changes
-from jaxlm.config.data import TEXT_FIELDS
-from jaxlm.errors import InputError
+from jaxlm.config.data import TEXT_FIELDS, rename_problems
+from jaxlm.errors import InputError, refuse
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -17,6 +17,7 @@ def main(arguments: Sequence[str]) -> None:
     subject.add_argument("--data", metavar="PATH", help="any source that data.train takes")
     subject.add_argument("--tasks", nargs="+", metavar="TASK", help="names of the harness's tasks, or YAML files")
     parser.add_argument("--text_field", metavar="NAME", help="the field of --data's rows that holds the text")
+    parser.add_argument("--rename", nargs="+", default=(), metavar="THEIRS=OURS", help="as data.rename, for --data")
     parser.add_argument("--seq_len", type=int, help="tokens in a row (default: the context; for --data, up to 2,048)")
     parser.add_argument("--limit", type=int, help="score only this many documents, or examples of each task")
     parser.add_argument("--shots", type=int, help="solved examples before each question (default: the task's)")
@@ -25,8 +26,9 @@ def main(arguments: Sequence[str]) -> None:
     options, changes = parse_with_changes(parser, arguments)
     if options.limit is not None and options.limit < 1:
         parser.error("--limit must be at least 1")
-    if options.text_field if options.tasks else options.shots is not None:
-        parser.error("--shots goes with --tasks, and --text_field with --data")
+    if (options.text_field or options.rename) if options.tasks else options.shots is not None:
+        parser.error("--shots goes with --tasks, and --text_field and --rename with --data")
+    refuse(rename_problems("--rename", options.rename))
     if options.tasks and not importlib.util.find_spec("lm_eval"):
         raise InputError("--tasks needs lm-evaluation-harness: pip install 'jaxlm[lm-eval]'")
 
@@ -37,7 +39,8 @@ def main(arguments: Sequence[str]) -> None:
     from jaxlm.monitor.console import messages_shown
     from jaxlm.parallel.processes import is_leader
 
-    source = None if options.tasks else find_source(options.data, options.text_field or TEXT_FIELDS)
+    text_field = options.text_field or TEXT_FIELDS
+    source = None if options.tasks else find_source(options.data, text_field, rename=options.rename)
     model = LanguageModel(open_model(options.model, changes, options.base), options.precision)
     results: Mapping[str, Any]
     with messages_shown(is_leader()):

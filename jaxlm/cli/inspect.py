@@ -1,15 +1,20 @@
 """Show the exact global batch of a step."""
 
+import itertools
 import json
+import sys
 from collections.abc import Sequence
 
 import numpy as np
 
 from jaxlm.cli.options import config_parser, parse_with_config
 from jaxlm.data.batch import Batch
+from jaxlm.data.chat.rows import ChatRows
 from jaxlm.data.corpus import find_sources, open_corpus
 from jaxlm.data.tokenizer import Tokenizer
 from jaxlm.training.base import starting_point
+
+_COLOUR, _BRACKETS = ("\x1b[1;32m", "\x1b[0m"), ("⟦", "⟧")
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -30,13 +35,23 @@ def main(arguments: Sequence[str]) -> None:
         print(json.dumps({name: array.tolist() for name, array in batch._asdict().items()}))
         return
     for number, arrays in enumerate(zip(*batch, strict=True)):
-        _show_row(number, Batch(*arrays), corpus.tokenizer)
+        row, table = Batch(*arrays), corpus.table_of(options.step, number)
+        for segment in range(1, row.segments.max() + 1):
+            part = Batch(*(array[row.segments == segment] for array in row))
+            print(f"--- row {number}, segment {segment}: {len(part.tokens)} tokens, {part.weights.sum():.0f} trained")
+            print((_conversation if isinstance(table, ChatRows) else _text)(part, corpus.tokenizer))
 
 
-def _show_row(number: int, row: Batch, tokenizer: Tokenizer) -> None:
-    for segment in range(1, row.segments.max() + 1):
-        inside = row.segments == segment
-        print(f"--- row {number}, segment {segment}: {inside.sum()} tokens, {row.weights[inside].sum():.0f} trained")
-        ids = row.tokens[inside]
-        pieces = np.split(ids, np.flatnonzero(ids == tokenizer.eos_id) + 1)
-        print("<eos>".join(tokenizer.decode(piece.tolist()) for piece in pieces))
+def _text(segment: Batch, tokenizer: Tokenizer) -> str:
+    pieces = np.split(segment.tokens, np.flatnonzero(segment.tokens == tokenizer.eos_id) + 1)
+    return "<eos>".join(tokenizer.decode(piece.tolist()) for piece in pieces)
+
+
+def _conversation(segment: Batch, tokenizer: Tokenizer) -> str:
+    """With its special tokens, and the targets that train highlighted."""
+    ids, spell = [segment.tokens[0], *segment.targets], tokenizer.as_json.spell
+    switches = np.flatnonzero(np.diff([0, 0, *segment.weights, 0]))
+    # Decoded from the start each time, since a piece on its own may lose its leading space.
+    text, cuts = spell(ids), [0, *(len(spell(ids[:switch])) for switch in switches)]
+    marks = itertools.cycle(_COLOUR if sys.stdout.isatty() else _BRACKETS)
+    return "".join(text[start:stop] + next(marks) for start, stop in itertools.pairwise(cuts)) + text[cuts[-1] :]

@@ -7,10 +7,11 @@ from collections.abc import Sequence
 from jaxlm.cli.options import config_parser, parse_with_config
 from jaxlm.config import Config
 from jaxlm.data.cache import Cache
+from jaxlm.data.chat.rows import ChatRows
 from jaxlm.data.check import data_problems
 from jaxlm.data.corpus import Corpus, choose_tokenizer, find_sources, open_corpus
 from jaxlm.data.preparation import Shard
-from jaxlm.data.tokenizer import open_tokenizer
+from jaxlm.data.tokenizer import ByteTokenizer, Tokenizer, open_tokenizer
 from jaxlm.errors import InputError
 from jaxlm.training.base import starting_point
 
@@ -30,10 +31,10 @@ def main(arguments: Sequence[str]) -> None:
     with messages_shown():
         config, _, inherited = starting_point(config)
         if options.check:
-            return _check(config)
+            return _check(config, inherited)
         sources = find_sources(config.data)
         tokenizer = choose_tokenizer(config, sources, inherited)
-        cache = Cache(config.data.cache_dir)
+        cache = Cache(config.data)
         if options.shard and not cache.prepare(sources.train + sources.valid, tokenizer, options.shard):
             print(f"Shard {options.shard.number}/{options.shard.total} is done; others are not yet.")
             return
@@ -48,11 +49,12 @@ def _shard(text: str) -> Shard:
     return Shard(int(match[1]), int(match[2]))
 
 
-def _check(config: Config) -> None:
-    named = config.data.tokenizer
-    vocab_size = open_tokenizer(named).vocab_size if named else config.model.vocab_size or 2**31
+def _check(config: Config, inherited: Tokenizer | None) -> None:
+    tokenizer = open_tokenizer(config.data.tokenizer) if config.data.tokenizer else inherited
+    vocab_size = tokenizer.vocab_size if tokenizer else config.model.vocab_size or 2**31
     count = 0
-    for problem in data_problems(config.data, vocab_size):
+    # Bytes stand in for a tokenizer that is yet to be trained.
+    for problem in data_problems(config.data, tokenizer or ByteTokenizer(), vocab_size):
         print(problem)
         count += 1
     if count:
@@ -62,8 +64,8 @@ def _check(config: Config) -> None:
 
 def _show_statistics(corpus: Corpus, steps: int) -> None:
     shares, epochs, lines = corpus.shares, corpus.epochs(steps), [_HEADINGS]
-    for name, (store, _, characters, *_) in corpus.tokenized.items():
-        density = f"{len(store) / characters:.3f}" if characters else "-"
+    for name, (store, _, tally) in corpus.tokenized.items():
+        density = f"{len(store) / tally.characters:.3f}" if tally.characters else "-"
         trained, share, passes = "-", "validation", "-"
         if name in corpus.train:
             trained, share, passes = f"{corpus.train[name].targets:,}", f"{shares[name]:.2%}", f"{epochs[name]:,.2f}"
@@ -71,7 +73,11 @@ def _show_statistics(corpus: Corpus, steps: int) -> None:
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     for name, *figures in lines:
         print(name.ljust(widths[0]), *map(str.rjust, figures, widths[1:]), sep="  ")
-    for name, each in corpus.tokenized.items():
-        if each.left_out:
-            print(f"\n{name}: left out {each.bad_rows:,} bad and {each.empty_rows:,} empty rows, such as")
-            print(*(f"  {example}" for example in each.left_out), sep="\n")
+    for name, table in corpus.train.items():
+        if isinstance(table, ChatRows):
+            fullness = table.tokens / (len(table) * table.seq_len)
+            print(f"\n{name}: packed into {len(table):,} rows of {table.seq_len:,}, {fullness:.1%} full")
+    for name, (_, _, tally) in corpus.tokenized.items():
+        for kind, count in tally.rows.items():
+            print(f"\n{name}: {count:,} {kind} {'row' if count == 1 else 'rows'}, such as")
+            print(*(f"  {example}" for example in tally.examples[kind]), sep="\n")

@@ -10,11 +10,17 @@ from jaxlm.config.fields import Count, Fraction, Positive, Section
 Documents = Literal["isolated", "joined", "joined_no_eod_loss"]
 
 TEXT_FIELDS = ("text", "content")
+MESSAGE_FIELDS = ("messages", "interactions", "conversations")
+CHAT_FIELDS = (
+    *MESSAGE_FIELDS,
+    *("prompt", "completion", "instruction", "input", "output", "system", "tools", "only_last"),
+)
+_FIELDS_OF_A_MESSAGE = ("role", "content", "tool_calls", "tool_call_id", "weight")
 
 
 @dataclass(frozen=True, kw_only=True)
 class DataConfig(Section):
-    """The text, and how it becomes rows of tokens."""
+    """The text and the conversations, and how they become rows of tokens."""
 
     train: str | tuple[str, ...] = "builtin"
     """Sources to train on. Each is a file, a folder or a glob, local or on gs:// or hf://, of text, JSONL, JSON,
@@ -24,9 +30,16 @@ class DataConfig(Section):
     valid: str | tuple[str, ...] = ()
     """Sources to validate on. With none, `data.holdout` is taken from the training data."""
     holdout: Fraction = 0.01
-    """With no `data.valid`: the share of tokens, at the end of each source, kept for validation."""
+    """With no `data.valid`: the share of tokens or conversations, at the end of each source, kept for validation."""
     text_field: str | tuple[str, ...] = TEXT_FIELDS
     """The field or column that holds the text. Of several, the first that a row has."""
+    rename: tuple[str, ...] = ()
+    """Other names for the fields of conversations, each as THEIRS=OURS: `question=prompt answer=completion`."""
+    chat_template: str | None = None
+    """How conversations are written out: `chatml`, `plain`, a .jinja file, or another model's folder or Hub id.
+    By default, the model's own template."""
+    too_long: Literal["truncate", "drop"] = "truncate"
+    """What becomes of a conversation that does not fit in a row. Either way it is counted."""
     bad_rows: Literal["stop", "skip"] = "stop"
     """Whether a row that cannot be read stops preparation, or is skipped and counted."""
     tokenizer: str | None = None
@@ -35,7 +48,8 @@ class DataConfig(Section):
     """Tokens in a row."""
     documents: Documents = "isolated"
     """Whether attention, positions and targets stop at a document's end (`isolated`), or run on
-    (`joined`), or run on with no loss where the input is the end-of-document token."""
+    (`joined`), or run on with no loss where the input is the end-of-document token. Conversations are always
+    isolated."""
     cache_dir: str | None = None
     """Where tokenized data is kept: a folder or gs://. By default, `jaxlm` in $XDG_CACHE_HOME or ~/.cache."""
 
@@ -49,6 +63,23 @@ class DataConfig(Section):
             yield f"data.weights has {len(self.weights)} values for the {len(names)} sources in data.train"
         if not self.text_field:
             yield "data.text_field names no field"
+        yield from rename_problems("data.rename", self.rename)
+
+
+def renaming(pairs: Sequence[str]) -> dict[str, str]:
+    """`data.rename`, from their names to ours."""
+    return dict(pair.rpartition("=")[::2] for pair in pairs)
+
+
+def rename_problems(setting: str, pairs: Sequence[str]) -> Iterator[str]:
+    known = (*CHAT_FIELDS, *_FIELDS_OF_A_MESSAGE)
+    for theirs, ours in renaming(pairs).items():
+        if not theirs:
+            yield f"{setting} takes pairs such as question=prompt, not {ours!r}"
+        elif ours not in known:
+            yield f"{setting} gives {theirs} the name {ours!r}; after the = comes one of {', '.join(known)}"
+    if len(renaming(pairs)) < len(pairs) and all("=" in pair for pair in pairs):
+        yield f"{setting} names a field twice"
 
 
 def listed(names: str | Sequence[str]) -> tuple[str, ...]:

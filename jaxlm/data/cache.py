@@ -6,13 +6,17 @@ import logging
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from jaxlm.config import DataConfig
 from jaxlm.config.paths import default_cache_dir
-from jaxlm.data import encoding, preparation
+from jaxlm.data import preparation
+from jaxlm.data.chat.encoding import ChatEncoder
+from jaxlm.data.encoding import TextEncoder
 from jaxlm.data.files import file_at, files_in
-from jaxlm.data.preparation import STORE_FORMAT, Preparation, Shard
-from jaxlm.data.sources import Source, TextSource, TokenSource
+from jaxlm.data.preparation import STORE_FORMAT, Encoder, Preparation, Shard
+from jaxlm.data.sources import ChatSource, Source, TextSource, TokenSource
 from jaxlm.data.store import TokenStore
 from jaxlm.data.stretch import sum_of_neighbours
+from jaxlm.data.tally import Tally, total_tally
 from jaxlm.data.token_file import Layout, TokenFile
 from jaxlm.data.tokenizer import SENTENCEPIECE_FILE, SentencePieceTokenizer, Tokenizer
 from jaxlm.data.tokenizer_training import train_sentencepiece
@@ -27,18 +31,15 @@ class Tokenized(NamedTuple):
 
     store: TokenStore
     hash: int  # of the tokens and their division into documents
-    characters: int | None = None  # unknown where only the tokens were given
-    bad_rows: int = 0
-    empty_rows: int = 0
-    left_out: Sequence[str] = ()  # the first of those rows, each with its place and cause
+    tally: Tally  # empty where only the tokens were given
 
 
 class Cache:
-    def __init__(self, folder: str | None) -> None:
-        self.folder = full_path(folder or default_cache_dir())
+    def __init__(self, data: DataConfig) -> None:
+        self.folder, self._data = full_path(data.cache_dir or default_cache_dir()), data
 
     def trained_tokenizer(self, sources: Sequence[Source], vocab_size: int) -> Tokenizer:
-        texts = [source for source in sources if isinstance(source, TextSource)]
+        texts = [source for source in sources if not isinstance(source, TokenSource)]
         if given := [source.name for source in sources if isinstance(source, TokenSource)]:
             raise InputError(f"{given[0]} is already tokenized; set data.tokenizer to the tokenizer that wrote it")
         path = f"{self._entry('tokenizer', vocab_size, *map(_stamp, texts))}/{SENTENCEPIECE_FILE}"
@@ -49,8 +50,7 @@ class Cache:
 
     def prepare(self, sources: Sequence[Source], tokenizer: Tokenizer, shard: Shard) -> bool:
         """Does a shard's share of the tokenizing, and returns whether all the shares are done."""
-        texts = [source for source in sources if isinstance(source, TextSource)]
-        preparations = [Preparation(self._tokens_entry(source, tokenizer), source, tokenizer) for source in texts]
+        preparations = [self._preparation(each, tokenizer) for each in sources if not isinstance(each, TokenSource)]
         for turn, each in enumerate(preparations):  # or every small source would fall to shard 0
             each.work(shard._replace(number=(shard.number + turn) % shard.total))
         return all(each.manifest() for each in preparations)
@@ -59,10 +59,9 @@ class Cache:
         """Finishes whatever is missing first."""
         if isinstance(source, TokenSource):
             return _in_place(source, tokenizer)
-        folder = self._tokens_entry(source, tokenizer)
-        unfinished = Preparation(folder, source, tokenizer)
+        unfinished = self._preparation(source, tokenizer)
         unfinished.work(Shard())
-        manifest = unfinished.manifest()
+        folder, manifest = unfinished.folder, unfinished.manifest()
         assert manifest
         parts = {f"{folder}/{name}": part for name, part in manifest["parts"].items()}
         files = [
@@ -74,23 +73,25 @@ class Cache:
                 f"the cache of {source.name} has lost {min(missing)}; delete its folder to make it again"
             )
         return Tokenized(
-            TokenStore(files, tokenizer.vocab_size),
+            TokenStore(files, unfinished.encoder.vocab_size),
             sum_of_neighbours((part["layout"]["tokens"], part["hash"]) for part in parts.values()),
-            sum(part["characters"] for part in parts.values()),
-            manifest["bad"],
-            manifest["empty"],
-            manifest["examples"],
+            total_tally([manifest["tally"]]),
         )
 
-    def _tokens_entry(self, source: TextSource, tokenizer: Tokenizer) -> str:
-        division = preparation.PART_SIZE, encoding.PIECE_CHARACTERS
-        return self._entry("tokens", tokenizer.fingerprint, tokenizer.eos_id, division, _stamp(source))
+    def _preparation(self, source: TextSource | ChatSource, tokenizer: Tokenizer) -> Preparation:
+        encoder: Encoder = (
+            ChatEncoder(source, tokenizer.as_json, self._data)
+            if isinstance(source, ChatSource)
+            else TextEncoder(tokenizer)
+        )
+        folder = self._entry("tokens", encoder.settings, preparation.PART_SIZE, _stamp(source))
+        return Preparation(folder, source, encoder)
 
     def _entry(self, kind: str, *inputs: Any) -> str:
         return f"{self.folder}/{kind}-{hashlib.sha256(json.dumps([STORE_FORMAT, inputs]).encode()).hexdigest()[:24]}"
 
 
-def _stamp(source: TextSource) -> list[Any]:
+def _stamp(source: TextSource | ChatSource) -> list[Any]:
     return [source.files, source.fields, source.skips_bad_rows]
 
 
@@ -104,4 +105,4 @@ def _in_place(source: TokenSource, tokenizer: Tokenizer) -> Tokenized:
             f"{source.name} ends in the id {last}, not in the tokenizer's EOS, {tokenizer.eos_id}: "
             "it was written by another tokenizer, or without --append-eod"
         )
-    return Tokenized(store, digest)
+    return Tokenized(store, digest, Tally())

@@ -22,13 +22,16 @@ def render_chat(
     tools: Sequence[Mapping[str, Any]] | None = None,
     add_generation_prompt: bool = False,
     template: str | None = None,
+    now: datetime.datetime | None = None,
 ) -> str:
     """Text for `Tokenizer.encode_rendered`. By default the template is the tokenizer's own."""
     for_tools = tokenizer.chat_templates.get("tool_use") if tools is not None else None
     template = template or for_tools or tokenizer.chat_template
     if not template:
         raise InputError("this model has no chat template; give it plain text, or use its instruction-tuned version")
-    given = {"messages": messages, "tools": tools, "documents": None, "add_generation_prompt": add_generation_prompt}
+    given: dict[str, Any] = {"messages": messages, "tools": tools, "documents": None}
+    given["add_generation_prompt"] = add_generation_prompt
+    given["strftime_now"] = (now or datetime.datetime.now()).strftime
     try:
         return _compiled(template).render(given | tokenizer.special_tokens)
     except Exception as error:  # a template is a program, and can raise anything
@@ -52,7 +55,6 @@ def _compiled(template: str) -> jinja2.Template:
     )
     environment.filters["tojson"] = _to_json
     environment.globals["raise_exception"] = _raise
-    environment.globals["strftime_now"] = lambda format: datetime.datetime.now().strftime(format)
     return environment.from_string(template)
 
 

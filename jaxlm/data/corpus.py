@@ -4,24 +4,29 @@ import contextlib
 import hashlib
 import logging
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from jaxlm.config import Config, DataConfig
 from jaxlm.config.data import listed
 from jaxlm.data.batch import Batch, stack_rows
 from jaxlm.data.cache import Cache, Tokenized
+from jaxlm.data.chat.rows import ChatRows
+from jaxlm.data.chat.templates import for_chat
 from jaxlm.data.files import fetch_all
 from jaxlm.data.mixture import Mixture
 from jaxlm.data.preparation import Shard
 from jaxlm.data.rows import TextRows
-from jaxlm.data.sources import Source, find_source
+from jaxlm.data.sources import ChatSource, Source, find_source
+from jaxlm.data.tally import report_losses
 from jaxlm.data.tokenizer import Tokenizer, open_tokenizer
 from jaxlm.errors import InputError, refuse
 
 log = logging.getLogger(__name__)
 
 _TRAINED_VOCAB_SIZE = 8192
+
+Rows = TextRows | ChatRows
 
 
 @dataclass(frozen=True)
@@ -33,6 +38,10 @@ class Sources:
     def size(self) -> int:
         """Bytes of training data: known at once, so that other data is refused before it is tokenized."""
         return sum(file.size for source in self.train for file in source.files)
+
+    @property
+    def has_conversations(self) -> bool:
+        return any(isinstance(source, ChatSource) for source in self.train + self.valid)
 
 
 class Hosts(NamedTuple):
@@ -53,8 +62,8 @@ class Hosts(NamedTuple):
 class Corpus:
     tokenizer: Tokenizer
     tokenized: dict[str, Tokenized]  # these three are by the source's name
-    train: dict[str, TextRows]
-    valid: dict[str, TextRows]
+    train: dict[str, Rows]
+    valid: dict[str, Rows]
     mixture: Mixture
     batch_size: int
 
@@ -67,8 +76,14 @@ class Corpus:
         return sum(table.tokens for table in self.train.values())
 
     @property
+    def chat_tokens(self) -> dict[int, str]:
+        """The special tokens in the conversations that are trained on, by id."""
+        used = {index for name in self.train for index in self.tokenized[name].tally.special_ids}
+        return {index: self.tokenizer.as_json.added_tokens[index] for index in sorted(used)}
+
+    @property
     def fingerprint(self) -> str:
-        """Of the training tokens, however they are stored."""
+        """Of the training tokens and their mask, however they are stored."""
         contents = [(self.tokenized[name].hash, table.tokens) for name, table in self.train.items()]
         return hashlib.sha256(str(contents).encode()).hexdigest()[:32]
 
@@ -91,6 +106,10 @@ class Corpus:
         is_remote = any(table.store.is_remote for table in self.train.values())
         return stack_rows(fetch_all(self.mixture.__getitem__, places, is_remote))
 
+    def table_of(self, step: int, row: int) -> Rows:
+        """Where a row of a batch comes from."""
+        return list(self.train.values())[self.mixture.locate((step - 1) * self.batch_size + row)[0]]
+
     def batches(self, steps: range, rows: Iterable[int]) -> Iterator[Batch]:
         """`batch` for each of `steps`, read ahead in the background."""
         import grain
@@ -107,7 +126,7 @@ def find_sources(data: DataConfig) -> Sources:
     def find(field: str, names: str | tuple[str, ...]) -> Iterator[Source]:
         for name in listed(names):
             try:
-                yield find_source(name, data.text_field, data.bad_rows == "skip")
+                yield find_source(name, data.text_field, data.bad_rows == "skip", data.rename)
             except InputError as error:
                 problems.append(f"{field}: {error}")
 
@@ -123,20 +142,20 @@ def choose_tokenizer(config: Config, sources: Sources, fallback: Tokenizer | Non
     """The one that the config names, or else `fallback`, or else one that is trained on the data."""
     data, vocab_size = config.data, config.model.vocab_size
     tokenizer = open_tokenizer(data.tokenizer) if data.tokenizer else fallback
-    tokenizer = tokenizer or Cache(data.cache_dir).trained_tokenizer(sources.train, vocab_size or _TRAINED_VOCAB_SIZE)
+    tokenizer = tokenizer or Cache(data).trained_tokenizer(sources.train, vocab_size or _TRAINED_VOCAB_SIZE)
     if (vocab_size or tokenizer.vocab_size) < tokenizer.vocab_size:
         raise InputError(
             f"the tokenizer has {tokenizer.vocab_size:,} tokens, more than the {vocab_size:,} rows "
             "of the embedding table (model.vocab_size)"
         )
-    return tokenizer
+    return for_chat(tokenizer, data.chat_template) if data.chat_template or sources.has_conversations else tokenizer
 
 
 def open_corpus(
     config: Config, sources: Sources, tokenizer: Tokenizer | None = None, hosts: Hosts | None = None
 ) -> Corpus:
     """Tokenizes what is not yet in the cache. `tokenizer` is used where the config names none."""
-    data, cache, every = config.data, Cache(config.data.cache_dir), sources.train + sources.valid
+    data, cache, every = config.data, Cache(config.data), sources.train + sources.valid
     if hosts and hosts.shard.total > 1:
         with hosts.meeting_after("tokenizer"):
             if hosts.shard.number == 0:
@@ -146,18 +165,19 @@ def open_corpus(
     tokenizer = choose_tokenizer(config, sources, tokenizer)
     tokenized = {source.name: cache.tokenized(source, tokenizer) for source in every}
     for name, each in tokenized.items():
-        if each.bad_rows:
-            log.warning(f"skipped {each.bad_rows:,} bad rows of {name}; `jaxlm prepare --check` lists them")
+        report_losses(name, each.tally, is_total=not len(each.store))
 
-    def whole(source: Source) -> TextRows:
+    def whole(source: Source) -> Rows:
         store = tokenized[source.name].store
+        if isinstance(source, ChatSource):
+            return ChatRows(store, store.document_bounds(), data.seq_len)
         return TextRows(store, 0, len(store), data.seq_len, data.documents)
 
     train, valid = ({source.name: whole(source) for source in some} for some in (sources.train, sources.valid))
     for name, table in train.items():
-        if not sources.valid and (held_out := round(table.tokens * data.holdout)) > 1:
-            valid[name] = replace(table, start=table.stop - held_out)
-            train[name] = replace(table, stop=table.stop - held_out)
+        train[name], held_out = table.split(0 if sources.valid else data.holdout)
+        if held_out is not None:
+            valid[name] = held_out
         if not len(train[name]):
             raise InputError(f"data.train: {name} has too few tokens to train on")
     mixture = Mixture(list(train.values()), data.weights, config.seed)

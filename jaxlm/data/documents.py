@@ -7,6 +7,10 @@ from jaxlm.data.readers import NOT_UTF8, RECORD_LIMIT, TOO_LONG, BadRow, Record,
 # A long text file comes as blocks, which must be read before the next document is asked for.
 Document = str | Iterator[str]
 EMPTY = "the text is empty"  # left out and counted, but never an error
+_NAME_THE_FIELDS = (
+    "Name the field in data.text_field; or give conversations as a source of their own, and map their fields "
+    "as in --data.rename question=prompt answer=completion"
+)
 
 
 def to_document(record: Record, fields: Sequence[str]) -> Document | BadRow:
@@ -19,7 +23,7 @@ def to_document(record: Record, fields: Sequence[str]) -> Document | BadRow:
         else:
             found = ", ".join(map(repr, record.row)) or "no fields"
             wanted = " or ".join(map(repr, fields))
-            return BadRow(record.place, f"no field {wanted}; found {found}. Name the field in data.text_field")
+            return BadRow(record.place, f"no field {wanted}; found {found}. {_NAME_THE_FIELDS}")
         text = record.row[field]
     if isinstance(text, bytes):
         text = text.decode(errors="surrogateescape")

@@ -12,6 +12,7 @@ import numpy as np
 from jaxlm.data.documents import Document, blocks_of
 from jaxlm.data.readers import RECORD_LIMIT
 from jaxlm.data.stretch import Stretch
+from jaxlm.data.tally import Tally
 from jaxlm.data.tokenizer import Tokenizer
 from jaxlm.errors import InputError
 
@@ -31,6 +32,23 @@ class Piece(NamedTuple):
     def weight(self) -> int:
         """In characters, with an allowance for what even the shortest piece costs."""
         return len(self.text) + 64
+
+
+class TextEncoder:
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer, self.vocab_size = tokenizer, tokenizer.vocab_size
+        self.settings = [tokenizer.fingerprint, tokenizer.eos_id, PIECE_CHARACTERS]
+
+    def pieces(self, document: Document) -> Iterator[Piece]:
+        return cut(document, self._tokenizer)
+
+    def encode(self, pieces: Iterable[Piece], tally: Tally) -> Iterator[Stretch]:
+        def counted() -> Iterator[Piece]:
+            for piece in pieces:
+                tally.characters += len(piece.text) - piece.repeated_characters
+                yield piece
+
+        return encode(counted(), self._tokenizer)
 
 
 def cut(document: Document, tokenizer: Tokenizer) -> Iterator[Piece]:

@@ -16,24 +16,23 @@ import logging
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from jaxlm.data.documents import EMPTY
-from jaxlm.data.encoding import Piece, cut, encode
 from jaxlm.data.files import File, fetch_all, file_at, files_in
 from jaxlm.data.readers import BadRow
-from jaxlm.data.sources import TextSource
+from jaxlm.data.sources import RecordSource
+from jaxlm.data.stretch import Stretch
+from jaxlm.data.tally import Tally, total_tally
 from jaxlm.data.token_file import write_token_file
-from jaxlm.data.tokenizer import Tokenizer
 from jaxlm.errors import StorageError
 from jaxlm.storage import DRAFT, is_remote, read_bytes, write_bytes
 
 log = logging.getLogger(__name__)
 
-STORE_FORMAT = 1
+STORE_FORMAT = 2
 PART_SIZE = 2**28  # bytes of files in a group, and characters in a part
 _MANIFEST = "store"
-_EXAMPLES = 5  # of each kind of row that is left out
 _PROGRESS_SECONDS = 5
 
 
@@ -44,9 +43,21 @@ class Shard(NamedTuple):
     total: int = 1
 
 
+class Encoder(Protocol):
+    """How one kind of row becomes tokens."""
+
+    vocab_size: int  # above every value that it stores
+    settings: list[Any]  # all that shapes its result, beside the rows
+
+    def pieces(self, row: Any) -> Iterable[Any]:
+        """Each has a `weight`. Every machine does this for every row, so it is cheap."""
+
+    def encode(self, pieces: Iterable[Any], tally: Tally) -> Iterator[Stretch]: ...
+
+
 class Preparation:
-    def __init__(self, folder: str, source: TextSource, tokenizer: Tokenizer) -> None:
-        self._folder, self._source, self._tokenizer = folder, source, tokenizer
+    def __init__(self, folder: str, source: RecordSource[Any], encoder: Encoder) -> None:
+        self.folder, self._source, self.encoder = folder, source, encoder
         self._groups = _grouped(source.files)
 
     def work(self, shard: Shard) -> None:
@@ -68,71 +79,56 @@ class Preparation:
         ]
         progress = _Progress(self._source.name, sum(file.size for group in groups for file in self._groups[group]))
         for group in groups:
-            facts: dict[str, Any] = {"parts": 0, "bad": 0, "empty": 0, "examples": []}
-            for part, pieces in _in_parts(self._pieces(group, facts, progress)):
-                facts["parts"] += 1
+            parts, tally = 0, Tally()
+            for part, pieces in _in_parts(self._pieces(group, tally, progress)):
+                parts += 1
                 if is_wanted(group, part):
                     self._write_part(f"{group}-{part}", pieces)
-            self._save(group, facts)
+            self._save(group, {"parts": parts, "tally": tally.to_json()})
 
     def manifest(self) -> dict[str, Any] | None:
         """What the folder holds, or None while anything is missing."""
-        if file_at(f"{self._folder}/{_MANIFEST}.json"):
+        if file_at(f"{self.folder}/{_MANIFEST}.json"):
             return self._load(_MANIFEST)
         present, numbers = self._present(), range(len(self._groups))
         if not present.issuperset(map(str, numbers)):
             return None
-        groups = fetch_all(self._load, numbers, is_remote(self._folder))
+        groups = fetch_all(self._load, numbers, is_remote(self.folder))
         names = [f"{group}-{part}" for group in numbers for part in range(groups[group]["parts"])]
         if not present.issuperset(names):
             return None
-        manifest = {
-            "format": STORE_FORMAT,
-            "parts": dict(zip(names, fetch_all(self._load, names, is_remote(self._folder)), strict=True)),
-            "bad": sum(group["bad"] for group in groups),
-            "empty": sum(group["empty"] for group in groups),
-            "examples": [example for group in groups for example in group["examples"]][: 2 * _EXAMPLES],
-        }
+        parts = fetch_all(self._load, names, is_remote(self.folder))
+        tally = total_tally([facts.pop("tally") for facts in groups + parts])
+        manifest = {"format": STORE_FORMAT, "parts": dict(zip(names, parts, strict=True)), "tally": tally.to_json()}
         self._save(_MANIFEST, manifest)
-        for draft in glob.glob(f"{glob.escape(self._folder)}/*{DRAFT}"):  # left by a kill
+        for draft in glob.glob(f"{glob.escape(self.folder)}/*{DRAFT}"):  # left by a kill
             Path(draft).unlink(missing_ok=True)
         return manifest
 
-    def _pieces(self, group: int, facts: dict[str, Any], progress: "_Progress") -> Iterator[Piece]:
+    def _pieces(self, group: int, tally: Tally, progress: "_Progress") -> Iterator[Any]:
         for row in self._source.rows(self._groups[group], progress.advance):
-            if not isinstance(row, BadRow):
-                yield from cut(row, self._tokenizer)
-                continue
-            kind = "empty" if row.cause == EMPTY else "bad"
-            facts[kind] += 1
-            if facts[kind] <= _EXAMPLES:
-                facts["examples"].append(str(row))
+            if isinstance(row, BadRow):
+                tally.add("empty" if row.cause == EMPTY else "bad", row)
+            else:
+                yield from self.encoder.pieces(row)
 
-    def _write_part(self, name: str, pieces: Iterable[Piece]) -> None:
-        characters = 0
-
-        def counted() -> Iterator[Piece]:
-            nonlocal characters
-            for piece in pieces:
-                characters += len(piece.text) - piece.repeated_characters
-                yield piece
-
-        stretches = encode(counted(), self._tokenizer)
-        layout, digest = write_token_file(f"{self._folder}/{name}", stretches, self._tokenizer.vocab_size)
-        self._save(name, {"layout": layout._asdict(), "hash": digest, "characters": characters})
+    def _write_part(self, name: str, pieces: Iterable[Any]) -> None:
+        stretches = self.encoder.encode(pieces, tally := Tally())
+        layout, digest = write_token_file(f"{self.folder}/{name}", stretches, self.encoder.vocab_size)
+        self._save(name, {"layout": layout._asdict(), "hash": digest, "tally": tally.to_json()})
 
     def _present(self) -> set[str]:
-        return {file.name.removesuffix(".json") for file in files_in(self._folder) if file.name.endswith(".json")}
+        return {file.name.removesuffix(".json") for file in files_in(self.folder) if file.name.endswith(".json")}
 
     def _load(self, name: str | int) -> dict[str, Any]:
-        path = f"{self._folder}/{name}.json"
+        path = f"{self.folder}/{name}.json"
         try:
             return json.loads(read_bytes(path))
         except ValueError:
             raise StorageError(f"{path} is damaged; delete its folder to make it again") from None
 
     def _save(self, name: str | int, facts: dict[str, Any]) -> None:
-        write_bytes(f"{self._folder}/{name}.json", json.dumps(facts).encode())
+        write_bytes(f"{self.folder}/{name}.json", json.dumps(facts).encode())
 
 
 class _Progress:
@@ -162,11 +158,11 @@ def _grouped(files: Sequence[File]) -> list[list[File]]:
     return groups
 
 
-def _in_parts(pieces: Iterable[Piece]) -> Iterator[tuple[int, Iterator[Piece]]]:
+def _in_parts(pieces: Iterable[Any]) -> Iterator[tuple[int, Iterator[Any]]]:
     """The same division on every machine and at every attempt, since it depends only on the text."""
     part, room = -1, 0
 
-    def part_of(piece: Piece) -> int:
+    def part_of(piece: Any) -> int:
         nonlocal part, room
         if room <= 0:
             part, room = part + 1, PART_SIZE

@@ -1,6 +1,6 @@
 """A stretch of tokens as a fixed table of rows, each found by arithmetic."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -28,6 +28,12 @@ class TextRows:
         """The tokens with a loss: all but the first and, unless documents are `joined`, the first of each."""
         ends = self.store.documents_ended(self.stop - 1) - self.store.documents_ended(self.start)
         return self.tokens - 1 - (0 if self.documents == "joined" else ends)
+
+    def split(self, share: float) -> tuple["TextRows", "TextRows | None"]:
+        """Holds out the last tokens, if the share comes to any that can be scored."""
+        if (held_out := round(self.tokens * share)) <= 1:
+            return self, None
+        return replace(self, stop=self.stop - held_out), replace(self, start=self.stop - held_out)
 
     def __len__(self) -> int:
         return -(-max(self.tokens - 1, 0) // self.seq_len)

@@ -1,18 +1,22 @@
-"""What the name of a source stands for: files of text, or files of tokens."""
+"""What the name of a source stands for: files of text, of conversations or of tokens."""
 
+import contextlib
 import itertools
 import logging
 import os
 import re
 import sysconfig
-from collections.abc import Iterable, Iterator, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Generic, TypeVar
 
-from jaxlm.config.data import TEXT_FIELDS, listed
+from jaxlm.config.data import CHAT_FIELDS, TEXT_FIELDS, listed, renaming
 from jaxlm.data import tfds
+from jaxlm.data.chat.conversation import Conversation, is_conversation, to_conversation
 from jaxlm.data.documents import EMPTY, Document, blocks_of, to_document
 from jaxlm.data.files import File, OnRead, fetch_all, file_at, files_in, matches, natural_order
-from jaxlm.data.readers import BadRow, has_reader, read_records
+from jaxlm.data.readers import BadRow, Record, has_reader, read_records
 from jaxlm.data.store import TokenStore
 from jaxlm.data.token_file import open_token_file
 from jaxlm.errors import InputError
@@ -31,26 +35,49 @@ _STRAY = re.compile(
 _TOKEN_FILE = re.compile(r"\.(bin|idx)$", re.IGNORECASE)
 _ROWS_PROBED = 1000
 
+Row = TypeVar("Row")
+
 
 @dataclass(frozen=True)
-class TextSource:
+class RecordSource(ABC, Generic[Row]):
     name: str
     files: Sequence[File]
     fields: Sequence[str]
     skips_bad_rows: bool
 
-    def rows(self, files: Iterable[File], on_read: OnRead | None = None) -> Iterator[Document | BadRow]:
-        """The documents of some of the files, and the rows that are left out. Stops at one that may not be."""
+    def rows(self, files: Iterable[File], on_read: OnRead | None = None) -> Iterator[Row | BadRow]:
+        """The rows of some of the files, and those that are left out. Stops at one that may not be."""
         for file in files:
             for record in read_records(file, self.fields, on_read):
-                row = record if isinstance(record, BadRow) else to_document(record, self.fields)
-                if isinstance(row, BadRow) and row.cause != EMPTY and not self.skips_bad_rows:
-                    raise InputError(f"{row}\n`jaxlm prepare --check` lists all bad rows; data.bad_rows can skip them")
-                yield row
+                row = record if isinstance(record, BadRow) else self._parse(record)
+                yield self.passed_over(row) if isinstance(row, BadRow) else row
 
+    def passed_over(self, row: BadRow) -> BadRow:
+        """Raises unless the row may be left out."""
+        if row.cause != EMPTY and not self.skips_bad_rows:
+            raise InputError(f"{row}\n`jaxlm prepare --check` lists all bad rows; data.bad_rows can skip them")
+        return row
+
+    @abstractmethod
+    def _parse(self, record: Record) -> Row | BadRow: ...
+
+
+@dataclass(frozen=True)
+class TextSource(RecordSource[Document]):
     def documents(self) -> Iterator[str]:
         """Each document, whole."""
         return ("".join(blocks_of(row)) for row in self.rows(self.files) if not isinstance(row, BadRow))
+
+    def _parse(self, record: Record) -> Document | BadRow:
+        return to_document(record, self.fields)
+
+
+@dataclass(frozen=True)
+class ChatSource(RecordSource[Conversation]):
+    rename: Mapping[str, str]
+
+    def _parse(self, record: Record) -> Conversation | BadRow:
+        return to_conversation(record, self.rename)
 
 
 @dataclass(frozen=True)
@@ -65,13 +92,15 @@ class TokenSource:
         return TokenStore(fetch_all(lambda pair: open_token_file(*pair), pairs, is_remote(self.name)), vocab_size)
 
 
-Source = TextSource | TokenSource
+Source = TextSource | ChatSource | TokenSource
 
 
-def find_source(name: str, text_field: str | Sequence[str] = TEXT_FIELDS, skips_bad_rows: bool = False) -> Source:
+def find_source(
+    name: str, text_field: str | Sequence[str] = TEXT_FIELDS, skips_bad_rows: bool = False, rename: Sequence[str] = ()
+) -> Source:
     """Finds the files, and reads no more than shows that they hold something."""
-    source = locate_source(name, text_field, skips_bad_rows)
-    if isinstance(source, TextSource):
+    source = locate_source(name, text_field, skips_bad_rows, rename)
+    if not isinstance(source, TokenSource):
         left_out = []
         for row in source.rows(source.files):
             if not isinstance(row, BadRow):
@@ -83,8 +112,8 @@ def find_source(name: str, text_field: str | Sequence[str] = TEXT_FIELDS, skips_
     return source
 
 
-def locate_source(name: str, text_field: str | Sequence[str], skips_bad_rows: bool) -> Source:
-    """`find_source`, without a look inside the files."""
+def locate_source(name: str, text_field: str | Sequence[str], skips_bad_rows: bool, rename: Sequence[str]) -> Source:
+    """`find_source`, which is content with files that hold nothing of use."""
     try:
         files = _files_named(name)
     except FileNotFoundError as error:
@@ -95,10 +124,27 @@ def locate_source(name: str, text_field: str | Sequence[str], skips_bad_rows: bo
         raise InputError(f"no data file at {name}")
     text = [file for file in files if not _TOKEN_FILE.search(file.name)]
     if len(text) == len(files):
-        return TextSource(name, files, listed(text_field), skips_bad_rows)
+        return _recognised(TextSource(name, files, listed(text_field), skips_bad_rows), renaming(rename))
     if text:
         raise InputError(f"{name} holds both token files and text, such as {text[0].name}; choose with a glob")
     return TokenSource(name, _in_pairs(files))
+
+
+def _recognised(text: TextSource, rename: Mapping[str, str]) -> TextSource | ChatSource:
+    """The first row that is either decides. One that is both is a conversation, unless its text field was named."""
+    chat = ChatSource(text.name, text.files, (*CHAT_FIELDS, *rename), text.skips_bad_rows, rename)
+    records = (record for file in text.files for record in read_records(file, (*text.fields, *chat.fields)))
+    with contextlib.suppress(InputError):  # it is met again, when the rows are read
+        for record in itertools.islice(records, _ROWS_PROBED):
+            if isinstance(record, BadRow):
+                continue
+            row = record.row if isinstance(record.row, dict) else dict.fromkeys(text.fields)
+            has_text = any(field in row for field in text.fields)
+            if is_conversation(row, rename) and (text.fields == TEXT_FIELDS or not has_text):
+                return chat
+            if has_text:
+                break
+    return text
 
 
 def _files_named(name: str) -> list[File]:

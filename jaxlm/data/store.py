@@ -46,9 +46,15 @@ class TokenStore:
         earlier = sum(file.layout.documents for file in self._files[:number])
         return earlier + self._files[number].documents_ended(token - self._starts[number])
 
-    def stretches(self) -> Iterator[Stretch]:
-        """All the tokens, in order."""
-        return (self.read(start, min(start + 2**20, len(self))) for start in range(0, len(self), 2**20))
+    def document_bounds(self) -> np.ndarray:
+        """0, and the token after each document."""
+        ends = fetch_all(TokenFile.document_ends, self._files, self.is_remote)
+        return np.concatenate([[0], *map(np.add, ends, self._starts)])
+
+    def stretches(self, start: int = 0, stop: int | None = None) -> Iterator[Stretch]:
+        """A range of the tokens, in order."""
+        stop = len(self) if stop is None else stop
+        return (self.read(first, min(first + 2**20, stop)) for first in range(start, stop, 2**20))
 
     def ids_by_document(self) -> Iterator[np.ndarray]:
         unfinished: list[np.ndarray] = []

@@ -57,6 +57,10 @@ class TokenFile:
         first, ends = self._ends_near(token)
         return first + int(ends.searchsorted(token, "right"))
 
+    def document_ends(self) -> np.ndarray:
+        """The token after each document."""
+        return self._ends(0, self.layout.documents)
+
     def _read(self, start: int, stop: int) -> Stretch:
         first, ends = self._ends_near(start)
         while first + len(ends) < self.layout.documents and ends[-1] < stop:
@@ -83,10 +87,10 @@ class TokenFile:
                 break
         return first, ends
 
-    def _ends(self, first: int) -> np.ndarray:
+    def _ends(self, first: int, window: int | None = None) -> np.ndarray:
         """The token after each of a window of documents, which is where the next one starts."""
         layout = self.layout
-        last = min(first + _WINDOW, layout.documents)
+        last = min(first + (window or _WINDOW), layout.documents)
         if not layout.grouped:
             return self._starts(first + 1, last + 1)
         following = _array(self.idx_path, _I64, _HEADER.size + 12 * layout.sequences, first + 1, last + 1)

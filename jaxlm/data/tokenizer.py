@@ -105,6 +105,16 @@ class JsonTokenizer(Tokenizer):
     def decode(self, ids: Sequence[int]) -> str:
         return str(self._backend.decode([int(i) for i in ids if i < self.vocab_size], skip_special_tokens=True))
 
+    def spell(self, ids: Sequence[int]) -> str:
+        """The text of `ids`, with special tokens."""
+        return str(self._backend.decode(list(map(int, ids)), skip_special_tokens=False))
+
+    @functools.cached_property
+    def added_tokens(self) -> dict[int, str]:
+        """Those that are cut out of a text before it is tokenized, other than runs of white space."""
+        added = json.loads(self.files[SPEC_FILE])["added_tokens"]
+        return {token["id"]: token["content"] for token in added if token["content"].strip()}
+
     def token_id(self, role: str) -> int | None:
         """Of one of `special_tokens`, such as `bos_token`."""
         return self._backend.token_to_id(self.special_tokens[role]) if role in self.special_tokens else None

@@ -11,9 +11,14 @@ SENTENCEPIECE_FILE = "tokenizer.model"
 SPEC_FILE = "tokenizer.json"
 SETTINGS_FILE = "tokenizer_config.json"
 GENERATION_FILE = "generation_config.json"
+TEMPLATE_FILES = (SETTINGS_FILE, "chat_template.jinja", "additional_chat_templates/*.jinja")
 SMALL_FILES = (
-    *(SPEC_FILE, SETTINGS_FILE, GENERATION_FILE, SENTENCEPIECE_FILE),
-    *("config.json", "special_tokens_map.json", "chat_template.jinja", "additional_chat_templates/*.jinja"),
+    *TEMPLATE_FILES,
+    SPEC_FILE,
+    GENERATION_FILE,
+    SENTENCEPIECE_FILE,
+    "config.json",
+    "special_tokens_map.json",
 )
 """All that describes a model and its tokenizer, short of the weights."""
 
@@ -30,22 +35,32 @@ def gather_files(folder: ModelFolder, spec_file: str = SPEC_FILE) -> dict[str, b
     generation |= folder.json(GENERATION_FILE)
     added = {token["content"] for token in spec["added_tokens"]}
     settings["eos_token"] = settings.get("eos_token") or next((end for end in _USUAL_ENDS if end in added), None)
+    if template := template_setting(folder):
+        settings["chat_template"] = template
+    return as_files(spec, settings, generation)
 
+
+def template_setting(folder: ModelFolder) -> Any:
+    """The folder's chat templates as `tokenizer_config.json` holds them: one, a list of named ones, or None."""
     templates = {path.stem: path for path in sorted(folder.path.glob("additional_chat_templates/*.jinja"))}
     if (default := folder.path / "chat_template.jinja").exists():
         templates["default"] = default
-    if templates:
-        listed = [{"name": name, "template": path.read_text("utf-8")} for name, path in templates.items()]
-        settings["chat_template"] = listed[0]["template"] if list(templates) == ["default"] else listed
-    return as_files(spec, settings, generation)
+    listed = [{"name": name, "template": path.read_text("utf-8")} for name, path in templates.items()]
+    if list(templates) == ["default"]:
+        return listed[0]["template"]
+    return listed or folder.json(SETTINGS_FILE).get("chat_template")
 
 
 def as_files(spec: Spec, settings: dict[str, Any], generation: dict[str, Any]) -> dict[str, bytes]:
     return {
         SPEC_FILE: json.dumps(spec, ensure_ascii=False).encode(),
-        SETTINGS_FILE: json.dumps(settings, ensure_ascii=False, indent=2).encode(),
-        GENERATION_FILE: json.dumps(generation, indent=2).encode(),
+        SETTINGS_FILE: settings_file(settings),
+        GENERATION_FILE: settings_file(generation),
     }
+
+
+def settings_file(settings: dict[str, Any]) -> bytes:
+    return json.dumps(settings, ensure_ascii=False, indent=2).encode()
 
 
 def _spec(folder: ModelFolder, spec_file: str, settings: dict[str, Any]) -> Spec:

@@ -3,15 +3,16 @@
 import io
 from collections.abc import Iterator, Sequence
 
+from jaxlm.data.chat.conversation import Conversation
 from jaxlm.data.documents import blocks_of
 from jaxlm.data.readers import BadRow
-from jaxlm.data.sources import TextSource
+from jaxlm.data.sources import ChatSource, TextSource
 from jaxlm.errors import InputError
 
 _SAMPLE_CHARACTERS = 50_000_000
 
 
-def train_sentencepiece(sources: Sequence[TextSource], vocab_size: int) -> bytes:
+def train_sentencepiece(sources: Sequence[TextSource | ChatSource], vocab_size: int) -> bytes:
     """A serialized model with `vocab_size` pieces, or fewer if the text is too short to fill them."""
     import sentencepiece
 
@@ -40,13 +41,13 @@ def train_sentencepiece(sources: Sequence[TextSource], vocab_size: int) -> bytes
     return model.getvalue()
 
 
-def _sample(source: TextSource, characters: int) -> Iterator[str]:
+def _sample(source: TextSource | ChatSource, characters: int) -> Iterator[str]:
     """The source's first lines, cut short enough that SentencePiece skips none."""
     for row in source.rows(source.files):
         if isinstance(row, BadRow):
             continue
         text = ""
-        for block in blocks_of(row):
+        for block in blocks_of(row.text if isinstance(row, Conversation) else row):
             text += block[: characters - len(text)]
             if len(text) == characters:
                 break

@@ -7,7 +7,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from jaxlm.data.sources import Source, TokenSource
+from jaxlm.data.chat.encoding import masked_conversations
+from jaxlm.data.chat.templates import for_chat
+from jaxlm.data.readers import BadRow
+from jaxlm.data.sources import ChatSource, Source, TokenSource
+from jaxlm.data.tally import Tally, report_losses
 from jaxlm.data.tokenizer import Tokenizer
 from jaxlm.errors import InputError
 from jaxlm.inference.language_model import LanguageModel
@@ -25,7 +29,7 @@ def evaluate(model: LanguageModel, source: Source, seq_len: int | None, limit: i
     while documents := list(itertools.islice(remaining, _DOCUMENTS_AT_ONCE)):
         if count:
             log.info(f"{count:,} documents, {score.tokens:,.0f} tokens")
-        score = total([score, *model.score_ids([Passage(ids) for ids, _ in documents], seq_len)])
+        score = total([score, *model.score_ids([each for passages, _ in documents for each in passages], seq_len)])
         count += len(documents)
         size += sum(len(text.encode()) for _, text in documents)
         characters += sum(len(text) for _, text in documents)
@@ -41,8 +45,22 @@ def evaluate(model: LanguageModel, source: Source, seq_len: int | None, limit: i
     }
 
 
-def _documents(source: Source, tokenizer: Tokenizer) -> Iterator[tuple[np.ndarray, str]]:
-    """Each one's ids, framed as in training, and its text."""
+def _documents(source: Source, tokenizer: Tokenizer) -> Iterator[tuple[list[Passage], str]]:
+    """What is scored of each, framed as in training, and its text."""
+    if isinstance(source, ChatSource):
+        return _answers(source, tokenizer)
     if isinstance(source, TokenSource):
-        return ((ids, tokenizer.decode(ids.tolist())) for ids in source.open(tokenizer.vocab_size).ids_by_document())
-    return ((np.append(tokenizer.encode([text])[0], tokenizer.eos_id), text) for text in source.documents())
+        stored = source.open(tokenizer.vocab_size).ids_by_document()
+        return (([Passage(ids)], tokenizer.decode(ids.tolist())) for ids in stored)
+    return (([Passage(np.append(tokenizer.encode([text])[0], tokenizer.eos_id))], text) for text in source.documents())
+
+
+def _answers(source: ChatSource, tokenizer: Tokenizer) -> Iterator[tuple[list[Passage], str]]:
+    """Each of the assistant's turns, given all that comes before it."""
+    if not tokenizer.chat_template:
+        raise InputError(f"{source.name} holds conversations, but the model has no chat template to write them with")
+    conversations, tally = (row for row in source.rows(source.files) if not isinstance(row, BadRow)), Tally()
+    for _, (ids, trains, _) in masked_conversations(conversations, source, for_chat(tokenizer, None), tally):
+        turns = np.flatnonzero(np.diff(trains, prepend=False, append=False)).reshape(-1, 2)
+        yield [Passage(ids[:end], start) for start, end in turns], tokenizer.decode(ids[trains].tolist())
+    report_losses(source.name, tally, is_total=False)

@@ -84,7 +84,7 @@ def test_ids_equal_the_library_s_with_bos_and_eos_once(tmp_path, kind, small_par
     for source in (tmp_path / "*.txt", write_jsonl(tmp_path / "a.jsonl", TEXTS), write_csv(tmp_path / "a.csv", TEXTS)):
         corpus = corpus_of(source, tokenizer=str(path))
         assert stored_ids(corpus) == list(map(reference, TEXTS))
-        assert corpus.tokenized[str(source)].characters == sum(map(len, TEXTS))
+        assert corpus.tokenized[str(source)].tally.characters == sum(map(len, TEXTS))
     assert len(list(encoding.cut(CODE, open_tokenizer(str(path))))) > 100
 
 

@@ -115,7 +115,7 @@ def test_statistics_by_hand(tmp_path, command):
         [str(text), "2", "20", "14", "1.429", "75.00%", "12.00"],
         [str(tokens), "4", "20", "12", "-", "25.00%", "4.00"],
     ]
-    assert "0 bad and 1 empty rows" in output
+    assert f"{text}: 1 empty row," in output
     assert f"{text}:2: the text is empty" in output
 
 

@@ -1,0 +1,1 @@
+"""Conversations: from a record to packed rows in which only the assistant trains."""
