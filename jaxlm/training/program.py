@@ -22,6 +22,7 @@ class Program:
     config: Config  # with its model resolved
     mesh: Mesh  # whose devices need not exist, for compiling alone
     kernel: str | None = None  # the attention kernel that passed its check; by default the first to try
+    has_conversations: bool = False  # which are isolated, whatever `data.documents` says
 
     @functools.cached_property
     def model(self) -> Transformer:
@@ -52,7 +53,7 @@ class Program:
         return Execution(
             dtype=jnp.float32 if self.precision == "float32" else jnp.bfloat16,
             kernel=KERNELS[self.kernel or candidates(train.attention, platform)[0]],
-            packed=self.config.data.documents == "isolated",
+            packed=self.has_conversations or self.config.data.documents == "isolated",
             remat=train.remat,
             scan_layers=not unrolled_is_faster if train.scan_layers is None else train.scan_layers,
         )

@@ -103,7 +103,8 @@ def prepare_run(config: Config) -> Run:
     folder.refuse_other_run(config, fingerprints)
 
     use_compile_cache()
-    program = Program(config, mesh, choose_kernel(kernels, Program(config, mesh).workload, device))
+    program = Program(config, mesh, has_conversations=sources.has_conversations)
+    program = dataclasses.replace(program, kernel=choose_kernel(kernels, program.workload, device))
     validation = Validation(program, corpus)
     sampler = None if config.eval.prompt is None else Sampler(program, corpus.tokenizer, config.eval.prompt)
     train_step = compile_within(program, memory_limit(device))
