@@ -10,8 +10,6 @@ LAYERS = [
     *("errors", "storage", "config", "data", "parallel", "kernels", "model"),
     *("checkpoint", "huggingface", "monitor", "inference", "training", "cli"),
 ]
-    ["errors", "storage", "config", "data", "parallel", "kernels", "model", "checkpoint", "huggingface", "monitor", "inference", "training", "cli"]
-)
 
 
 def test_imports_point_only_to_earlier_layers():

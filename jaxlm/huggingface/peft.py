@@ -15,7 +15,7 @@ from jaxlm.config import ModelConfig
 from jaxlm.data.model_folder import ModelFolder
 from jaxlm.errors import InputError, refuse
 from jaxlm.huggingface.reading import Tensors
-from jaxlm.huggingface.tensors import Group, groups, module_names
+from jaxlm.huggingface.tensors import Group, groups
 from jaxlm.huggingface.writing import write_json, write_tensors
 from jaxlm.model.lora import A, B
 
@@ -24,6 +24,8 @@ ADAPTER_WEIGHTS = "adapter_model.safetensors"
 Arrays = dict[str, np.ndarray]
 
 _PREFIX = "base_model.model."
+# PEFT goes by modules, and `transformers` 5 calls GPT-NeoX's head `lm_head`, though its files do not.
+_HEAD, _NEOX_HEAD = "lm_head", "embed_out"
 _OTHER_METHODS = (
     *("use_dora", "use_qalora", "use_bdlora", "lora_bias", "fan_in_fan_out", "layer_replication"),
     *("target_parameters", "trainable_token_indices", "alora_invocation_tokens", "arrow_config", "kasa_config"),
@@ -35,7 +37,7 @@ def write_adapter(folder: Path, config: ModelConfig, adapter: Arrays, scale: flo
     tensors: Arrays = {}
     ranks: dict[str, int] = {}
     whole: list[str] = []
-    for group in groups(config):
+    for group in _groups(config):
         module = group.tensors[0].split(".")[-2]
         if group.weights[0] in adapter:
             whole.append(module)
@@ -47,8 +49,8 @@ def write_adapter(folder: Path, config: ModelConfig, adapter: Arrays, scale: flo
                 tensors |= dict(zip(_pair(name), (a, b), strict=True))
                 ranks[module] = len(a)
     if config.tie_embeddings and "embedding" in adapter:  # PEFT gives each of the two its own copy
-        whole.append(module_names(config)["head"])
-        tensors[f"{whole[-1]}.weight"] = adapter["embedding"]
+        whole.append(_HEAD)
+        tensors[f"{_HEAD}.weight"] = adapter["embedding"]
 
     def alpha(rank: int) -> float:
         return int(rank * scale) if (rank * scale).is_integer() else rank * scale
@@ -90,10 +92,13 @@ def read_adapter(folder: ModelFolder, config: ModelConfig) -> Arrays:
     if not (folder.path / ADAPTER_WEIGHTS).exists():
         raise InputError(f"{folder.name} has no {ADAPTER_WEIGHTS}, and jaxlm never opens pickled weights")
     file = Tensors([folder.path / ADAPTER_WEIGHTS])
-    unread = {name.removeprefix(_PREFIX): file.read(name).astype(np.float32) for name in file.shapes}
+    unread = {
+        name.removeprefix(_PREFIX).replace(_NEOX_HEAD, _HEAD): file.read(name).astype(np.float32)
+        for name in file.shapes
+    }
 
     adapter: Arrays = {}
-    for group in groups(config):
+    for group in _groups(config):
         if all(name in unread and unread[name].shape == group.shape for name in group.tensors):
             layers = zip(*(group.split(unread.pop(name)) for name in group.tensors), strict=True)
             adapter |= {
@@ -101,9 +106,7 @@ def read_adapter(folder: ModelFolder, config: ModelConfig) -> Arrays:
             }
         elif group.weights[0].endswith(".kernel"):
             adapter |= _read_matrices(group, unread, settings)
-    if config.tie_embeddings and not np.array_equal(
-        unread.pop(f"{module_names(config)['head']}.weight", []), adapter.get("embedding", [])
-    ):
+    if config.tie_embeddings and not np.array_equal(unread.pop(f"{_HEAD}.weight", []), adapter.get("embedding", [])):
         raise InputError(f"{folder.name} trained its base's tied embedding and head apart; merge it with PEFT first")
     if unread or not adapter:
         stray = ", ".join(f"{name} {tensor.shape}" for name, tensor in list(unread.items())[:2])
@@ -149,6 +152,11 @@ def _problems(settings: Mapping[str, Any]) -> Iterator[str]:
     unsupported += ["bias"] * (settings.get("bias", "none") != "none")
     unsupported += ["init_lora_weights"] * (settings.get("init_lora_weights", True) not in _BASE_LEFT_ALONE)
     yield from (f"cannot honour {name}={settings[name]}; merge the adapter with PEFT first" for name in unsupported)
+
+
+def _groups(config: ModelConfig) -> Iterator[Group]:
+    for group in groups(config):
+        yield group._replace(tensors=[name.replace(_NEOX_HEAD, _HEAD) for name in group.tensors])
 
 
 def _beside(kernel: str, matrix: str) -> str:
