@@ -9,51 +9,18 @@ run, so it pays for data loading and logging. The ratio is to LitGPT's faster mo
 
 import argparse
 import dataclasses
-import itertools
 import json
-import os
 import statistics
-import subprocess
 import sys
-import tempfile
-import time
-from pathlib import Path
-from typing import Any
+
+from trials import HERE, Result, result_of, time_jaxlm
 
 from jaxlm.config import Config
-from jaxlm.config.loading import config_from_json
 from jaxlm.model.flops import flops_per_token
 from jaxlm.model.transformer import Transformer
 from jaxlm.model.weights import count_parameters
 
-HERE = Path(__file__).parent
 WARMUP = 2
-Result = dict[str, Any]
-
-
-def time_jaxlm(flags: list[str], steps: int, **environment: str) -> tuple[Result, Config]:
-    with tempfile.TemporaryDirectory() as folder:
-        settings = f"--out_dir {folder} --train.stop_at {WARMUP + steps} --log.every {WARMUP}".split()
-        command = [sys.executable, "-m", "jaxlm.train", *flags, *settings]
-        started, first_step = time.perf_counter(), None
-        with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=os.environ | environment) as process:
-            assert process.stderr
-            said = []
-            for line in process.stderr:
-                said.append(line)
-                if first_step is None and line.startswith("step 1/"):
-                    first_step = time.perf_counter() - started
-        if process.returncode:
-            sys.exit("".join(said))
-        rows, events = (
-            [json.loads(line) for line in Path(folder, name).read_text().splitlines()]
-            for name in ("metrics.jsonl", "events.jsonl")
-        )
-        config = config_from_json(json.loads(Path(folder, "config.json").read_text()))
-    timed = [row for row in rows if row["step"] >= WARMUP]
-    seconds = sum((row["tokens"] - last["tokens"]) / row["tokens_per_s"] for last, row in itertools.pairwise(timed))
-    rate = (timed[-1]["tokens"] - timed[0]["tokens"]) / seconds
-    return {"tokens_per_s": rate, "peak_bytes": events[-1]["peak_bytes"], "first_step_s": first_step}, config
 
 
 def time_litgpt(python: str, config: Config, steps: int, compiled: bool) -> Result:
@@ -67,13 +34,9 @@ def time_litgpt(python: str, config: Config, steps: int, compiled: bool) -> Resu
         "steps": steps,
         "compile": compiled,
     }
-    result = _result_of(python, HERE / "litgpt_worker.py", json.dumps(job))
+    result = result_of(python, HERE / "litgpt_worker.py", json.dumps(job))
     assert result["parameters"] == count_parameters(Transformer(config.model)), "the two models differ"
     return result
-
-
-def _result_of(*command: Any) -> Any:
-    return json.loads(subprocess.check_output(command, text=True).splitlines()[-1])
 
 
 def main() -> None:
@@ -83,11 +46,11 @@ def main() -> None:
     parser.add_argument("--litgpt-python", default=str(HERE.parent / ".venvs/litgpt/bin/python"))
     options, flags = parser.parse_known_args()
 
-    time_jaxlm(flags, 1)  # fills the data and compile caches
-    cold, config = time_jaxlm(flags, 1, JAX_ENABLE_COMPILATION_CACHE="false")
+    time_jaxlm(flags, WARMUP, 1)  # fills the data and compile caches
+    cold, config = time_jaxlm(flags, WARMUP, 1, JAX_ENABLE_COMPILATION_CACHE="false")
     trials: dict[str, list[Result]] = {"jaxlm": [], "LitGPT eager": [], "LitGPT compiled": []}
     for pair in range(1, options.pairs + 1):
-        trials["jaxlm"].append(time_jaxlm(flags, options.steps)[0])
+        trials["jaxlm"].append(time_jaxlm(flags, WARMUP, options.steps)[0])
         trials["LitGPT eager"].append(time_litgpt(options.litgpt_python, config, options.steps, compiled=False))
         trials["LitGPT compiled"].append(time_litgpt(options.litgpt_python, config, options.steps, compiled=True))
         print(
@@ -98,7 +61,7 @@ def main() -> None:
         return statistics.median(trial[measure] for trial in trials[name])
 
     dtype = "float32" if config.train.precision == "float32" else "bfloat16"
-    ceiling = _result_of(sys.executable, HERE / "matmul_ceiling.py", dtype)
+    ceiling = result_of(sys.executable, HERE / "matmul_ceiling.py", dtype)
     flops = flops_per_token(Transformer(config.model), config.data.seq_len).masked
     print(
         f"ceiling: {ceiling / 1e9:,.0f} GFLOP/s in the best {dtype} matrix product, or {ceiling / flops:,.0f} tokens/s"

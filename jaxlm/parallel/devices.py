@@ -2,10 +2,10 @@
 
 import resource
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import jax
 import psutil
 
 # Dense bfloat16 TFLOP/s. Whole names only: "TPU v5" and "NVIDIA L4" each begin another device's name.
@@ -41,15 +41,15 @@ def multiplies_in_bfloat16(device: Any) -> bool:
     return bool(device.platform == "tpu")
 
 
-def memory_limit(device: Any) -> int:
-    """Bytes that one device can give to a run. CPU devices share what the host has free."""
-    if stats := device.memory_stats():
+def memory_limit(devices: Sequence[Any]) -> int:
+    """Bytes that each of this process's `devices` can give to a run. CPU devices share what the host has free."""
+    if stats := devices[0].memory_stats():
         return int(stats["bytes_limit"])
     free = psutil.virtual_memory().available
     container = Path("/sys/fs/cgroup/memory.max")
     if container.exists() and (limit := container.read_text().strip()).isdigit():
         free = min(free, int(limit))
-    return int(free // jax.local_device_count())
+    return int(free // len(devices))
 
 
 def peak_memory(device: Any) -> int:

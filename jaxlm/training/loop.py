@@ -18,6 +18,7 @@ from jaxlm.parallel.cpu import reuse_scratch_memory, run_on_the_calling_thread
 from jaxlm.parallel.processes import is_leader, join_cluster, largest
 from jaxlm.parallel.sharding import local_rows, shard_rows
 from jaxlm.training.announcements import announce_end, announce_start
+from jaxlm.training.chat_tokens import warn_of_unlearned_chat_tokens
 from jaxlm.training.memory import is_out_of_memory, peak_bytes
 from jaxlm.training.optimizer import learning_rate
 from jaxlm.training.run import Run, prepare_run
@@ -51,6 +52,8 @@ def train(run: Run, started: float) -> Row:
     records.add_event("resumed" if position.step else "started", step=position.step, attention=program.kernel)
     if run.folder.resume_from:
         log.info(f"Resuming from {run.folder.resume_from.path}")
+    else:
+        warn_of_unlearned_chat_tokens(program, run.corpus, run.validation.scorer, frozen | state.params)
 
     steps = range(position.step + 1, min(run.steps, config.train.stop_at or run.steps) + 1)
     batches = run.corpus.batches(steps, local_rows(program.mesh, config.train.batch_size))

@@ -107,7 +107,7 @@ def prepare_run(config: Config) -> Run:
     program = dataclasses.replace(program, kernel=choose_kernel(kernels, program.workload, device))
     validation = Validation(program, corpus)
     sampler = None if config.eval.prompt is None else Sampler(program, corpus.tokenizer, config.eval.prompt)
-    train_step = compile_within(program, memory_limit(device))
+    train_step = compile_within(program, memory_limit(mesh.local_devices))
     return Run(
         program, corpus, folder, base, validation, sampler, train_step, budget_in_steps(config, corpus), fingerprints
     )

@@ -14,7 +14,7 @@ class Validation:
         """Raises now, not hours into the run, if there is nothing to score."""
         config = program.config
         self._schedule, self._tables = config.eval, corpus.valid
-        self._scorer = Scorer(program.model, program.execution, program.mesh, program.rows_at_once, config.data.seq_len)
+        self.scorer = Scorer(program.model, program.execution, program.mesh, program.rows_at_once, config.data.seq_len)
         wanted = config.eval.batches * config.train.batch_size
         available = sum(map(len, corpus.valid.values()))
         self._rows = {name: _sample(len(table), wanted, available) for name, table in corpus.valid.items()}
@@ -33,7 +33,7 @@ class Validation:
 
     def __call__(self, params: Params) -> Row:
         """The loss over all the scored rows and, with several sources, `val_loss/NAME` for each."""
-        scores = {name: total(self._scorer(params, self._tables[name], rows)) for name, rows in self._rows.items()}
+        scores = {name: total(self.scorer(params, self._tables[name], rows)) for name, rows in self._rows.items()}
         overall = total(list(scores.values()))
         each = {f"val_loss/{name}": score.loss for name, score in scores.items() if score.tokens and len(scores) > 1}
         return {"val_loss": overall.loss, "val_perplexity": overall.perplexity, **each}

@@ -1,5 +1,7 @@
 """A LoRA run, from a base model to the commands that take its checkpoint."""
 
+import json
+import re
 import shutil
 from pathlib import Path
 
@@ -123,3 +125,21 @@ def test_adapters_that_cannot_be_honoured_are_refused(trained, tmp_path, capsys)
     amend(adapter / "adapter_config.json", use_dora=True, init_lora_weights="pissa")
     assert "use_dora=True" in (said := refusal(adapter, out))
     assert "init_lora_weights=pissa" in said
+
+
+@pytest.mark.reference
+@pytest.mark.parametrize(
+    ("base", "changes", "warns"),
+    [
+        ("SmolLM2-135M", {"data.chat_template": "chatml"}, True),
+        ("SmolLM2-135M-Instruct", {}, False),
+    ],
+)
+def test_chat_tokens_that_a_base_model_never_learned_are_named(tmp_path, use_devices, capsys, base, changes, warns):
+    use_devices(1)
+    rows = [{"prompt": f"What is {n} + 1?", "completion": f"It is {n + 1}."} for n in range(8)]
+    (tmp_path / "sums.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    brief = {"data.seq_len": 64, "train.batch_size": 1, "train.stop_at": 1, "eval.at_start": False}
+    jaxlm.fit(lora_config(tmp_path, tmp_path / "sums.jsonl", brief | changes | {"init_from": f"HuggingFaceTB/{base}"}))
+    said = capsys.readouterr().err
+    assert bool(re.search(r"never to have learned .*<\|im_end\|>.*--lora.also_train", said)) == warns, said
