@@ -13,7 +13,7 @@ TEXT_FIELDS = ("text", "content")
 MESSAGE_FIELDS = ("messages", "interactions", "conversations")
 CHAT_FIELDS = (
     *MESSAGE_FIELDS,
-    *("prompt", "completion", "instruction", "input", "output", "system", "tools", "only_last"),
+    *("prompt", "completion", "instruction", "input", "output", "history", "system", "tools", "only_last"),
 )
 _FIELDS_OF_A_MESSAGE = ("role", "content", "tool_calls", "tool_call_id", "weight")
 

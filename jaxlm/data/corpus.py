@@ -132,6 +132,8 @@ def find_sources(data: DataConfig) -> Sources:
 
     sources = Sources(list(find("data.train", data.train)), list(find("data.valid", data.valid)))
     refuse(problems)
+    if data.rename and not sources.has_conversations:
+        log.warning("data.rename is for conversations, but every source was taken for text")
     trained_on = {file for source in sources.train for file in source.files}
     if both := [file.path for source in sources.valid for file in source.files if file in trained_on]:
         log.warning(f"{both[0]} is in both data.train and data.valid, so the validation loss will flatter the model")

@@ -69,7 +69,11 @@ def _given_messages(row: Fields) -> tuple[list[Any], int]:
         request = [row["instruction"], row.get("input", "")]
         if not all(isinstance(part, str) for part in request):
             raise InputError("the fields 'instruction' and 'input' must hold text")
-        return _turns("\n\n".join(filter(None, request)), "user") + _turns(row["output"], "assistant"), 0
+        history = from_json(row.get("history") or [], "the field 'history'")
+        if not (isinstance(history, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in history)):
+            raise InputError("the field 'history' must be a list of [instruction, output] pairs")
+        pairs = [*history, ("\n\n".join(filter(None, request)), row["output"])]
+        return [turn for asked, said in pairs for turn in _turns(asked, "user") + _turns(said, "assistant")], 0
     raise InputError(
         "this source holds conversations, but the row has no 'messages', 'prompt' with 'completion', or 'instruction' "
         f"with 'output'; found {', '.join(map(repr, row)) or 'no fields'}. Map other names with data.rename, "

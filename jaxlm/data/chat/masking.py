@@ -22,7 +22,8 @@ from jaxlm.errors import InputError
 
 TRAINING_DATE = datetime.datetime(2025, 1, 1)  # for templates that tell the date: a run is the same on any day
 
-# Code points that Unicode has not assigned. The first breaks up a stop token that the data spells out.
+# Code points that Unicode has not assigned. The first breaks up a stop token that the data spells
+# out, and tells a called function's name from a mention of it.
 _BREAK, _FIRST_MARK = "\U000a0000", 0xA0001
 _MARKS = re.compile("[\U000a0000-\U000dffff]")
 _MESSAGE_MARKS = re.compile("[\U000a0001-\U000dffff]")
@@ -92,7 +93,8 @@ class Masker:
             if not stop or set(_MESSAGE_MARKS.findall(marked, start, stop.start())) - {own}:
                 raise InputError(f"{unsure} drops it, or does not close it with a stop token")
             if unseen := [name for name in map(function_name, calls) if str(name) not in marked[start : stop.end()]]:
-                raise InputError(f"the chat template leaves out the call to {unseen[0]}; {_USE_TOOLS}")
+                name = str(unseen[0]).removesuffix(_BREAK)
+                raise InputError(f"the chat template leaves out the call to {name}; {_USE_TOOLS}")
             yield _Turn(*(place - bisect.bisect_left(marks, place) for place in (start, *stop.span())))
 
     def _tokenized(self, text: str, turns: Sequence[_Turn]) -> Masked:
@@ -129,8 +131,10 @@ def _mark(number: int) -> str:
 
 
 def _marked(message: Fields, number: int) -> Fields:
-    """The mark goes before any white space at the end, which a template may trim."""
+    """Of a copy of a message. The mark goes before any white space at the end, which a template may trim."""
     content = message["content"]
+    for call in message.get("tool_calls", []):
+        call["function"]["name"] += _BREAK
     if not (end := len(content.rstrip())) and message["role"] == "assistant":
         return message
     return message | {"content": content[:end] + _mark(number) + content[end:]}
