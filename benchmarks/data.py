@@ -138,7 +138,7 @@ def time_loader(sources: list[str], tokenizer: str, cache: Path, seq_len: int) -
         started = time.perf_counter()
         corpus.batch(step)
         result["seek"] = max(result["seek"], time.perf_counter() - started)
-    batches = corpus.batches(range(1, 401), range(corpus.batch_size))
+    batches = corpus.batches(range(1, 151), range(corpus.batch_size))
     started = time.perf_counter()
     tokens = sum(batch.tokens.size for batch in batches)
     stores = [each.store for each in corpus.tokenized.values()]
@@ -152,7 +152,7 @@ def time_loader(sources: list[str], tokenizer: str, cache: Path, seq_len: int) -
 
 def measure_loader(folder: Path) -> None:
     (text := folder / "cached.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in documents(50)))
-    apart(time_loader, [str(text)], "bytes", folder / "cache", 2)  # fills the cache
+    apart(time_loader, [str(text)], "bytes", folder / "cache", 8)  # fills the cache
     trials = [
         ("cached", [str(text)], 2048),
         ("cached", [str(text)], 256),

@@ -44,13 +44,13 @@ class TextRows:
         start = self.start + int(index) * self.seq_len
         ids, closes = self.store.read(start, min(start + self.seq_len + 1, self.stop))
         filled = len(ids) - 1
-        places = np.arange(filled)
-        restarts = np.ones(filled, bool)
-        restarts[1:] = closes[:-2] if self.documents == "isolated" else False
+        restarts = (closes[:-2].nonzero()[0] + 1).tolist() if self.documents == "isolated" else []
+        bounds = np.array([0, *restarts, filled], np.int32)
+        lengths = bounds[1:] - bounds[:-1]
 
         row = padding_row(self.seq_len)
         row.tokens[:filled], row.targets[:filled] = ids[:-1], ids[1:]
-        row.segments[:filled] = np.cumsum(restarts)
-        row.positions[:filled] = places - np.maximum.accumulate(places * restarts)
+        row.segments[:filled] = np.arange(1, len(bounds), dtype=np.int32).repeat(lengths)
+        row.positions[:filled] = np.arange(filled, dtype=np.int32) - bounds[:-1].repeat(lengths)
         row.weights[:filled] = 1 if self.documents == "joined" else ~closes[:-1]
         return row

@@ -29,8 +29,9 @@ def joined(stretches: Sequence[Stretch]) -> Stretch:
 def block_sums(stretch: Stretch) -> np.ndarray:
     """The hash of each `BLOCK` tokens."""
     values = np.zeros(-(-len(stretch.ids) // BLOCK) * BLOCK, np.uint64)
-    values[: len(stretch.ids)] = stretch.ids * 2 + stretch.closes
-    return values.reshape(-1, BLOCK) @ _BLOCK_POWERS
+    values[: len(stretch.ids)] = stretch.ids * 2
+    values[stretch.closes.nonzero()] += 1
+    return values.reshape(-1, BLOCK).dot(_BLOCK_POWERS)
 
 
 def sum_of_blocks(sums: np.ndarray) -> int:

@@ -66,7 +66,10 @@ class TokenFile:
         while first + len(ends) < self.layout.documents and ends[-1] < stop:
             ends = np.concatenate([ends, self._ends(first + len(ends))])
         closes = np.zeros(stop - start, bool)
-        closes[ends[(start < ends) & (ends <= stop)] - (start + 1)] = True
+        for end in ends[slice(*ends.searchsorted((start, stop), "right"))].tolist():
+            if not start < end <= stop:
+                raise StorageError(f"{self.idx_path} is damaged: its offsets are out of order near token {start:,}")
+            closes[end - start - 1] = True
         return Stretch(_array(self.bin_path, _DTYPES[self.layout.dtype_code], 0, start, stop).astype(np.int32), closes)
 
     def _ends_near(self, token: int) -> tuple[int, np.ndarray]:

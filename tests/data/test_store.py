@@ -134,7 +134,7 @@ def test_a_flipped_bit_in_the_cache_is_noticed(tmp_path, extension):
     content = bytearray((tmp_path / f"a.{extension}").read_bytes())
     content[34 + 4 * len(DOCUMENTS) + 8 * 5 if extension == "idx" else 10] ^= 4  # in the sixth offset
     (tmp_path / f"a.{extension}").write_bytes(content)
-    with pytest.raises(StorageError, match=r"a\.bin is damaged"):
+    with pytest.raises(StorageError, match=r"a\.(bin|idx) is damaged"):
         TokenFile(f"{at}.bin", f"{at}.idx", layout, f"{at}.sum").read(0, 1000)
 
 
