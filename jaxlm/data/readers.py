@@ -186,7 +186,8 @@ def _csv(path: str, stream: IO[bytes], fields: Sequence[str]) -> Records:
             if not any(map(str.strip, values)):
                 continue
             if names is None:
-                names = [name.strip() for name in values]
+                spellings = {name.lower(): name for name in fields}  # headings are typed by hand
+                names = [spellings.get(name.strip().lower(), name.strip()) for name in values]
                 if twice := [name for name in fields if names.count(name) > 1]:
                     raise InputError(f"{place}: two columns are called {twice[0]}; rename one")
             elif len(values) == len(names):

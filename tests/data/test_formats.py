@@ -13,6 +13,8 @@ import sys
 import pyarrow
 import pytest
 
+import jaxlm
+from jaxlm.cli import main
 from jaxlm.data import readers
 from jaxlm.data.sources import find_source
 from jaxlm.errors import InputError
@@ -20,6 +22,7 @@ from tests.data.support import (
     batches,
     byte_ids,
     corpus_of,
+    data_config,
     make_texts,
     stored_ids,
     write_csv,
@@ -100,6 +103,20 @@ def test_the_same_documents_give_the_same_batches_from_every_format(tmp_path, na
     assert corpus.fingerprint == expected.fingerprint
 
 
+@pytest.mark.slow
+def test_eval_and_prepare_take_a_run_and_any_format(tmp_path, capsys, command):
+    run = str(tmp_path / "run")
+    jaxlm.fit(data_config(written(tmp_path, "a.jsonl"), holdout=0.1, changes={"out_dir": run}))
+    scores = set()
+    for name in ("a.jsonl.zst", "mixed", "megatrons"):
+        assert main(["eval", run, "--data", str(written(tmp_path, name)), "--json"]) == 0
+        scores.add(capsys.readouterr().out)
+    (score,) = scores
+    assert json.loads(score)["tokens"] == len("".join(TEXTS).encode())
+    # Token files need a tokenizer, which here can only come from the run.
+    assert command("prepare", data_config(tmp_path / "megatrons", tokenizer=None, changes={"init_from": run}))[0] == 0
+
+
 SAVED = {
     "byte-order mark": lambda content: codecs.BOM_UTF8 + content,
     "CRLF": lambda content: content.replace(b"\n", b"\r\n"),
@@ -146,6 +163,8 @@ def test_files_of_no_known_format_are_reported_in_a_folder_and_read_by_a_glob(tm
 def test_the_text_field_can_be_named(tmp_path):
     assert documents(write_jsonl(tmp_path / "a.jsonl", TEXTS, "body"), text_field="body") == TEXTS
     assert documents(write_parquet(tmp_path / "a.parquet", ["other"], body=["this"]), text_field="body") == ["this"]
+    (tmp_path / "a.csv").write_text("Id, Body\n1,this\n")
+    assert documents(tmp_path / "a.csv", text_field="body") == ["this"]
 
 
 @pytest.mark.parametrize("name", ["a.jsonl", "array.json", "a.csv", "a.parquet"])
