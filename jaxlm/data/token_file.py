@@ -22,7 +22,7 @@ _HEADER = struct.Struct("<9sQBQQ")
 _MAGIC = b"MMIDIDX\0\0"
 _DTYPES = {code: np.dtype(name) for code, name in {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}.items()}
 _I64, _U64 = np.dtype("<i8"), np.dtype("<u8")
-_WINDOW = 512  # entries of the index in one read
+_WINDOW = 1024  # entries of the index in one read
 
 
 class Layout(NamedTuple):
@@ -48,7 +48,7 @@ class TokenFile:
             return self._read(start, stop)
         first, last = start // BLOCK, -(-stop // BLOCK)
         blocks = self._read(first * BLOCK, min(last * BLOCK, self.layout.tokens))
-        if block_sums(blocks).tolist() != _array(self.sum_path, _U64, 0, first, last).tolist():
+        if (block_sums(blocks) != _array(self.sum_path, _U64, 0, first, last)).any():
             raise StorageError(f"{self.bin_path} is damaged near token {start:,}; delete its folder to make it again")
         return blocks.between(start - first * BLOCK, stop - first * BLOCK)
 
