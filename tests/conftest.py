@@ -17,6 +17,8 @@ os.environ |= {
 }
 # Tests that share a shape then compile it once.
 os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
+# These models take far longer to compile than to run. CI's later stages turn the optimizer back on.
+os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
 
 
 def pytest_unconfigure():
