@@ -29,7 +29,7 @@ def test_every_layout_gives_the_same_conversation(tmp_path):
     parts = [{"type": "text", "text": "a\n"}, {"type": "text", "text": "\nb"}]
     rows = [
         {"messages": [USER, ANSWER], "id": 7},
-        {"interactions": [USER, ANSWER]},
+        {"interactions": [USER | {"role": "User"}, ANSWER]},
         {"conversations": [{"from": "human", "value": "a\n\nb"}, {"from": "gpt", "value": "c"}]},
         {"messages": [USER | {"content": parts}, ANSWER | {"tool_calls": None, "weight": None}], "tools": None},
         {"prompt": "a\n\nb", "completion": "c"},

@@ -46,7 +46,8 @@ def to_message(given: Any, number: int, rename: Mapping[str, str]) -> Fields:
     message = renamed(given, {**_SHAREGPT_FIELDS, **rename})
     if (named := message.get("role")) is None:
         raise InputError(f"{label} has no role; found {', '.join(map(repr, message))}. Map it with data.rename")
-    if (role := _SHAREGPT_ROLES.get(str(named), named)) not in _ROLES:
+    named = str(named).strip().lower()
+    if (role := _SHAREGPT_ROLES.get(named, named)) not in _ROLES:
         raise InputError(f"{label} has the role {named!r}; use one of {', '.join(_ROLES)}")
     if message.get("weight", 1) not in (0, 1):
         raise InputError(f"{label} has the weight {message['weight']!r}; use 0 or 1")
@@ -77,7 +78,7 @@ def function_name(tool_or_call: Any) -> str | None:
 
 
 def check_order(messages: Sequence[Fields]) -> None:
-    previous, calls, unanswered = None, [], set[str]()
+    previous, calls, unanswered = None, list[Fields](), set[str]()
     for number, message in enumerate(messages, 1):
         role, label = message["role"], f"message {number} ({message['role']})"
         if previous not in _MAY_FOLLOW[role]:
