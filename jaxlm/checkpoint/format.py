@@ -14,7 +14,8 @@ import jax
 from etils import epath
 
 from jaxlm.checkpoint.checksum import checksums
-from jaxlm.errors import InputError, StorageError
+from jaxlm.errors import InputError, OutOfMemoryError, StorageError
+from jaxlm.parallel.devices import is_out_of_memory
 from jaxlm.storage import full_path, is_remote
 
 FORMAT = 1
@@ -25,8 +26,8 @@ _MANIFEST = "manifest.json"
 
 
 class DamagedCheckpoint(StorageError):
-    def __init__(self, path: epath.Path, damage: str) -> None:
-        super().__init__(f"the checkpoint {path} is damaged: {damage}")
+    def __init__(self, path: epath.Path, damage: str, state: str = "damaged") -> None:
+        super().__init__(f"the checkpoint {path} is {state}: {damage}")
 
 
 class Checkpoint:
@@ -39,7 +40,7 @@ class Checkpoint:
         try:
             manifest = json.loads((self.path / _ABOUT / _MANIFEST).read_bytes())
             intact = manifest.pop("sha256") == _digest(_canonical(manifest))
-        except (OSError, ValueError, KeyError, AttributeError, TypeError):
+        except (FileNotFoundError, ValueError, KeyError, AttributeError, TypeError):
             intact = False
         if not intact:
             raise DamagedCheckpoint(self.path, f"{_MANIFEST} does not match its checksum")
@@ -74,7 +75,9 @@ class Checkpoint:
         try:
             loaded = ocp.load_checkpointables(self.path, wanted)
         except Exception as error:  # Orbax raises a bare Exception for a file that is cut short
-            raise DamagedCheckpoint(self.path, " ".join(str(error).split())[:300]) from None
+            if is_out_of_memory(error):
+                raise OutOfMemoryError(f"{self.path} does not fit in memory; load it on more devices") from None
+            raise DamagedCheckpoint(self.path, " ".join(str(error).split())[:300], "damaged or out of reach") from None
         for tree, sums in checksums(loaded).items():
             for name, checksum in sums.items():
                 if checksum != records[tree][name]["checksum"]:

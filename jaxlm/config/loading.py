@@ -24,10 +24,10 @@ def load_config(name: str, flags: Sequence[str] = ()) -> Config:
         config = read_config_file(name)
     except InputError as error:
         raise InputError(*error.args, *problems) from None
-    # These flags name a whole model, which takes the place of the file's.
-    if values.get("init_from"):
+    # These flags name a whole model, which takes the place of one that the file describes.
+    if values.get("init_from") and not config.init_from:
         values = {"model": ModelConfig(), "data.tokenizer": None} | values
-    elif values.get("model.preset"):
+    elif values.get("model.preset") and not values.get("init_from"):
         values = {"model": ModelConfig(), "init_from": None} | values
     return checked(override(config, values), problems)
 

@@ -1,5 +1,6 @@
 """LoRA's settings."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Literal, Self, get_args
 
@@ -24,6 +25,10 @@ class LoraConfig(Section):
     """The projections that get an adapter. By default, all that the model has."""
     also_train: tuple[Literal["norms", "embeddings", "head"], ...] = ()
     """Weights that train in full beside the adapters. In a tied model, `embeddings` and `head` are the same."""
+
+    def problems(self) -> Iterator[str]:
+        if not self.rank and (given := [f"lora.{name}" for name, value in vars(self).items() if value]):
+            yield f"without lora.rank, every weight would train and {', '.join(given)} would do nothing"
 
     @property
     def scale(self) -> float:

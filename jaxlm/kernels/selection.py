@@ -55,7 +55,7 @@ def choose_kernel(names: Sequence[str], workload: Workload, device: Any) -> str:
 
 def _fault(kernel: Kernel, workload: Workload, device: Any) -> str | None:
     """How the kernel's output or gradients differ from the reference's, if they do."""
-    length = min(workload.length, _LONGEST_CHECK)
+    length = min(workload.length, _LONGEST_CHECK - workload.length % 2)  # cuDNN refuses some odd lengths
     random = np.random.default_rng(0)
     q, k, v, d_out = (
         random.standard_normal((1, length, 2 * heads, workload.head_dim)).astype(workload.dtype)

@@ -16,10 +16,11 @@ class Throughput:
         self.tokens, self.seconds = 0, 0.0  # over all laps
         self._lap_tokens, self._lap_start = 0, time.perf_counter()
 
+    def start_lap(self) -> None:
+        """Call after validating and saving, which are not timed, and before waiting for data, which is."""
+        self._lap_start = time.perf_counter()
+
     def count(self, tokens: int) -> None:
-        """Call before a step is sent. A lap starts with its first step, so validation is not timed."""
-        if not self._lap_tokens:
-            self._lap_start = time.perf_counter()
         self._lap_tokens += tokens
 
     def lap(self) -> Row:

@@ -9,8 +9,8 @@ from jaxlm.config.paths import default_cache_dir
 
 def use_compile_cache() -> None:
     """Call after the processes have joined. JAX's own settings, such as JAX_COMPILATION_CACHE_DIR, win."""
-    # Only process 0 writes the cache, and CPU processes deadlock when one hits it and another does not.
-    if jax.config.values["jax_compilation_cache_dir"] or (jax.process_count() > 1 and jax.default_backend() == "cpu"):
+    # Only process 0 writes the cache, and processes can deadlock when one finds an entry that another does not.
+    if jax.config.values["jax_compilation_cache_dir"] or jax.process_count() > 1:
         return
     jax.config.update("jax_compilation_cache_dir", str(default_cache_dir() / "compiled"))
     if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:

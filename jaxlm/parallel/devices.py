@@ -52,6 +52,10 @@ def memory_limit(devices: Sequence[Any]) -> int:
     return int(free // len(devices))
 
 
+def is_out_of_memory(error: Exception) -> bool:
+    return "RESOURCE_EXHAUSTED" in str(error)
+
+
 def peak_memory(device: Any) -> int:
     """The most bytes in use so far: on an accelerator, or by this whole process for a CPU."""
     if stats := device.memory_stats():

@@ -41,6 +41,8 @@ def announce_start(run: Run) -> None:
         shares = corpus.shares
         for name, passes in corpus.epochs(run.steps).items():
             log.info(f"{'source':<10} {name}: {shares[name]:.2%} of the tokens, {passes:,.2f} epochs")
+    if run.steps < config.optim.warmup_steps:
+        log.warning(f"the budget ends within optim.warmup_steps ({config.optim.warmup_steps:,}), below the peak rate")
     if config.data.train in (BUILTIN, (BUILTIN,)):
         log.info("This is demo data, Python's standard library. Train on your own with --data.train FILE")
 

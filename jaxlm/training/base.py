@@ -7,9 +7,10 @@ from jaxlm.config import Config
 from jaxlm.config.fields import override
 from jaxlm.data.tokenizer import Tokenizer
 from jaxlm.errors import InputError
+from jaxlm.storage import full_path
 
 if TYPE_CHECKING:
-    from jaxlm.inference.saved import SavedModel
+    from jaxlm.inference.saved import CheckpointModel, SavedModel
 
 log = logging.getLogger(__name__)
 
@@ -20,13 +21,15 @@ class Start(NamedTuple):
     tokenizer: Tokenizer | None  # the base's, unless the config names another
 
 
-def starting_point(config: Config, resumed: "SavedModel | None" = None) -> Start:
+def starting_point(config: Config, resumed: "CheckpointModel | None" = None) -> Start:
     """The base is the checkpoint that the run resumes or, failing that, `init_from`. LoRA always needs the latter."""
-    base = resumed
+    base: SavedModel | None = resumed
     if config.init_from and (config.lora.rank or not resumed):
         from jaxlm.inference.saved import open_model  # imports JAX, which looking at data does not need
 
-        base = open_model(config.init_from)
+        # A run stands for its newest checkpoint, but an adapter belongs to the one that it started on.
+        started_on = resumed.checkpoint.facts.get("base", "") if resumed else ""
+        base = open_model(started_on if started_on.startswith(f"{full_path(config.init_from)}/") else config.init_from)
         if config.data.tokenizer:
             log.warning(f"data.tokenizer replaces the tokenizer of {config.init_from}; their ids must mean the same")
     model = config.model.over(base.config) if base and config.init_from else config.model.resolved()

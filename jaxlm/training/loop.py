@@ -15,11 +15,12 @@ from jaxlm.monitor.console import Progress, messages_shown
 from jaxlm.monitor.records import Row
 from jaxlm.monitor.throughput import Throughput
 from jaxlm.parallel.cpu import reuse_scratch_memory, run_on_the_calling_thread
+from jaxlm.parallel.devices import is_out_of_memory
 from jaxlm.parallel.processes import is_leader, join_cluster, largest
 from jaxlm.parallel.sharding import local_rows, shard_rows
 from jaxlm.training.announcements import announce_end, announce_start
 from jaxlm.training.chat_tokens import warn_of_unlearned_chat_tokens
-from jaxlm.training.memory import is_out_of_memory, peak_bytes
+from jaxlm.training.memory import peak_bytes
 from jaxlm.training.optimizer import learning_rate
 from jaxlm.training.run import Run, prepare_run
 from jaxlm.training.state import step_seed
@@ -66,6 +67,7 @@ def train(run: Run, started: float) -> Row:
             records.add_metrics(row)
             progress.show(row)
 
+        throughput.start_lap()
         for step, rows in zip(steps, batches, strict=True):
             lr = learning_rate(config.optim, step, run.steps)
             throughput.count(program.tokens_per_step)
@@ -83,18 +85,21 @@ def train(run: Run, started: float) -> Row:
 
             measured = {name: value.item() for name, value in jax.device_get(measures).items()}
             row = {"step": step, "tokens": position.tokens, "lr": lr, **measured, **throughput.lap()}
-            if validates:
-                row |= run.validation(frozen | state.params)
-            records.add_metrics(row)
+            try:
+                if saves:  # first, so that no step is lost if a long validation is interrupted
+                    run.save(state, position)
+                if validates:
+                    row |= run.validation(frozen | state.params)
+            finally:
+                records.add_metrics(row)
             progress.show(row)
-            if saves:
-                run.save(state, position)
             if validates and run.sampler:
                 text = run.sampler(frozen | state.params)
                 records.add_event("sample", step=step, text=text)
                 log.info(f"step {step}/{run.steps}  sample:\n{textwrap.indent(text, '  | ', lambda line: True)}")
             if stops:
                 break
+            throughput.start_lap()
 
     run.folder.checkpoints.wait()
     announce_end(run, position, throughput, time.monotonic() - started)

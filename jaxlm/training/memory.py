@@ -11,6 +11,7 @@ import jax
 from jaxlm.config.fields import override
 from jaxlm.errors import OutOfMemoryError
 from jaxlm.monitor.console import gibibytes
+from jaxlm.parallel.devices import is_out_of_memory
 from jaxlm.parallel.processes import largest
 from jaxlm.training.program import Program
 from jaxlm.training.state import abstract_frozen, abstract_state
@@ -63,10 +64,6 @@ def _compile(program: Program, limit: int) -> tuple[jax.stages.Compiled | None, 
             raise
         return None, f"over {gibibytes(limit)}"
     return None if largest(peak_bytes(step) > limit) else step, gibibytes(peak_bytes(step))
-
-
-def is_out_of_memory(error: Exception) -> bool:
-    return "RESOURCE_EXHAUSTED" in str(error)
 
 
 def _savings(program: Program) -> Iterator[dict[str, Any]]:

@@ -13,7 +13,7 @@ from jaxlm.config.fields import override
 from jaxlm.config.loading import config_to_json
 from jaxlm.data.corpus import Corpus, Hosts, find_sources, open_corpus
 from jaxlm.data.preparation import Shard
-from jaxlm.errors import refuse
+from jaxlm.errors import InputError, refuse
 from jaxlm.inference.adapted import BASE_FINGERPRINT
 from jaxlm.inference.saved import CheckpointModel, SavedModel
 from jaxlm.kernels.selection import candidates, choose_kernel
@@ -102,15 +102,17 @@ def prepare_run(config: Config) -> Run:
     }
     folder.refuse_other_run(config, fingerprints)
 
+    steps = budget_in_steps(config, corpus)
+    if folder.resume_from and (reached := folder.resume_from.facts["position"]["step"]) > steps:
+        raise InputError(f"{folder.resume_from.path} is at step {reached:,}, past the budget of {steps:,} steps")
+
     use_compile_cache()
     program = Program(config, mesh, has_conversations=sources.has_conversations)
     program = dataclasses.replace(program, kernel=choose_kernel(kernels, program.workload, device))
     validation = Validation(program, corpus)
     sampler = None if config.eval.prompt is None else Sampler(program, corpus.tokenizer, config.eval.prompt)
     train_step = compile_within(program, memory_limit(mesh.local_devices))
-    return Run(
-        program, corpus, folder, base, validation, sampler, train_step, budget_in_steps(config, corpus), fingerprints
-    )
+    return Run(program, corpus, folder, base, validation, sampler, train_step, steps, fingerprints)
 
 
 def budget_in_steps(config: Config, corpus: Corpus) -> int:

@@ -1,14 +1,17 @@
 """A run's folder: what it already holds, whether a config may continue that, and going back to a step."""
 
+import contextlib
 import importlib.metadata
 import json
+import os
 import platform
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from etils import epath
 
-from jaxlm.checkpoint.format import Checkpoint
+from jaxlm.checkpoint.format import Checkpoint, DamagedCheckpoint
 from jaxlm.checkpoint.series import CheckpointSeries
 from jaxlm.config import Config
 from jaxlm.config.loading import config_from_json, config_to_json
@@ -16,7 +19,7 @@ from jaxlm.data.files import file_at
 from jaxlm.errors import InputError
 from jaxlm.monitor.records import Records
 from jaxlm.parallel.processes import is_leader
-from jaxlm.storage import full_path, write_bytes
+from jaxlm.storage import full_path, is_remote, write_bytes
 from jaxlm.training.identity import differences, refuse_changes
 
 FORMAT = 1
@@ -30,13 +33,15 @@ class RunFolder:
         self.path = epath.Path(full_path(config.out_dir))
         if file_at(str(self.path)):
             raise InputError(f"out_dir {self.path} is a file")
+        if not is_remote(self.path) and not _can_create(Path(self.path)):
+            raise InputError(f"cannot write to out_dir {self.path}")
         self.checkpoints = CheckpointSeries(self.path / "checkpoints", config.checkpoint.keep)
         self.records = Records(self.path)
         self._description = self.path / "config.json"
         previous = self._previous_run()
         if previous and config.resume == "never":
             raise InputError(f"{self.path} already holds a run, and resume is `never`; choose another out_dir")
-        self.resume_from = self._checkpoint_to_resume(config.resume)
+        self.resume_from = self._checkpoint_to_resume(config)
         # Both the run that is here and, if that is another, the one that it will continue.
         self._earlier = {self.path: previous} if previous else {}
         if self.resume_from:
@@ -77,14 +82,30 @@ class RunFolder:
             raise InputError(f"{self.path} has format {saved['format']}, from a newer jaxlm; upgrade to open it")
         return run if self.checkpoints.steps() or any(row["step"] for row in self.records.metrics()) else None
 
-    def _checkpoint_to_resume(self, resume: str) -> Checkpoint | None:
-        if resume not in ("auto", "never", "must"):
-            return Checkpoint(resume)
-        if steps := self.checkpoints.steps():
-            return Checkpoint(self.checkpoints.path(steps[-1]))
-        if resume == "must":
+    def _checkpoint_to_resume(self, config: Config) -> Checkpoint | None:
+        steps = self.checkpoints.steps()
+        if config.resume not in ("auto", "never", "must"):
+            with contextlib.suppress(DamagedCheckpoint):  # a good reason to name an earlier one
+                if steps and _same_command(newest := Checkpoint(self.checkpoints.path(steps[-1])), config):
+                    return newest
+            return Checkpoint(config.resume)
+        if config.resume == "must" and not steps:
             raise InputError(f"resume is `must`, but {self.path} holds no checkpoint")
-        return None
+        return Checkpoint(self.checkpoints.path(steps[-1])) if steps else None
+
+
+def _same_command(checkpoint: Checkpoint, config: Config) -> bool:
+    """Whether `config` wrote it, having gone back already. A job that is requeued must not go back again."""
+    saved = config_from_json(checkpoint.facts["config"])
+    not_yet_resolved = ("model.", "lora.", "train.precision")
+    return saved.resume == config.resume and all(
+        name.startswith(not_yet_resolved) for name in differences(saved, config)
+    )
+
+
+def _can_create(folder: Path) -> bool:
+    nearest = next(path for path in (folder, *folder.parents) if os.path.exists(path))
+    return nearest.is_dir() and os.access(nearest, os.W_OK)
 
 
 def _version(package: str) -> str | None:

@@ -1,14 +1,19 @@
+import dataclasses
+import itertools
 import json
 import math
 import re
+import time
 
 import jax
 import pytest
 
 import jaxlm
 from jaxlm.config.fields import override
+from jaxlm.data.corpus import Corpus
 from jaxlm.errors import InputError
 from jaxlm.parallel import devices
+from jaxlm.training import loop
 from jaxlm.training.run import prepare_run
 from tests.support import config_file, read_jsonl, run_jaxlm
 
@@ -90,12 +95,21 @@ def test_validation_that_cannot_run_fails_before_step_1(config, tmp_path):
     assert not (tmp_path / "run").exists()
 
 
-def test_the_host_reads_from_the_device_only_to_log(config, monkeypatch):
-    def reads(steps):
-        calls, read = [], jax.device_get
-        with monkeypatch.context() as patch:
-            patch.setattr(jax, "device_get", lambda tree: calls.append(1) or read(tree))
-            train(config, {"train.steps": steps, "log.every": 100, "out_dir": f"{config.out_dir}{steps}"})
-        return len(calls)
+def test_the_host_looks_at_a_step_only_to_log_it(config):
+    run, steps = prepare_run(override(config, {"train.steps": 9, "log.every": 4})), itertools.count(1)
 
-    assert reads(3) == reads(30) > 0
+    def sealed_step(*arguments):
+        state, measures = run.train_step(*arguments)
+        return state, measures if next(steps) in (1, 4, 8, 9) else None  # which would break any use of it
+
+    assert loop.train(dataclasses.replace(run, train_step=sealed_step), started=0)["step"] == 9
+
+
+def test_waiting_for_data_counts_against_the_speed(config, monkeypatch):
+    def slowly(corpus, steps, rows):
+        for step in steps:
+            time.sleep(0.1)
+            yield corpus.batch(step, rows)
+
+    monkeypatch.setattr(Corpus, "batches", slowly)
+    assert all(row["tokens_per_s"] < 8 * 32 / 0.1 for row in train(config)[1:])

@@ -60,6 +60,14 @@ def test_it_resumes_exactly_with_its_base_moved_and_refuses_another(trained, tmp
         jaxlm.load(config.out_dir)
 
 
+def test_an_adapter_stays_on_the_checkpoint_that_it_started_on(config, tmp_path, text_file):
+    jaxlm.fit(override(config, {"out_dir": tmp_path / "base", "train.stop_at": 1}))
+    adapting = lora_config(tmp_path, text_file, {"eval.at_start": False, "eval.at_end": False})
+    jaxlm.fit(override(adapting, {"train.stop_at": 1}))
+    jaxlm.fit(override(config, {"out_dir": tmp_path / "base"}))
+    assert jaxlm.fit(adapting)["step"] == 6
+
+
 def test_checkpoint_adapter_and_merge_are_one_model(trained, tmp_path):
     assert main(["export", trained.out_dir, str(tmp_path / "peft"), "--format", "peft"]) == 0
     assert main(["export", trained.out_dir, str(tmp_path / "hf")]) == 0
@@ -102,7 +110,7 @@ def test_a_bfloat16_merge_says_how_much_it_loses(trained, tmp_path, capsys):
         ("--lora.also_train bias", "one of norms, embeddings, head"),
         ("--init_from none", "LoRA needs a model to adapt"),
         ("--lora.rank 8 --allow_changes", "lora.rank: was 4, now 8"),
-        ("--lora.rank 0 --allow_changes", "lora.rank: was 4, now 0"),
+        ("--lora.rank 0 --lora.dropout 0 --lora.also_train [] --allow_changes", "lora.rank: was 4, now 0"),
     ],
 )
 def test_bad_settings_are_refused_at_the_start(trained, tmp_path, capsys, flags, cause):

@@ -32,6 +32,8 @@ def command(config, tmp_path, monkeypatch):
         ("--optim.lrr 1", "did you mean --optim.lr"),
         ("--train.attention cudnn", "cudnn does not run on a CPU"),
         ("--out_dir other.txt", "is a file"),
+        ("--out_dir other.txt/run", "cannot write to out_dir"),
+        ("--lora.targets q", "without lora.rank, every weight would train"),
         ("--resume nowhere", "nowhere is not a jaxlm checkpoint"),
     ],
 )

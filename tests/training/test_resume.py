@@ -8,6 +8,7 @@ from jaxlm.checkpoint.format import DamagedCheckpoint
 from jaxlm.config.fields import override
 from jaxlm.errors import InputError
 from jaxlm.training.run import Position, prepare_run
+from jaxlm.training.validation import Validation
 from tests.support import assert_trees_close, assert_trees_equal, read_jsonl, saved_arrays, snapshot
 
 
@@ -71,6 +72,24 @@ def test_going_back_to_a_checkpoint_sets_the_later_ones_aside(config, unbroken):
     assert sorted(path.name for path in (run / "checkpoints/set-aside").iterdir()) == ["4", "6"]
 
 
+def test_a_command_goes_back_only_once(config, unbroken):
+    run = Path(shutil.copytree(unbroken, config.out_dir))
+    for stop, changes in [(3, {}), (5, {}), (4, {"optim.lr": 0.1, "allow_changes": True})]:
+        fit(config, {"resume": run / "checkpoints/2", "train.stop_at": stop} | changes)
+    assert [event["step"] for event in read_jsonl(run / "events.jsonl") if event["event"] == "resumed"] == [2, 3, 2]
+
+
+def test_an_interrupted_validation_loses_no_step(config, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(Validation, "__call__", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        fit(config, {"eval.at_start": False})
+    assert Path(config.out_dir, "checkpoints/6").is_dir()
+    assert history(config.out_dir)[-1]["step"] == 6
+
+
 def test_a_checkpoint_starts_a_new_folder_and_stays_untouched(config, unbroken):
     before = snapshot(unbroken)
     fit(config, {"resume": unbroken / "checkpoints/4"})
@@ -92,6 +111,8 @@ def test_changes_are_listed_and_then_applied_whole_if_asked_for(config):
         fit(config, changes)
     last = fit(config, changes | {"allow_changes": True})
     assert (last["step"], last["lr"]) == (8, 0.5)
+    with pytest.raises(InputError, match="at step 8, past the budget of 6"):
+        fit(config, {"allow_changes": True})
     with pytest.raises(InputError, match=r"model.layers: was 2, now 3"):
         fit(config, changes | {"allow_changes": True, "model.layers": 3})
 
