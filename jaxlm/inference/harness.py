@@ -1,6 +1,8 @@
 """lm-evaluation-harness on a jaxlm model. Needs the `lm-eval` extra."""
 
 import collections
+import contextlib
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -29,15 +31,16 @@ def run_tasks(
     manager = TaskManager(include_defaults=bool(names))  # indexing its thousands of tasks takes seconds
     known = manager.all_tasks
     refuse(f"no task or task file {name}{did_you_mean(name, known)}" for name in names if name not in known)
-    results = simple_evaluate(
-        _Adapter(model, seq_len or model.config.context_length),
-        tasks=list(tasks),
-        task_manager=manager,
-        num_fewshot=shots,
-        limit=limit,
-        log_samples=False,
-        torch_random_seed=None,
-    )
+    with contextlib.redirect_stdout(sys.stderr):  # it prints its progress
+        results = simple_evaluate(
+            _Adapter(model, seq_len or model.config.context_length),
+            tasks=list(tasks),
+            task_manager=manager,
+            num_fewshot=shots,
+            limit=limit,
+            log_samples=False,
+            torch_random_seed=None,
+        )
     return dict(results["results"])
 
 
