@@ -8,14 +8,11 @@ import jax.numpy as jnp
 
 def checksums(tree: Any) -> Any:
     """An int in the place of each array. Any change to a single element changes it."""
-    return jax.tree.map(int, jax.device_get(_checksums(tree)))
+    # One at a time: on a CPU each takes a scratch copy of its array, and one program would hold them all at once.
+    return jax.tree.map(lambda x: int(_checksum(x)), tree)
 
 
 @jax.jit
-def _checksums(tree: Any) -> Any:
-    return jax.tree.map(_checksum, tree)
-
-
 def _checksum(x: jax.Array) -> jax.Array:
     """The wrapping sum of a hash of each element's bits and global index: integer sums have no order."""
     bits = jax.lax.bitcast_convert_type(x, jnp.dtype(f"uint{8 * x.dtype.itemsize}")).astype(jnp.uint32)
