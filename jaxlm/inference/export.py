@@ -37,5 +37,12 @@ def export_adapter(saved: SavedModel, out: Path, dtype: str, overwrite: bool) ->
 
 
 def load_on_host(saved: SavedModel, dtype: str) -> Params:
+    from orbax.checkpoint import v1 as ocp
+
     mesh = build_mesh(MeshConfig(), jax.local_devices(backend="cpu")[:1])
-    return saved.load(abstract_params(Transformer(saved.config), mesh, jnp.dtype(dtype)))
+    abstract = abstract_params(Transformer(saved.config), mesh, jnp.dtype(dtype))
+    # An array is in memory twice while Orbax reads it, and by default it reads them all at once.
+    limited = ocp.Context()
+    limited.memory.read_concurrent_bytes = 4 * max(like.size for like in abstract.values()) + 1
+    with limited:
+        return saved.load(abstract)
