@@ -36,14 +36,14 @@ def amend(path, **changes):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
-def logits_of(model, tokens):
-    """[batch, seq, vocab] in float32, from the full forward pass of any MODEL, with the reference attention."""
+def logits_of(model, tokens, kernel=reference):
+    """[batch, seq, vocab] in float32, from the full forward pass of any MODEL."""
     saved, mesh = open_model(str(model)), build_mesh(MeshConfig(), jax.devices()[:1])
     transformer = saved.transformer()
 
     def forward(params, tokens):
         bound, positions = bind(transformer, params), np.broadcast_to(np.arange(tokens.shape[1]), tokens.shape)
-        return bound(tokens, None, positions, Execution(np.float32, reference, packed=False)) @ bound.output_head.T
+        return bound(tokens, None, positions, Execution(np.float32, kernel, packed=False)) @ bound.output_head.T
 
     params = saved.load(abstract_params(transformer, mesh, np.float32))
     return np.asarray(jit_on(mesh, forward)(params, np.asarray(tokens).astype(np.int32)))

@@ -12,6 +12,7 @@ from jaxlm.data.tokenizer import SentencePieceTokenizer, open_tokenizer
 from jaxlm.data.tokenizer_training import train_sentencepiece
 from jaxlm.inference.export import export_model
 from jaxlm.inference.saved import open_model
+from jaxlm.kernels.attention import reference
 from jaxlm.training.optimizer import learning_rate
 from tests.huggingface.support import NEOX, amend, logits_of, write_model
 from tests.support import read_jsonl, run_jaxlm
@@ -130,10 +131,16 @@ def test_published_models_give_the_same_logits_and_greedy_text(name):
     prompt, tokenizer = "The three laws of motion say that a body", AutoTokenizer.from_pretrained(name)
     model, inputs = AutoModelForCausalLM.from_pretrained(name, dtype="float32"), tokenizer(prompt, return_tensors="pt")
     ids = model.generate(**inputs, max_new_tokens=24, do_sample=False)
-    # What float32 allows is how far `transformers` itself is from float64; Pythia's logits exceed 1,000.
     single, exact = stock_logits(model, ids), stock_logits(model.double(), ids)
-    allowed = max(3 * error(single, exact, f"{name}, transformers from float64"), 1e-4)
-    assert error(logits_of(name, ids), exact, f"{name}, jaxlm from float64") < allowed
+    assert error(logits_of(name, ids), exact, f"{name}, jaxlm from float64") < 1e-4 * abs(exact).max()
+
+    # Pythia's attention scores exceed 100,000, where float32's numbers lie 0.01 apart, so the order of one sum decides
+    # the error above. Softmax ignores a shift of the keys, which takes that away and allows a much stricter test.
+    def centred(q, k, *rest):
+        return reference(q, k - k[:, -1:], *rest)
+
+    allowed = 3 * error(single, exact, f"{name}, transformers from float64")
+    assert error(logits_of(name, ids, centred), exact, f"{name}, jaxlm with centred keys") < allowed
 
     command = run_jaxlm("generate", name, "--prompt", prompt, "--max_tokens", 24)
     assert command.stdout == tokenizer.decode(ids[0]) + "\n", command.stderr
