@@ -128,7 +128,7 @@ class ModelConfig(Section):
     def resolved(self) -> Self:
         """A copy with every field that applies set. `vocab_size` and `context_length` may wait for the data."""
         model = self._with_defaults()
-        kinds = repeating_unit(model.attention_pattern or ["local"], model.layers)
+        kinds: Any = repeating_unit(model.attention_pattern or ["local"], model.layers)
         return dataclasses.replace(model, attention_pattern=kinds if len(kinds) > 1 else ())
 
     def over(self, trained: Self) -> Self:

@@ -31,7 +31,7 @@ def gather_files(folder: ModelFolder, spec_file: str = SPEC_FILE) -> dict[str, b
     spec = _spec(folder, spec_file, settings)
 
     model = folder.json("config.json")
-    generation = {name: model[name] for name in ("bos_token_id", "eos_token_id") if name in model}
+    generation: dict[str, Any] = {name: model[name] for name in ("bos_token_id", "eos_token_id") if name in model}
     generation |= folder.json(GENERATION_FILE)
     added = {token["content"] for token in spec["added_tokens"]}
     settings["eos_token"] = settings.get("eos_token") or next((end for end in _USUAL_ENDS if end in added), None)

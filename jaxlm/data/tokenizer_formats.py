@@ -22,7 +22,7 @@ def byte_spec() -> Spec:
 
 def sentencepiece_spec(serialized: bytes) -> Spec:
     """Raises ValueError for a model that is neither BPE nor unigram."""
-    from sentencepiece.sentencepiece_model_pb2 import ModelProto
+    from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[attr-defined]
 
     proto = ModelProto.FromString(serialized)
     trainer, rules, kinds = proto.trainer_spec, proto.normalizer_spec, ModelProto.SentencePiece

@@ -51,7 +51,7 @@ def read_config(file: Mapping[str, Any]) -> ModelConfig:
     family = file.get("model_type")
     if not isinstance(family, str) or family not in _FAMILIES:
         raise InputError(f"model_type is {family}; jaxlm reads {', '.join(_FAMILIES)}")
-    given = {"hidden_act": "silu", "max_position_embeddings": 2048} | _FAMILIES[family][1] | dict(file)
+    given: Json = {"hidden_act": "silu", "max_position_embeddings": 2048} | _FAMILIES[family][1] | dict(file)
     refuse(_problems(given))
 
     values = {ours: given[theirs] for ours, theirs in _SIZES.items()} | _rope_values(given) | _window_values(given)

@@ -68,8 +68,9 @@ class _Continuation:
     def __init__(self, tokenizer: Tokenizer, prompt: np.ndarray, stop: Sequence[str]) -> None:
         self._tokenizer, self._stop = tokenizer, list(filter(None, stop))
         # A token's text can depend on those before it, as a first word's leading space does.
-        tails = (prompt[-size:] for size in range(1, len(prompt)))
-        self._ids = next((ids for ids in tails if tokenizer.decode(ids)[:1] not in ("", _UNFINISHED)), prompt).tolist()
+        whole = prompt.tolist()
+        tails = (whole[-size:] for size in range(1, len(prompt)))
+        self._ids = next((ids for ids in tails if tokenizer.decode(ids)[:1] not in ("", _UNFINISHED)), whole)
         self._start = self._given = len(tokenizer.decode(self._ids))
 
     def add(self, token: int, is_last: bool) -> tuple[str, bool]:

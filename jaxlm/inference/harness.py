@@ -103,7 +103,9 @@ class _Adapter(TemplateLM):
 
 
 def _sampling(options: dict[str, Any]) -> Sampling:
-    values = {"max_tokens": 256} | {_SAMPLING_OPTIONS.get(name, name): value for name, value in options.items()}
+    values: dict[str, Any] = {"max_tokens": 256} | {
+        _SAMPLING_OPTIONS.get(name, name): value for name, value in options.items()
+    }
     if (draws := values.pop("do_sample", None)) is not None:
         values["temperature"] = values.get("temperature", 1.0) if draws else 0.0
     return typed(Sampling(**values))

@@ -80,7 +80,9 @@ class Run:
 def prepare_run(config: Config) -> Run:
     device = jax.local_devices()[0]
     folder = RunFolder(config)
-    config, base, tokenizer = starting_point(config, folder.resume_from and CheckpointModel(folder.resume_from))
+    config, base, tokenizer = starting_point(
+        config, CheckpointModel(folder.resume_from) if folder.resume_from else None
+    )
     config = override(config, {"train.precision": precision_on(config, device)})
     mesh = build_mesh(config.mesh, jax.devices())
     refuse(division_problems(config, mesh))
