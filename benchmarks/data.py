@@ -3,7 +3,9 @@
     ./run python benchmarks/data.py [--tokenizer NAME] [--megabytes 100 1000] [--only preparation|loader]
 
 The text is Python's standard library, repeated, as one text file and as JSONL documents of FineWeb-Edu's mean
-length. Every trial is a process of its own. The bare tokenizer is its library's batch call on all cores, on
+length. The default tokenizer is downloaded from the Hub.
+
+Every trial is a process of its own. The bare tokenizer is its library's batch call on all cores, on
 text that is already in memory; it is timed with the ids as lists, and for `tokenizers` also with no ids taken.
 """
 

@@ -42,6 +42,11 @@ def remote(path: str) -> Iterator[Any]:
         raise StorageError(f"cannot access {path}: {' '.join(str(error).split())[:300]}") from None
 
 
+def accessing(path: str | os.PathLike[str]) -> contextlib.AbstractContextManager[Any]:
+    """Around other libraries' calls on a path: as `remote`, if it is a URL."""
+    return remote(os.fspath(path)) if is_remote(path) else contextlib.nullcontext()
+
+
 def read_bytes(path: str, start: int = 0, stop: int | None = None) -> bytes:
     """A range of a file, or as much of it as there is. Keeps nothing open and nothing in memory."""
     if is_remote(path):

@@ -18,14 +18,15 @@ def main(arguments: Sequence[str]) -> None:
     subject.add_argument("--tasks", nargs="+", metavar="TASK", help="names of the harness's tasks, or YAML files")
     parser.add_argument("--text_field", metavar="NAME", help="the field of --data's rows that holds the text")
     parser.add_argument("--rename", nargs="+", default=(), metavar="THEIRS=OURS", help="as data.rename, for --data")
+    parser.add_argument("--bad_rows", choices=["stop", "skip"], default="stop", help="as data.bad_rows, for --data")
     parser.add_argument("--seq_len", type=int, help="tokens in a row (default: the context; for --data, up to 2,048)")
     parser.add_argument("--limit", type=int, help="score only this many documents, or examples of each task")
     parser.add_argument("--shots", type=int, help="solved examples before each question (default: the task's)")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     add_precision(parser)
     options, changes = parse_with_changes(parser, arguments)
-    if options.limit is not None and options.limit < 1:
-        parser.error("--limit must be at least 1")
+    if any(count is not None and count < 1 for count in (options.limit, options.seq_len)):
+        parser.error("--limit and --seq_len must be at least 1")
     if (options.text_field or options.rename) if options.tasks else options.shots is not None:
         parser.error("--shots goes with --tasks, and --text_field and --rename with --data")
     refuse(rename_problems("--rename", options.rename))
@@ -40,7 +41,11 @@ def main(arguments: Sequence[str]) -> None:
     from jaxlm.parallel.processes import is_leader
 
     text_field = options.text_field or TEXT_FIELDS
-    source = None if options.tasks else find_source(options.data, text_field, rename=options.rename)
+    source = (
+        None
+        if options.tasks
+        else find_source(options.data, text_field, options.bad_rows == "skip", rename=options.rename)
+    )
     model = LanguageModel(open_model(options.model, changes, options.base), options.precision)
     results: Mapping[str, Any]
     with messages_shown(is_leader()):

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from jaxlm.cli.model_options import model_parser, parse_with_changes
+from jaxlm.errors import InputError
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -22,6 +23,9 @@ def main(arguments: Sequence[str]) -> None:
 
     jax.config.update("jax_platforms", "cpu")  # a run may be using the accelerator
     export = export_adapter if options.format == "peft" else export_model
+    saved = open_model(options.model, changes, options.base)
+    if any(Path(source.location).resolve() == options.out.expanduser().resolve() for source in saved.sources):
+        raise InputError(f"{options.out} holds weights that this export reads; choose another folder")
     with messages_shown():
-        export(open_model(options.model, changes, options.base), options.out, options.dtype, options.overwrite)
+        export(saved, options.out, options.dtype, options.overwrite)
     print(options.out)

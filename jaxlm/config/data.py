@@ -61,6 +61,8 @@ class DataConfig(Section):
             yield f"data.train names {twice[0]} twice; give it more weight with data.weights"
         if self.weights and len(self.weights) != len(names):
             yield f"data.weights has {len(self.weights)} values for the {len(names)} sources in data.train"
+        if (self.cache_dir or "").startswith("hf://"):
+            yield "data.cache_dir cannot be on the Hub; use a folder or gs://"
         if not self.text_field:
             yield "data.text_field names no field"
         yield from rename_problems("data.rename", self.rename)

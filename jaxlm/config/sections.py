@@ -151,8 +151,8 @@ class Config(Section):
     log: LogConfig = field(default_factory=LogConfig)
 
     def problems(self) -> Iterator[str]:
-        if not self.out_dir:
-            yield "out_dir is empty"
+        if not self.out_dir or self.out_dir.startswith("hf://"):
+            yield f"out_dir must be a folder or on gs://, not {self.out_dir!r}"
         if self.data.weights and self.train.epochs:
             yield "with data.weights each source has its own epochs; give train.steps or train.tokens, not train.epochs"
         if self.lora.rank and not self.init_from:

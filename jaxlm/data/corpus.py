@@ -20,7 +20,7 @@ from jaxlm.data.rows import TextRows
 from jaxlm.data.sources import ChatSource, Source, find_source
 from jaxlm.data.tally import report_losses
 from jaxlm.data.tokenizer import Tokenizer, open_tokenizer
-from jaxlm.errors import InputError, refuse
+from jaxlm.errors import InputError, StorageError, refuse
 
 log = logging.getLogger(__name__)
 
@@ -53,7 +53,7 @@ class Hosts(NamedTuple):
     @contextlib.contextmanager
     def meeting_after(self, work: str) -> Iterator[None]:
         # A host that left now would strand the others. All meet its error again when they take up what is missing.
-        with contextlib.suppress(InputError):
+        with contextlib.suppress(InputError, StorageError, OSError):
             yield
         self.barrier(work)
 

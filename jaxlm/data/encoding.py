@@ -13,11 +13,13 @@ from jaxlm.data.documents import Document, blocks_of
 from jaxlm.data.readers import RECORD_LIMIT
 from jaxlm.data.stretch import Stretch
 from jaxlm.data.tally import Tally
-from jaxlm.data.tokenizer import Tokenizer
+from jaxlm.data.tokenizer import SentencePieceTokenizer, Tokenizer
 from jaxlm.errors import InputError
 
 PIECE_CHARACTERS = 2**16
 _CONTEXT = 256  # characters on each side of a cut: more than a token, or a tokenizer's look ahead, spans
+# SentencePiece slows down as its input grows, and its tokens are short. Others pay more for each cut than they save.
+_SENTENCEPIECE_CHARACTERS, _SENTENCEPIECE_CONTEXT = 2**12, 64
 _CUTS = re.compile(r"\w\b|\n(?=\S)")  # the end of a word, or the start of a line
 _BATCH_CHARACTERS = 2**19  # for each core
 
@@ -37,7 +39,7 @@ class Piece(NamedTuple):
 class TextEncoder:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer, self.vocab_size = tokenizer, tokenizer.vocab_size
-        self.settings = [tokenizer.fingerprint, tokenizer.eos_id, PIECE_CHARACTERS]
+        self.settings = [tokenizer.fingerprint, tokenizer.eos_id, PIECE_CHARACTERS, _SENTENCEPIECE_CHARACTERS]
 
     def pieces(self, document: Document) -> Iterator[Piece]:
         return cut(document, self._tokenizer)
@@ -56,19 +58,22 @@ def cut(document: Document, tokenizer: Tokenizer) -> Iterator[Piece]:
     if isinstance(document, str) and len(document) <= PIECE_CHARACTERS:
         yield Piece(document)
         return
-    text, repeated, searched = "", (0, 0), PIECE_CHARACTERS
+    length, context = PIECE_CHARACTERS, _CONTEXT
+    if isinstance(tokenizer, SentencePieceTokenizer):
+        length, context = min(length, _SENTENCEPIECE_CHARACTERS), _SENTENCEPIECE_CONTEXT
+    text, repeated, searched = "", (0, 0), length
     for block in blocks_of(document):
         text, start = text + block, 0
         while match := _CUTS.search(text, searched):
-            if (place := match.end()) > len(text) - _CONTEXT:
+            if (place := match.end()) > len(text) - context:
                 break
-            (before,) = tokenizer.encode([text[place - _CONTEXT : place]])
-            (around,) = tokenizer.encode([text[place - _CONTEXT : place + _CONTEXT]])
+            (before,) = tokenizer.encode([text[place - context : place]])
+            (around,) = tokenizer.encode([text[place - context : place + context]])
             searched = place
             if np.array_equal(before, around[: len(before)]):
                 yield Piece(text[start:place], *repeated, closes=False)
-                start, repeated, searched = place - _CONTEXT, (_CONTEXT, len(before)), place + PIECE_CHARACTERS
-        text, searched = text[start:], max(searched, len(text) - _CONTEXT - 1) - start
+                start, repeated, searched = place - context, (context, len(before)), place + length
+        text, searched = text[start:], max(searched, len(text) - context - 1) - start
         if len(text) > RECORD_LIMIT:
             raise InputError(f"over {RECORD_LIMIT >> 20} MiB of text has no end of a word, from {text[:30]!r} on")
     yield Piece(text, *repeated)

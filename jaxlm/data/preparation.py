@@ -30,7 +30,7 @@ from jaxlm.storage import DRAFT, is_remote, read_bytes, write_bytes
 
 log = logging.getLogger(__name__)
 
-STORE_FORMAT = 2
+STORE_FORMAT = 1
 PART_SIZE = 2**28  # bytes of files in a group, and characters in a part
 _MANIFEST = "store"
 _PROGRESS_SECONDS = 5

@@ -167,7 +167,7 @@ def _json(path: str, stream: Any, fields: Sequence[str]) -> Records:
             return
 
 
-def _csv(path: str, stream: IO[bytes], fields: Sequence[str]) -> Records:
+def _csv(path: str, stream: IO[bytes], fields: Sequence[str], delimiters: str = ",;\t") -> Records:
     def lines() -> Iterator[str]:
         for line in _lines(path, stream):
             if isinstance(line, BadRow):  # it may open or close a quotation
@@ -177,7 +177,7 @@ def _csv(path: str, stream: IO[bytes], fields: Sequence[str]) -> Records:
     csv.field_size_limit(max(csv.field_size_limit(), RECORD_LIMIT))
     heading, body = itertools.tee(lines())
     # Spreadsheets in much of the world save with semicolons. Only the heading, which holds no prose, tells.
-    delimiter = max(",;\t", key=next(filter(str.strip, heading), "").count)
+    delimiter = max(delimiters, key=next(filter(str.strip, heading), "").count)
     del heading  # or `tee` would keep every line for it
     reader, names, line = csv.reader(body, delimiter=delimiter, strict=True), None, 1
     try:
@@ -190,6 +190,9 @@ def _csv(path: str, stream: IO[bytes], fields: Sequence[str]) -> Records:
                 names = [spellings.get(name.strip().lower(), name.strip()) for name in values]
                 if twice := [name for name in fields if names.count(name) > 1]:
                     raise InputError(f"{place}: two columns are called {twice[0]}; rename one")
+            elif delimiter == "\t" and any(re.search(r"\n[^\n]*\t", value) for value in values) and len(names) > 1:
+                # Many such files do not quote, and then a stray quotation mark swallows the rows up to the next.
+                yield BadRow(place, "a quotation that opens here seems to swallow later rows; save it as CSV or JSONL")
             elif len(values) == len(names):
                 yield Record(place, dict(zip(names, values, strict=True)))
             else:
@@ -206,7 +209,14 @@ def _parquet_rows(path: str, stream: IO[bytes], fields: Sequence[str]) -> Iterat
     table = pyarrow.parquet.ParquetFile(stream, buffer_size=_BLOCK, pre_buffer=False, page_checksum_verification=True)
     columns = [name for name in table.schema_arrow.names if name in fields] or None
     for batch in table.iter_batches(256, columns=columns, use_threads=False):
-        yield from batch.to_pylist()
+        yield from ({name: _without_nulls(value) for name, value in row.items()} for row in batch.to_pylist())
+
+
+def _without_nulls(value: Any) -> Any:
+    """A column of objects gives each the fields of all, so a tool call would gain other calls' arguments."""
+    if isinstance(value, dict):
+        return {name: _without_nulls(item) for name, item in value.items() if item is not None}
+    return list(map(_without_nulls, value)) if isinstance(value, list) else value
 
 
 def _numbered(read_rows: Callable[..., Iterator[Any]]) -> Callable[..., Records]:
@@ -235,7 +245,8 @@ _READERS: dict[str, Callable[..., Records]] = {
     **dict.fromkeys(["txt", "text", "md"], _plain_text),
     **dict.fromkeys(["jsonl", "ndjson"], _json_lines),
     "json": _json,
-    **dict.fromkeys(["csv", "tsv"], _csv),
+    "csv": _csv,
+    "tsv": functools.partial(_csv, delimiters="\t"),
     "parquet": _numbered(_parquet_rows),
     "array_record": _numbered(array_record_rows),
     "tfrecord": _numbered(tfrecord_rows),

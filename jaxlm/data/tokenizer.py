@@ -161,7 +161,9 @@ class SentencePieceTokenizer(Tokenizer):
         self.special_tokens = {name: processor.id_to_piece(index) for name, index in ids.items() if index >= 0}
 
     def encode(self, texts: Sequence[str]) -> list[np.ndarray]:
-        return [np.array(ids, np.int32) for ids in self._processor.encode(list(texts))]
+        # A list starts a pool of threads, which costs more than one short text.
+        encoded = [self._processor.encode(texts[0])] if len(texts) == 1 else self._processor.encode(list(texts))
+        return [np.array(ids, np.int32) for ids in encoded]
 
     def decode(self, ids: Sequence[int]) -> str:
         return str(self._processor.decode([int(i) for i in ids if i < self.vocab_size]))

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -20,6 +21,10 @@ from jaxlm.huggingface.tensors import groups
 from jaxlm.model.weights import Params
 
 SHARD_BYTES = 2 * 10**9
+_EXPORTED = re.compile(
+    r"(adapter_|generation_|tokenizer_)?config\.json|tokenizer\.json"
+    r"|(adapter_)?model(-\d+-of-\d+)?\.safetensors(\.index\.json)?"
+)
 _PLAIN_TOKENIZER = "PreTrainedTokenizerFast"  # takes `tokenizer.json` as it is; a family's own class rebuilds it
 
 
@@ -27,9 +32,11 @@ _PLAIN_TOKENIZER = "PreTrainedTokenizerFast"  # takes `tokenizer.json` as it is;
 def new_folder(path: Path, overwrite: bool) -> Iterator[Path]:
     """A draft to fill, which becomes `path` when it is whole, and is removed otherwise."""
     path = path.expanduser().resolve()
-    if path.exists() and (path.is_file() or any(path.iterdir())):
-        if path.is_file() or not any(path.glob("*.safetensors")) or any(entry.is_dir() for entry in path.iterdir()):
-            raise InputError(f"{path} exists, and holds something other than an exported model; choose another folder")
+    if path.is_file():
+        raise InputError(f"{path} is a file; choose another folder")
+    if path.exists() and (entries := sorted(entry.name for entry in path.iterdir())):
+        if others := [name for name in entries if not _EXPORTED.fullmatch(name)]:
+            raise InputError(f"{path} holds something other than an exported model, {others[0]}; choose another folder")
         if not overwrite:
             raise InputError(f"{path} already holds a model; choose another folder, or replace it with --overwrite")
     path.parent.mkdir(parents=True, exist_ok=True)

@@ -44,6 +44,10 @@ class AdaptedModel(SavedModel):
         ranks = {name.split(".")[-2]: a.shape[-1] for name, a in self.adapter.items() if name.endswith(A)}
         return with_adapters(self.config, ranks, self.scale)
 
+    @property
+    def sources(self) -> list[SavedModel]:
+        return [self, *self.base.sources]
+
     def check_weights(self) -> None:
         self.base.check_weights()
         _ = self.adapter

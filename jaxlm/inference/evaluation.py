@@ -7,8 +7,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from jaxlm.data.chat.conversation import Conversation
 from jaxlm.data.chat.encoding import masked_conversations
 from jaxlm.data.chat.templates import for_chat
+from jaxlm.data.documents import EMPTY
 from jaxlm.data.readers import BadRow
 from jaxlm.data.sources import ChatSource, Source, TokenSource
 from jaxlm.data.tally import Tally, report_losses
@@ -56,11 +58,19 @@ def _documents(source: Source, tokenizer: Tokenizer) -> Iterator[tuple[list[Pass
 
 
 def _answers(source: ChatSource, tokenizer: Tokenizer) -> Iterator[tuple[list[Passage], str]]:
-    """Each of the assistant's turns, given all that comes before it."""
+    """Each of the assistant's turns, given as much of what comes before it as fits in a row."""
     if not tokenizer.chat_template:
         raise InputError(f"{source.name} holds conversations, but the model has no chat template to write them with")
-    conversations, tally = (row for row in source.rows(source.files) if not isinstance(row, BadRow)), Tally()
-    for _, (ids, trains, _) in masked_conversations(conversations, source, for_chat(tokenizer, None), tally):
+    tally = Tally()
+
+    def conversations() -> Iterator[Conversation]:
+        for row in source.rows(source.files):
+            if isinstance(row, BadRow):
+                tally.add("target-less" if row.cause == EMPTY else "bad", row)
+            else:
+                yield row
+
+    for _, (ids, trains, _) in masked_conversations(conversations(), source, for_chat(tokenizer, None), tally):
         turns = np.flatnonzero(np.diff(trains, prepend=False, append=False)).reshape(-1, 2)
         yield [Passage(ids[:end], start) for start, end in turns], tokenizer.decode(ids[trains].tolist())
     report_losses(source.name, tally, is_total=False)

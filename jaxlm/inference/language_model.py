@@ -12,6 +12,7 @@ from jax.sharding import Mesh
 from jaxlm.config import MeshConfig, ModelConfig
 from jaxlm.config.checks import typed
 from jaxlm.data.chat_template import Message, render_chat
+from jaxlm.data.readers import utf8_size
 from jaxlm.errors import InputError
 from jaxlm.inference.decoding import by_layer, power_of_two, restacked
 from jaxlm.inference.generation import Generator, Piece
@@ -64,7 +65,9 @@ class LanguageModel:
 
     def score(self, texts: str | Sequence[str], *, seq_len: int | None = None) -> Any:
         """The `Score` of a document, or a list for a list: of its every token but the first, and of a closing EOS."""
-        documents = (np.append(ids, self.tokenizer.eos_id) for ids in self.tokenizer.encode(_listed(texts)))
+        documents = (
+            np.append(ids, self.tokenizer.eos_id) for ids in self.tokenizer.encode(list(map(_checked, _listed(texts))))
+        )
         scores = self.score_ids(list(map(Passage, documents)), seq_len)
         return scores[0] if isinstance(texts, str) else scores
 
@@ -91,10 +94,12 @@ class LanguageModel:
 
     def _encode(self, prompt: Prompt) -> np.ndarray:
         if isinstance(prompt, str):
-            return self.tokenizer.encode([prompt])[0]
+            return self.tokenizer.encode([_checked(prompt)])[0]
         if not isinstance(prompt, list | tuple):
             raise InputError(f"a prompt is text or a list of messages, not {prompt!r}; give conversations in a list")
-        return self.tokenizer.encode_rendered([render_chat(self.tokenizer, prompt, add_generation_prompt=True)])[0]
+        return self.tokenizer.encode_rendered(
+            [_checked(render_chat(self.tokenizer, prompt, add_generation_prompt=True))]
+        )[0]
 
     def _weights_for(self, decoding: bool) -> dict[str, Any]:
         """Scoring and decoding want the weights in different forms. Only one is kept."""
@@ -125,6 +130,12 @@ def _mesh_for(config: ModelConfig) -> Mesh:
     devices = jax.devices()
     tensor = math.gcd(len(devices) // jax.process_count(), config.kv_heads, config.mlp_width)
     return build_mesh(MeshConfig(tensor=tensor, fsdp=math.gcd(len(devices) // tensor, config.width)), devices)
+
+
+def _checked(text: str) -> str:
+    if utf8_size(text) is None:
+        raise InputError(f"{text[:40]!r} is not UTF-8 text")
+    return text
 
 
 def _listed(items: Any) -> list[Any]:

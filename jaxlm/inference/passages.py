@@ -41,6 +41,7 @@ def pack(passages: Sequence[Passage], seq_len: int) -> tuple[list[Batch], list[P
 
 
 def _parts(passage: Passage, seq_len: int) -> Iterator[Passage]:
-    """A part's last target is the next part's first input."""
-    for start in range(0, len(passage.ids) - 1, seq_len):
+    """A part's last target is the next part's first input. A long prompt loses its start before its answer is cut."""
+    first = min(max(len(passage.ids) - 1 - seq_len, 0), passage.given - 1)
+    for start in range(first, len(passage.ids) - 1, seq_len):
         yield Passage(passage.ids[start : start + seq_len + 1], passage.given - start)

@@ -34,6 +34,11 @@ class SavedModel(ABC):
         return Transformer(self.config)
 
     @property
+    def sources(self) -> list["SavedModel"]:
+        """Itself, and any model that it builds on."""
+        return [self]
+
+    @property
     def is_bfloat16(self) -> bool:
         """Whether it is known to lose nothing when it is loaded in bfloat16."""
         return False

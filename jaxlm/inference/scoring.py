@@ -28,7 +28,7 @@ class Score(NamedTuple):
 
     @property
     def loss(self) -> float:
-        return self.nats / self.tokens
+        return self.nats / self.tokens if self.tokens else math.nan
 
     @property
     def perplexity(self) -> float:

@@ -2,6 +2,7 @@
 
 import glob
 import importlib.util
+import itertools
 import os
 
 import jax
@@ -11,6 +12,8 @@ from jax.experimental import multihost_utils
 from jaxlm.errors import refuse
 
 _CLUSTER_VARIABLES = ("JAX_COORDINATOR_ADDRESS", "JAX_NUM_PROCESSES", "JAX_PROCESS_ID")
+_WEEK_IN_MILLISECONDS = 7 * 24 * 3600 * 1000
+_barrier_numbers = itertools.count()
 
 
 def join_cluster() -> None:
@@ -46,9 +49,14 @@ def largest(value: int) -> int:
     """The largest of every process's `value`. All of them must call it at the same point."""
     if jax.process_count() == 1:
         return value
+    barrier("largest")
     return int(multihost_utils.process_allgather(np.int32(value)).max())
 
 
 def barrier(name: str) -> None:
+    """Waits for every process, for as long as preparing data may take. A collective would time out in seconds."""
     if jax.process_count() > 1:
-        multihost_utils.sync_global_devices(name)
+        from jax._src.distributed import global_state  # private: JAX has no public barrier off the devices
+
+        assert global_state.client
+        global_state.client.wait_at_barrier(f"jaxlm {next(_barrier_numbers)} {name}", _WEEK_IN_MILLISECONDS)

@@ -23,6 +23,7 @@ from jaxlm.parallel.compile_cache import use_compile_cache
 from jaxlm.parallel.devices import memory_limit
 from jaxlm.parallel.mesh import build_mesh, division_problems
 from jaxlm.parallel.processes import barrier
+from jaxlm.storage import accessing, full_path
 from jaxlm.training.base import starting_point
 from jaxlm.training.memory import compile_within
 from jaxlm.training.program import Program, precision_on
@@ -65,7 +66,8 @@ class Run:
         else:
             state, position = initial_state(self.program, given), Position()
         self.folder.describe(self.program.config, self.fingerprints)
-        self.folder.checkpoints.rewind(position.step)
+        with accessing(self.folder.path):
+            self.folder.checkpoints.rewind(position.step)
         self.folder.records.rewind(position.step)
         return state, frozen, position
 
@@ -79,7 +81,10 @@ class Run:
 
 def prepare_run(config: Config) -> Run:
     device = jax.local_devices()[0]
-    folder = RunFolder(config)
+    with accessing(full_path(config.out_dir)):
+        folder = RunFolder(config)
+    resumed = CheckpointModel(folder.resume_from) if folder.resume_from else None
+    config, base, tokenizer = starting_point(config, resumed)
     config, base, tokenizer = starting_point(
         config, CheckpointModel(folder.resume_from) if folder.resume_from else None
     )

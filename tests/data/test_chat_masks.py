@@ -12,7 +12,7 @@ from jaxlm.data.chat_template import render_chat
 from jaxlm.data.tokenizer import open_tokenizer
 from jaxlm.data.tokenizer_formats import sentencepiece_spec
 from jaxlm.errors import InputError
-from tests.data.chats import CHATS, REASONING, TEMPLATES, bracketed, stored, turns, write_rows, write_tokenizer
+from tests.data.chats import CHATS, REASONING, TEMPLATES, bracketed, call, stored, turns, write_rows, write_tokenizer
 from tests.data.support import corpus_of
 
 
@@ -50,6 +50,27 @@ def test_masks_by_hand_where_earlier_turns_are_rewritten(tmp_path):
     ]
 
 
+def test_a_turn_may_reason_and_call_without_saying_anything(tmp_path):
+    template = REASONING.replace(
+        "(m.tool_calls | tojson if", r"(('\n' if answer.strip() else '') ~ 'CALL ' ~ m.tool_calls[0].function.name if"
+    )
+    messages = turns("Bonn?", "<think>\nhm\n</think>\n\n")
+    messages[1]["tool_calls"] = [call("weather", "a")]
+    assert bracketed(rendered(tmp_path, template, [{"messages": messages}])) == [
+        "<|im_start|>user\nBonn?<|im_end|>\n<|im_start|>assistant\n⟦<think>\nhm\n</think>\n\nCALL weather<|im_end|>⟧\n"
+    ]
+
+
+def test_calls_from_parquet_gain_no_arguments_from_other_rows(tmp_path):
+    import pyarrow.parquet
+
+    calls = [call("weather", "a", city="Bonn"), call("add", "b", x=1)]
+    rows = [{"messages": [*turns("Go"), {"role": "assistant", "content": "", "tool_calls": [each]}]} for each in calls]
+    expected = bracketed(rendered(tmp_path, TEMPLATES["chatml"], rows))
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "a.parquet")
+    assert bracketed(corpus_of(tmp_path / "a.parquet", tokenizer=str(tmp_path / "tokenizer"), seq_len=512)) == expected
+
+
 def test_a_token_that_joins_the_header_to_the_answer_trains(tmp_path):
     template = "{% for m in messages %}{{ m.content ~ (' A: ' if m.role == 'user' else eos_token) }}{% endfor %}"
     spec = merging_spec()
@@ -67,6 +88,7 @@ def test_a_token_that_joins_the_header_to_the_answer_trains(tmp_path):
         ("{{ m.content ~ ('?' if add_generation_prompt else eos_token) }}", "one turn", "after its generation prompt"),
         ("{{ m.content ~ eos_token }}", "tools", "leaves out the tool weather"),
         ("{{ tools ~ m.content ~ eos_token }}", "tools", "leaves out the call to weather"),
+        ("{{ m.content ~ eos_token if m.role != 'system' else '' }}", "repeats", "leaves out the system prompt"),
         ("{{ raise_exception('no') if m.role == 'system' else m.content ~ eos_token }}", "repeats", "failed: no"),
     ],
 )

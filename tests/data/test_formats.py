@@ -160,6 +160,14 @@ def test_files_of_no_known_format_are_reported_in_a_folder_and_read_by_a_glob(tm
     assert documents(folder / "*") == ["one", "two"]
 
 
+def test_tab_separated_files_keep_commas_and_lose_no_row_to_a_stray_quote(tmp_path):
+    (tmp_path / "a.tsv").write_text("text\none, two\n")
+    assert documents(tmp_path / "a.tsv") == ["one, two"]
+    (tmp_path / "b.tsv").write_text('id\ttext\n1\t"Open quote\n2\tmiddle\n3\ta 5"\n')
+    with pytest.raises(InputError, match=r"b\.tsv:2: a quotation"):
+        documents(tmp_path / "b.tsv")
+
+
 def test_the_text_field_can_be_named(tmp_path):
     assert documents(write_jsonl(tmp_path / "a.jsonl", TEXTS, "body"), text_field="body") == TEXTS
     assert documents(write_parquet(tmp_path / "a.parquet", ["other"], body=["this"]), text_field="body") == ["this"]

@@ -143,6 +143,8 @@ def test_export_never_overwrites_unasked_or_leaves_half_a_folder(folder, tmp_pat
     assert sorted(path.name for path in tmp_path.iterdir()) == ["model", "out"]
     assert main(["export", str(folder), str(out), "--overwrite"]) == 0
     assert open_model(str(out)).identity() == open_model(str(folder)).identity()
+    (out / "README.md").write_text("A model card")
+    assert "README.md" in refusal(capsys, "export", folder, out, "--overwrite")
 
 
 @pytest.mark.parametrize("mesh", [{"mesh.fsdp": 2}, {"mesh.tensor": 2}], ids=["fsdp", "tensor"])

@@ -126,6 +126,7 @@ def test_adapters_that_cannot_be_honoured_are_refused(trained, tmp_path, capsys)
 
     out, adapter = tmp_path / "out", tmp_path / "adapter"
     assert "has no LoRA adapter" in refusal(trained.init_from, out, "--format", "peft")
+    assert "weights that this export reads" in refusal(trained.out_dir, trained.init_from, "--overwrite")
     assert "model.rope_theta" in refusal(trained.out_dir, out, "--format", "peft", "--model.rope_theta", "5")
     main(["export", trained.out_dir, str(adapter), "--format", "peft"])
     write_model(tmp_path / "wider", mlp_width=64)

@@ -1,6 +1,9 @@
 """Real processes, joined by `jax.distributed` over loopback."""
 
+import os
 import socket
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -8,6 +11,7 @@ import pytest
 import jaxlm
 from jaxlm.config.fields import override
 from tests.support import (
+    ROOT,
     assert_trees_close,
     assert_trees_equal,
     config_file,
@@ -20,10 +24,27 @@ from tests.support import (
 pytestmark = pytest.mark.slow
 
 
-def train_on_two(path, flags):
+def cluster_of_two():
     with socket.create_server(("127.0.0.1", 0)) as probe:
         address = f"127.0.0.1:{probe.getsockname()[1]}"
-    cluster = {"JAX_COORDINATOR_ADDRESS": address, "JAX_COORDINATOR_BIND_ADDRESS": address, "JAX_NUM_PROCESSES": "2"}
+    return {"JAX_COORDINATOR_ADDRESS": address, "JAX_COORDINATOR_BIND_ADDRESS": address, "JAX_NUM_PROCESSES": "2"}
+
+
+def test_a_process_may_come_later_than_a_collective_would_wait():
+    code = (
+        "import jax, time; from jaxlm.parallel.processes import join_cluster, largest; join_cluster()\n"
+        "rank = jax.process_index(); time.sleep(33 * rank); assert largest(rank) == 1"
+    )
+    environment = os.environ | cluster_of_two()
+    workers = [
+        subprocess.Popen([sys.executable, "-c", code], cwd=ROOT, env=environment | {"JAX_PROCESS_ID": rank})
+        for rank in "01"
+    ]
+    assert [finish(worker).returncode for worker in workers] == [0, 0]
+
+
+def train_on_two(path, flags):
+    cluster = cluster_of_two()
     workers = [
         start_jaxlm("train", "--config", path, *flags.split(), devices=2, JAX_PROCESS_ID=str(rank), **cluster)
         for rank in range(2)

@@ -29,6 +29,7 @@ _MARKS = re.compile("[\U000a0000-\U000dffff]")
 _MESSAGE_MARKS = re.compile("[\U000a0001-\U000dffff]")
 # A generation prompt may open the reasoning, which the template drops from finished turns.
 _OPENED_REASONING = re.compile(r"(</?\w+>\s*)+\Z")
+_TOOL_RESULT_END = "</tool_response>"
 _USE_TOOLS = "set data.chat_template to one that knows tools, such as chatml"
 
 
@@ -72,6 +73,12 @@ class Masker:
         marked = self._render(messages, tools)
         if _MARKS.sub("", marked) != text:
             raise InputError("cannot tell which text is the assistant's: the chat template rewrites the messages")
+        for number, message in enumerate(conversation.messages):
+            if message["role"] == "system" and message["content"].strip() and _mark(number) not in marked:
+                raise InputError(
+                    "the chat template leaves out the system prompt, as Mistral's does from a finished conversation; "
+                    "put it at the start of the last user message, or set data.chat_template"
+                )
         marks = [match.start() for match in _MARKS.finditer(marked)]
 
         for number in conversation.trained:
@@ -135,6 +142,11 @@ def _marked(message: Fields, number: int) -> Fields:
     content = message["content"]
     for call in message.get("tool_calls", []):
         call["function"]["name"] += _BREAK
-    if not (end := len(content.rstrip())) and message["role"] == "assistant":
+    end = len(content.rstrip())
+    # A template may lay out a turn differently when it says nothing, or nothing but its reasoning before a call.
+    only_reasons = "tool_calls" in message and content[:end].endswith("</think>")
+    if message["role"] == "assistant" and (not end or only_reasons):
         return message
+    if content[:end].endswith(_TOOL_RESULT_END):  # by which Qwen3's tells a result from a question
+        end -= len(_TOOL_RESULT_END)
     return message | {"content": content[:end] + _mark(number) + content[end:]}
