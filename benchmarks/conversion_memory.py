@@ -21,7 +21,8 @@ from jaxlm.checkpoint.series import CheckpointSeries
 from jaxlm.config.loading import config_to_json
 from jaxlm.huggingface.writing import write_weights
 from jaxlm.inference.export import load_on_host
-from jaxlm.inference.saved import HuggingFaceModel, open_model
+from jaxlm.inference.opening import open_model
+from jaxlm.inference.saved import HuggingFaceModel
 from jaxlm.model.transformer import Transformer
 from jaxlm.model.weights import count_parameters
 

@@ -57,7 +57,7 @@ def load(
     `changes` are fields of `ModelConfig` that leave the weights alone, such as `context_length`.
     """
     from jaxlm.inference.language_model import LanguageModel
-    from jaxlm.inference.saved import open_model
+    from jaxlm.inference.opening import open_model
 
     return LanguageModel(
         open_model(os.fspath(model), ModelConfig(**changes), os.fspath(base) if base else None), precision

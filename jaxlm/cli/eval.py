@@ -36,7 +36,7 @@ def main(arguments: Sequence[str]) -> None:
     from jaxlm.data.sources import find_source
     from jaxlm.inference.evaluation import evaluate
     from jaxlm.inference.language_model import LanguageModel
-    from jaxlm.inference.saved import open_model
+    from jaxlm.inference.opening import open_model
     from jaxlm.monitor.console import messages_shown
     from jaxlm.parallel.processes import is_leader
 

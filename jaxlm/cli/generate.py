@@ -39,7 +39,7 @@ def main(arguments: Sequence[str]) -> None:
     sampling = {flag.dest: getattr(options, flag.dest) for flag in sampling_flags if flag.dest in options}
 
     from jaxlm.inference.language_model import LanguageModel
-    from jaxlm.inference.saved import open_model
+    from jaxlm.inference.opening import open_model
     from jaxlm.monitor.console import messages_shown
     from jaxlm.parallel.processes import is_leader
 

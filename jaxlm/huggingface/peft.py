@@ -121,7 +121,8 @@ def _read_matrices(group: Group, unread: Arrays, settings: Mapping[str, Any]) ->
     for layer, name in enumerate(group.tensors):
         a, b = (unread.get(tensor) for tensor in _pair(name))
         if a is not None and b is not None and (a.shape[1:], b.shape) == ((inputs,), (outputs, len(a))):
-            a, b = map(unread.pop, _pair(name))
+            for tensor in _pair(name):
+                del unread[tensor]
             found[layer] = a, b * _scale(settings, name.removesuffix(".weight"), len(a))
     if not found:
         return {}
@@ -130,7 +131,7 @@ def _read_matrices(group: Group, unread: Arrays, settings: Mapping[str, Any]) ->
     for layer, (a, b) in found.items():
         every_a[layer, :, : len(a)], every_b[layer, :, : len(a)] = a.T, b
     parts = zip(*map(group._replace(shape=(outputs, rank)).split, every_b), strict=True)
-    matrices = {}
+    matrices: Arrays = {}
     for kernel, part in zip(group.weights, parts, strict=True):
         matrices |= {_beside(kernel, A): every_a, _beside(kernel, B): np.stack(part)}
     return matrices

@@ -85,9 +85,6 @@ def prepare_run(config: Config) -> Run:
         folder = RunFolder(config)
     resumed = CheckpointModel(folder.resume_from) if folder.resume_from else None
     config, base, tokenizer = starting_point(config, resumed)
-    config, base, tokenizer = starting_point(
-        config, CheckpointModel(folder.resume_from) if folder.resume_from else None
-    )
     config = override(config, {"train.precision": precision_on(config, device)})
     mesh = build_mesh(config.mesh, jax.devices())
     refuse(division_problems(config, mesh))

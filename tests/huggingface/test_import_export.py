@@ -15,7 +15,7 @@ from jaxlm.config.presets import PRESETS
 from jaxlm.errors import InputError
 from jaxlm.huggingface.config import read_config, write_config
 from jaxlm.inference import export
-from jaxlm.inference.saved import open_model
+from jaxlm.inference.opening import open_model
 from jaxlm.model.transformer import Transformer
 from jaxlm.model.weights import abstract_params
 from jaxlm.parallel.mesh import build_mesh

@@ -11,7 +11,7 @@ from jaxlm.data.corpus import find_sources, open_corpus
 from jaxlm.data.tokenizer import SentencePieceTokenizer, open_tokenizer
 from jaxlm.data.tokenizer_training import train_sentencepiece
 from jaxlm.inference.export import export_model
-from jaxlm.inference.saved import open_model
+from jaxlm.inference.opening import open_model
 from jaxlm.kernels.attention import reference
 from jaxlm.training.optimizer import learning_rate
 from tests.huggingface.support import NEOX, amend, logits_of, write_model

@@ -13,8 +13,8 @@ from jaxlm.data.tokenizer import ByteTokenizer
 from jaxlm.errors import InputError
 from jaxlm.inference.decoding import Decoder, by_layer
 from jaxlm.inference.generation import _Continuation
+from jaxlm.inference.opening import open_model
 from jaxlm.inference.sampling import Sampling, sample
-from jaxlm.inference.saved import open_model
 from jaxlm.model.transformer import Transformer
 from jaxlm.model.weights import abstract_params
 from jaxlm.parallel.mesh import build_mesh
