@@ -1,5 +1,6 @@
 """A checksum of each array, computed where its shards live, that does not depend on the sharding."""
 
+import functools
 from typing import Any
 
 import jax
@@ -8,11 +9,15 @@ import jax.numpy as jnp
 
 def checksums(tree: Any) -> Any:
     """An int in the place of each array. Any change to a single element changes it."""
-    # One at a time: on a CPU each takes a scratch copy of its array, and one program would hold them all at once.
-    return jax.tree.map(lambda x: int(_checksum(x)), tree)
+    return jax.tree.map(int, jax.device_get(_checksums(tree)))
 
 
-@jax.jit
+# That pass makes float sums more accurate. On a CPU it would cost a scratch copy of each array, and ten times the time.
+@functools.partial(jax.jit, compiler_options={"xla_disable_hlo_passes": "tree_reduction_rewriter"})
+def _checksums(tree: Any) -> Any:
+    return jax.tree.map(_checksum, tree)
+
+
 def _checksum(x: jax.Array) -> jax.Array:
     """The wrapping sum of a hash of each element's bits and global index: integer sums have no order."""
     bits = jax.lax.bitcast_convert_type(x, jnp.dtype(f"uint{8 * x.dtype.itemsize}")).astype(jnp.uint32)
