@@ -1,4 +1,4 @@
-"""Sparing a small model on a CPU from page faults.
+"""Sparing a step on a CPU from page faults.
 
 XLA allocates a step's scratch memory anew at each call. glibc maps so large a block afresh and returns it
 afterwards, and faulting its pages in again takes a sixth of the step. It will reuse the block instead, but
@@ -10,8 +10,9 @@ import platform
 
 import jax
 
+from jaxlm.parallel.devices import memory_limit
+
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
-_MOST_KEPT = 2**31 - 1  # a larger step has the arithmetic to hide its faults, and no memory to spare
 
 
 def run_on_the_calling_thread() -> None:
@@ -20,7 +21,9 @@ def run_on_the_calling_thread() -> None:
 
 
 def reuse_scratch_memory(size: int) -> None:
-    if jax.default_backend() == "cpu" and platform.libc_ver()[0] == "glibc" and size < _MOST_KEPT // 2:
+    """Stops glibc from giving memory back, if there is plenty beside a step of `size` bytes: a heap can fragment."""
+    on_glibc_cpu = jax.default_backend() == "cpu" and platform.libc_ver()[0] == "glibc"
+    if on_glibc_cpu and 3 * size < memory_limit(jax.local_devices()):
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_MAX, 0)
-        libc.mallopt(_M_TRIM_THRESHOLD, _MOST_KEPT)
+        libc.mallopt(_M_TRIM_THRESHOLD, -1)
