@@ -190,8 +190,6 @@ def _csv(path: str, stream: IO[bytes], fields: Sequence[str], delimiters: str = 
                 names = [spellings.get(name.strip().lower(), name.strip()) for name in values]
                 if twice := [name for name in fields if names.count(name) > 1]:
                     raise InputError(f"{place}: two columns are called {twice[0]}; rename one")
-            elif delimiter == "\t" and _swallows_rows(values, len(names)):
-                yield BadRow(place, "a quotation that opens here seems to swallow later rows; save it as CSV or JSONL")
             elif len(values) == len(names):
                 yield Record(place, dict(zip(names, values, strict=True)))
             else:
@@ -199,12 +197,6 @@ def _csv(path: str, stream: IO[bytes], fields: Sequence[str], delimiters: str = 
     except csv.Error as error:
         cause = TOO_LONG if "limit" in str(error) else f"the row is not CSV ({error}); check its quotation marks"
         raise InputError(f"{path}:{line}: {cause}") from None
-
-
-def _swallows_rows(values: Sequence[str], columns: int) -> bool:
-    """Many tab-separated files do not quote, and then a stray quotation mark takes in the rows up to the next."""
-    lines = "\t".join(values).split("\n")
-    return columns > 1 and len(lines) > 1 and all(line.count("\t") == columns - 1 for line in lines)
 
 
 def _parquet_rows(path: str, stream: IO[bytes], fields: Sequence[str]) -> Iterator[dict[str, Any]]:

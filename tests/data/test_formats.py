@@ -160,11 +160,11 @@ def test_files_of_no_known_format_are_reported_in_a_folder_and_read_by_a_glob(tm
     assert documents(folder / "*") == ["one", "two"]
 
 
-def test_tab_separated_files_keep_commas_and_lose_no_row_to_a_stray_quote(tmp_path):
+def test_tab_separated_files_keep_commas_and_name_a_quote_that_never_closes(tmp_path):
     (tmp_path / "a.tsv").write_text("text\none, two\n")
     assert documents(tmp_path / "a.tsv") == ["one, two"]
-    (tmp_path / "b.tsv").write_text('id\ttext\n1\t"Open quote\n2\tmiddle\n3\ta 5"\n')
-    with pytest.raises(InputError, match=r"b\.tsv:2: a quotation"):
+    (tmp_path / "b.tsv").write_text('id\ttext\n1\t"Open quote\n2\tmiddle\n3\tlast\n')
+    with pytest.raises(InputError, match=r"b\.tsv:2: .*quotation marks"):
         documents(tmp_path / "b.tsv")
 
 
