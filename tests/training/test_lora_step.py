@@ -68,7 +68,7 @@ def four_steps(precision, devices):
         assert gradient.addressable_shards[0].data.size == gradient.size // (devices if has_width else 1)
 
     assert_trees_equal(logits(program, frozen | state.params), np.asarray(logits(base, frozen)))
-    assert loss == pytest.approx(differentiator(base)(frozen, {}, random_batch(0))[0], abs=1e-6)
+    assert_trees_close(loss, differentiator(base)(frozen, {}, random_batch(0))[0], 1e-6)
     for name, a, b in adapted_kernels(start):
         assert a.any()
         assert_trees_equal(
