@@ -58,8 +58,8 @@ def step_seed(program: Program, step: int) -> np.ndarray:
 
 
 def random_key(seed: jax.Array) -> jax.Array:
-    """Philox, like the default generator, ignores the sharding, and it compiles in a third of the time."""
-    return jax.random.wrap_key_data(seed, impl="philox4x32")
+    """Named, so that JAX's settings cannot change a run. Philox compiles faster, but jax 0.11 cannot shard it."""
+    return jax.random.wrap_key_data(seed, impl="threefry2x32")
 
 
 def shardings_of(tree: Any) -> Any:
