@@ -8,7 +8,7 @@ from tests.support import ROOT
 
 LAYERS = [
     *("errors", "storage", "config", "data", "parallel", "kernels", "model"),
-    *("checkpoint", "huggingface", "monitor", "inference", "training", "cli"),
+    *("checkpoint", "huggingface", "monitor", "recovery", "inference", "training", "cluster", "cli"),
 ]
 
 

@@ -12,9 +12,12 @@ COMMANDS = {
     "train": "train a model, or resume its run",
     "prepare": "tokenize and check the data, and print its statistics",
     "inspect": "show the exact batch of any step",
+    "plan": "say whether a run fits on a target, and with which settings",
+    "launch": "train in several processes that restart by themselves",
     "eval": "measure a model on data or on tasks",
     "generate": "continue or answer prompts",
     "export": "write a model as a Hugging Face folder",
+    "report": "draw runs on one HTML page",
     "models": "list the preset architectures",
 }
 

@@ -1,15 +1,15 @@
 """What a run is asked to do: frozen dataclasses, their loading and their checks. Imports no JAX."""
 
 from jaxlm.config.data import DataConfig
+from jaxlm.config.log import LogConfig
 from jaxlm.config.lora import LoraConfig
 from jaxlm.config.model import ModelConfig
+from jaxlm.config.optim import OptimConfig
 from jaxlm.config.sections import (
     CheckpointConfig,
     Config,
     EvalConfig,
-    LogConfig,
     MeshConfig,
-    OptimConfig,
     TrainConfig,
 )
 

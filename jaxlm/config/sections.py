@@ -5,11 +5,13 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from jaxlm.config.data import DataConfig
-from jaxlm.config.fields import Count, Fraction, Natural, NonNegative, Positive, Section
+from jaxlm.config.fields import Count, Natural, Positive, Section
+from jaxlm.config.log import LogConfig
 from jaxlm.config.lora import LoraConfig
 from jaxlm.config.model import ModelConfig
+from jaxlm.config.optim import OptimConfig
 
-Remat = Literal["none", "matmuls", "full"]
+Remat = Literal["none", "matmuls", "attention", "full"]
 
 BUDGETS = ("train.steps", "train.tokens", "train.epochs")
 
@@ -32,50 +34,24 @@ class TrainConfig(Section):
     """Rows in a step, over all devices."""
     micro_batch_size: Count | None = None
     """The most rows that a device works on at once; gradients accumulate. By default, all its rows."""
-    precision: Literal["auto", "float32", "bf16-mixed", "bf16-true"] = "auto"
+    precision: Literal["auto", "float32", "bf16-mixed", "bf16-true", "fp16-mixed"] = "auto"
     """`bf16-mixed` computes in bfloat16 and keeps float32 weights and moments; `bf16-true` keeps those in
-    bfloat16 too. `auto` is `bf16-mixed` on devices that multiply in bfloat16, and `float32` elsewhere."""
+    bfloat16 too; `fp16-mixed` computes in float16 with a dynamic loss scale, for GPUs without bfloat16. `auto` is
+    `bf16-mixed` on devices that multiply in bfloat16, and `float32` elsewhere."""
     remat: Remat = "none"
-    """What the backward pass recomputes to save memory: nothing, all but the matrix products, or all."""
+    """What the backward pass recomputes to save memory: nothing; all but the matrix products and attention; all but
+    attention; or all."""
     scan_layers: bool | None = None
     """Compile one layer and loop over it. By default on, except for a shallow model on a CPU."""
     attention: Literal["auto", "pallas", "cudnn", "xla"] = "auto"
     """The attention kernel. `auto` takes the device's fastest that passes a check at start-up."""
+    deterministic: bool = False
+    """On a GPU, use only operations that give the same bits every time, at some cost in speed. CPUs and TPUs do."""
 
     def problems(self) -> Iterator[str]:
         given = [name for name in BUDGETS if getattr(self, name.removeprefix("train.")) is not None]
         if len(given) != 1:
             yield f"give exactly one of {', '.join(BUDGETS)}; found {' and '.join(given) or 'none'}"
-
-
-@dataclass(frozen=True, kw_only=True)
-class OptimConfig(Section):
-    """The optimizer and its learning rate."""
-
-    name: Literal["adamw"] = "adamw"
-    """The optimizer."""
-    lr: Positive = 1e-3
-    """Peak learning rate."""
-    min_lr: NonNegative | None = None
-    """Learning rate at the last step. By default, a tenth of the peak."""
-    warmup_steps: Natural = 100
-    """Steps over which the rate rises linearly to its peak."""
-    schedule: Literal["cosine"] = "cosine"
-    """How the rate falls after warm-up."""
-    beta1: Fraction = 0.9
-    """Decay of the first moment."""
-    beta2: Fraction = 0.95
-    """Decay of the second moment."""
-    eps: Positive = 1e-8
-    """Added to the root of the second moment."""
-    weight_decay: NonNegative = 0.1
-    """Decoupled weight decay. Norms and biases get none."""
-    clip_norm: NonNegative = 1.0
-    """Gradients are scaled down to this global norm. 0 is off."""
-
-    def problems(self) -> Iterator[str]:
-        if (self.min_lr or 0) > self.lr:
-            yield f"optim.min_lr ({self.min_lr}) must not exceed optim.lr ({self.lr})"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -114,14 +90,6 @@ class CheckpointConfig(Section):
     """Steps between checkpoints. 0 is never."""
     keep: Natural = 3
     """How many of the newest checkpoints to keep. 0 is all."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class LogConfig(Section):
-    """Metrics."""
-
-    every: Count = 10
-    """Steps between rows of metrics. The host waits for the device at each."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,7 +8,6 @@ from typing import Any
 
 from etils import epath
 
-from jaxlm.parallel.processes import is_leader
 from jaxlm.storage import full_path, is_remote, read_bytes, write_bytes
 
 Row = dict[str, Any]
@@ -17,9 +16,10 @@ _UPLOAD_SECONDS = 1  # a bucket takes about one write a second to the same name
 
 
 class Records:
-    """Every process may call it; only the leader writes."""
+    """Every process may call it; only one that `writes` does. It needs no JAX, so a supervisor can use it too."""
 
-    def __init__(self, run_folder: epath.Path) -> None:
+    def __init__(self, run_folder: epath.Path, writes: bool = True) -> None:
+        self._writes = writes
         kind = _BucketLines if is_remote(run_folder) else _Lines
         self._metrics, self._events = (kind(f"{full_path(run_folder)}/{name}.jsonl") for name in ("metrics", "events"))
 
@@ -29,19 +29,19 @@ class Records:
         return [json.loads(line) for line in self._metrics.read().split(b"\n")[:-1]]
 
     def add_metrics(self, row: Row) -> None:
-        if is_leader():
+        if self._writes:
             self._metrics.append(_line(row))
 
     def add_event(self, event: str, **details: Any) -> None:
         """Events are rare, and may be a process's last words: it returns once all that came before is stored."""
-        if is_leader():
+        if self._writes:
             self._events.append(_line({"time": time.time(), "event": event, **details}))
             self._metrics.flush()
             self._events.flush()
 
     def rewind(self, step: int) -> None:
         """Forgets the metrics after `step`, which will be trained again. Step 0 is a fresh start."""
-        if is_leader():
+        if self._writes:
             kept = (row for row in self.metrics() if step and row["step"] <= step)
             write_bytes(self._metrics.path, b"".join(map(_line, kept)))
 

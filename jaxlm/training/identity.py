@@ -12,7 +12,7 @@ _FREE_TO_CHANGE = (
     *("out_dir", "resume", "allow_changes", "mesh.", "eval.", "checkpoint.", "log."),
     *("data.train", "data.valid", "data.tokenizer", "data.chat_template", "data.cache_dir"),
     *("train.stop_at", "train.max_time", "train.micro_batch_size", "train.remat", "train.scan_layers"),
-    *("train.attention", "model.context_length"),
+    *("train.attention", "train.deterministic", "model.context_length"),
 )
 
 

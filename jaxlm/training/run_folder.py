@@ -36,7 +36,7 @@ class RunFolder:
         if not is_remote(self.path) and not _can_create(Path(self.path)):
             raise InputError(f"cannot write to out_dir {self.path}")
         self.checkpoints = CheckpointSeries(self.path / "checkpoints", config.checkpoint.keep)
-        self.records = Records(self.path)
+        self.records = Records(self.path, writes=is_leader())
         self._description = self.path / "config.json"
         previous = self._previous_run()
         if previous and config.resume == "never":

@@ -1,0 +1,5 @@
+from collections.abc import Sequence
+
+
+def main(arguments: Sequence[str]) -> None:
+    raise SystemExit("not built yet")
