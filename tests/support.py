@@ -50,11 +50,12 @@ def random_batch(seed):
     return Batch(tokens, targets, np.int32(1) + second, places - second * boundaries, weights.astype(np.float32))
 
 
-def take_steps(program, batches, lr=1e-3, state=None, frozen=None):
+def take_steps(program, batches, lr=1e-3, state=None, frozen=None, diagnose=False):
     """The state after some batches, or after that many random ones, and what each step measured."""
     step, state, measures = lower_step(program).compile(), state or initial_state(program), []
     for number, batch in enumerate(map(random_batch, range(batches)) if isinstance(batches, int) else batches, 1):
-        state, measured = step(state, frozen or {}, batch, np.float32(lr), step_seed(program, number))
+        seed = step_seed(program, number)
+        state, measured = step(state, frozen or {}, batch, np.float32(lr), seed, np.bool_(diagnose))
         measures.append(jax.device_get(measured))
     return state, measures
 

@@ -20,6 +20,7 @@ from jaxlm.parallel.processes import is_leader, join_cluster, largest
 from jaxlm.parallel.sharding import local_rows, shard_rows
 from jaxlm.training.announcements import announce_end, announce_start
 from jaxlm.training.chat_tokens import warn_of_unlearned_chat_tokens
+from jaxlm.training.diagnostics import readable
 from jaxlm.training.memory import peak_bytes
 from jaxlm.training.optimizer import learning_rate
 from jaxlm.training.run import Run, prepare_run
@@ -72,18 +73,19 @@ def train(run: Run, started: float) -> Row:
             lr = learning_rate(config.optim, step, run.steps)
             throughput.count(program.tokens_per_step)
             batch = shard_rows(program.mesh, rows, config.train.batch_size)
-            state, measures = run.train_step(state, frozen, batch, np.float32(lr), step_seed(program, step))
+            logs = step == 1 or step % config.log.every == 0
+            seed = step_seed(program, step)
+            state, measures = run.train_step(state, frozen, batch, np.float32(lr), seed, np.bool_(logs))
             position.step, position.tokens = step, position.tokens + program.tokens_per_step
             run.folder.checkpoints.check()
 
-            logs = step == 1 or step % config.log.every == 0
             stops = step == steps[-1] or _out_of_time(config, started, can_confer=logs)
             saves = stops or (config.checkpoint.every > 0 and step % config.checkpoint.every == 0)
             validates = run.validation.is_due(step, run.steps)
             if not (logs or saves or validates):
                 continue  # without waiting for the device
 
-            measured = {name: value.item() for name, value in jax.device_get(measures).items()}
+            measured = readable(jax.device_get(measures), row)
             row = {"step": step, "tokens": position.tokens, "lr": lr, **measured, **throughput.lap()}
             try:
                 if saves:  # first, so that no step is lost if a long validation is interrupted

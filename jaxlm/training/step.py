@@ -12,6 +12,7 @@ from jaxlm.kernels.cross_entropy import weighted_loss
 from jaxlm.model.lora import seed_dropout
 from jaxlm.model.weights import Params, bind
 from jaxlm.parallel.sharding import constrain, jit_on, sharding
+from jaxlm.training import diagnostics
 from jaxlm.training.optimizer import optimizer
 from jaxlm.training.program import Program
 from jaxlm.training.state import State, abstract_frozen, abstract_state, random_key, shardings_of
@@ -25,30 +26,33 @@ def lower_step(program: Program) -> jax.stages.Lowered:
     batch = jax.tree.map(lambda x: jax.ShapeDtypeStruct(shape, x.dtype, sharding=by_row), padding_row(1))
     lr = jax.ShapeDtypeStruct((), jnp.float32, sharding=sharding(mesh))
     seed = jax.ShapeDtypeStruct((2,), jnp.uint32, sharding=sharding(mesh))
+    diagnose = jax.ShapeDtypeStruct((), bool, sharding=sharding(mesh))
     outputs = (shardings_of(state), sharding(mesh))
     step = jit_on(mesh, functools.partial(train_step, program), donate_argnums=0, out_shardings=outputs)
-    return step.lower(state, abstract_frozen(program), batch, lr, seed)
+    return step.lower(state, abstract_frozen(program), batch, lr, seed, diagnose)
 
 
 def train_step(
-    program: Program, state: State, frozen: Params, batch: Batch, lr: jax.Array, seed: jax.Array
+    program: Program, state: State, frozen: Params, batch: Batch, lr: jax.Array, seed: jax.Array, diagnose: jax.Array
 ) -> tuple[State, dict[str, jax.Array]]:
     loss, grads = loss_and_gradients(program, state.params, frozen, batch, seed)
-    grads = _in_float32(grads)
-    norm = optax.tree.norm(grads)
-    if limit := program.config.optim.clip_norm:
-        grads = optax.tree.scale(limit / jnp.maximum(norm, limit), grads)
-
-    # In float32 even where the state is stored in bfloat16, so that each value is rounded once.
+    norm = optax.tree.norm(_in_float32(grads))
     stored = (state.params, state.optimizer)
-    params, moments = _in_float32(stored)
-    updates, moments = optimizer(program.config.optim, program.model, lr).update(grads, moments, params)
-    updated = (optax.apply_updates(params, updates), moments)
 
-    finite = jnp.isfinite(norm)
+    def update() -> tuple[Params, Any]:
+        # In float32 even where the state is stored in bfloat16, so that each value is rounded once.
+        clipped, (params, moments) = _in_float32((grads, stored))
+        if limit := program.config.optim.clip_norm:
+            clipped = optax.tree.scale(limit / jnp.maximum(norm, limit), clipped)
+        return optimizer(program.config.optim, program.model, lr).update(clipped, moments, params)
+
+    sums = diagnostics.sums(program, diagnose, grads, state.params, lambda: update()[0])
+    sums, finite = jax.lax.optimization_barrier((sums, jnp.isfinite(norm)))
+    updates, moments = update()
+    updated = (optax.apply_updates(_in_float32(state.params), updates), moments)
     params, moments = jax.tree.map(lambda new, old: jnp.where(finite, new.astype(old.dtype), old), updated, stored)
     counters = {"skipped_steps": state.counters["skipped_steps"] + ~finite}
-    return State(params, moments, counters), {"loss": loss, "grad_norm": norm, **counters}
+    return State(params, moments, counters), {"loss": loss, "grad_norm": norm, "sums": sums, **counters}
 
 
 def loss_and_gradients(
