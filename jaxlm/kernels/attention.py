@@ -18,6 +18,9 @@ from jaxlm.parallel.sharding import spec
 
 Kernel = Callable[[jax.Array, jax.Array, jax.Array, jax.Array | None, int], jax.Array]
 
+RESULTS = "attention"
+"""The `checkpoint_name` of a kernel's output and log-sum-exp. With both kept, its forward pass need not run again."""
+
 
 def attend(
     kernel: Kernel, q: jax.Array, k: jax.Array, v: jax.Array, segments: jax.Array | None, window: int

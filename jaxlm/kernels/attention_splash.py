@@ -6,6 +6,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxlm.kernels.attention import RESULTS
+
 _LANES = 128
 
 
@@ -27,6 +29,7 @@ def splash_attention(
         block_sizes=splash.BlockSizes(**blocks),
         head_shards=1,
         q_seq_shards=1,
+        residual_checkpoint_name=RESULTS,
         interpret=interpret,
     )
 

@@ -11,8 +11,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
 
-from jaxlm.kernels.attention import visible
+from jaxlm.kernels.attention import RESULTS, visible
 
 BLOCK = 256
 _MASKED = -1e30  # finite, so that a block with nothing visible gives no NaN
@@ -89,8 +90,8 @@ def _forward(q: jax.Array, k: jax.Array, v: jax.Array, segments: jax.Array | Non
     per_row = jnp.zeros((*q.shape[:-1], 1), jnp.float32)
     start = (jnp.zeros(q.shape, jnp.float32), per_row + _MASKED, per_row)
     out, top, total = _over_blocks(visit, start, k, segments, window)
-    out = (out / total).astype(q.dtype)
-    return out, (q, k, v, segments, out, top + jnp.log(total))
+    out, log_total = (checkpoint_name(x, RESULTS) for x in ((out / total).astype(q.dtype), top + jnp.log(total)))
+    return out, (q, k, v, segments, out, log_total)
 
 
 def _backward(window: int, saved: Any, d_out: jax.Array) -> Any:

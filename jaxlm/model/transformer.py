@@ -13,7 +13,8 @@ from flax import nnx
 
 from jaxlm.config import ModelConfig
 from jaxlm.config.sections import Remat
-from jaxlm.kernels.attention import Kernel, attend
+from jaxlm.kernels.attention import RESULTS, Kernel, attend
+from jaxlm.kernels.attention_cudnn import is_cudnn_forward
 from jaxlm.kernels.matmul import matmul
 from jaxlm.model.rope import Rotation, rotation
 from jaxlm.model.weights import Axis, stacked, weight
@@ -158,9 +159,12 @@ def unstack(blocks: Block) -> list[Block]:
 
 
 # What each remat policy keeps for the backward pass.
+_policies = jax.checkpoint_policies
+_ATTENTION = _policies.save_from_both_policies(_policies.save_only_these_names(RESULTS), is_cudnn_forward)
 _KEPT = {
-    "matmuls": jax.checkpoint_policies.dots_with_no_batch_dims_saveable,
-    "full": jax.checkpoint_policies.nothing_saveable,
+    "matmuls": _policies.save_from_both_policies(_policies.dots_with_no_batch_dims_saveable, _ATTENTION),
+    "attention": _ATTENTION,
+    "full": _policies.nothing_saveable,
 }
 
 

@@ -1,0 +1,45 @@
+"""Under the remat policies that keep attention, no kernel's forward pass is in the gradient twice."""
+
+import jax
+import jax.extend
+import jax.numpy as jnp
+import pytest
+from jax._src.cudnn import fused_attention_stablehlo
+
+from jaxlm.kernels.attention_cudnn import cudnn_attention
+from jaxlm.kernels.attention_splash import splash_attention
+from jaxlm.kernels.attention_xla import xla_attention
+from jaxlm.model.transformer import Execution
+from tests.support import small_program
+
+pytestmark = pytest.mark.smoke
+
+
+def equations(jaxpr):
+    for equation in jaxpr.eqns:
+        yield equation
+        for inner in jax.extend.core.jaxprs_in_params(equation.params):
+            yield from equations(inner)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "is_forward"),
+    [
+        (xla_attention, lambda equation: equation.primitive.name == "reduce_max"),
+        (cudnn_attention, lambda equation: "attention_fwd" in equation.primitive.name),
+        (splash_attention, lambda equation: "splash_mha_fwd" in str(equation.params.get("name"))),
+    ],
+    ids=["xla", "cudnn", "splash"],
+)
+def test_the_forward_kernel_runs_again_only_under_full_remat(monkeypatch, kernel, is_forward):
+    monkeypatch.setattr(fused_attention_stablehlo, "check_cudnn_version", lambda: 91000)
+    program = small_program()
+    tokens = jnp.zeros((8, 32), jnp.int32)
+
+    def forward_passes(remat):
+        how = Execution(jnp.bfloat16, kernel, packed=False, remat=remat)
+        with jax.set_mesh(program.mesh):
+            gradient = jax.make_jaxpr(jax.grad(lambda model: model(tokens, tokens, tokens, how).sum()))(program.model)
+        return sum(map(is_forward, equations(gradient.jaxpr)))
+
+    assert [forward_passes(remat) for remat in ("matmuls", "attention", "full")] == [1, 1, 2]
