@@ -13,6 +13,7 @@ from jaxlm.config import (
     MeshConfig,
     ModelConfig,
     OptimConfig,
+    RecoveryConfig,
     TrainConfig,
 )
 from jaxlm.errors import JaxlmError
@@ -31,6 +32,7 @@ __all__ = [
     "MeshConfig",
     "ModelConfig",
     "OptimConfig",
+    "RecoveryConfig",
     "TrainConfig",
     "fit",
     "load",

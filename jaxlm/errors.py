@@ -21,6 +21,12 @@ class InputError(JaxlmError):
         return "\n  - ".join([f"{len(self.args)} problems:", *self.args])
 
 
+class Diverged(JaxlmError):
+    """Going back and skipping batches did not help, and starting again would not."""
+
+    exit_code = 3
+
+
 class OutOfMemoryError(JaxlmError):
     exit_code = 4
 

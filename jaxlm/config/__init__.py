@@ -5,6 +5,7 @@ from jaxlm.config.log import LogConfig
 from jaxlm.config.lora import LoraConfig
 from jaxlm.config.model import ModelConfig
 from jaxlm.config.optim import OptimConfig
+from jaxlm.config.recovery import RecoveryConfig
 from jaxlm.config.sections import (
     CheckpointConfig,
     Config,
@@ -23,5 +24,6 @@ __all__ = [
     "MeshConfig",
     "ModelConfig",
     "OptimConfig",
+    "RecoveryConfig",
     "TrainConfig",
 ]

@@ -10,6 +10,7 @@ from jaxlm.config.log import LogConfig
 from jaxlm.config.lora import LoraConfig
 from jaxlm.config.model import ModelConfig
 from jaxlm.config.optim import OptimConfig
+from jaxlm.config.recovery import RecoveryConfig
 
 Remat = Literal["none", "matmuls", "attention", "full"]
 
@@ -88,6 +89,8 @@ class CheckpointConfig(Section):
 
     every: Natural = 1000
     """Steps between checkpoints. 0 is never."""
+    every_seconds: Positive | None = None
+    """Also save when this long has passed since the last checkpoint."""
     keep: Natural = 3
     """How many of the newest checkpoints to keep. 0 is all."""
 
@@ -117,6 +120,7 @@ class Config(Section):
     eval: EvalConfig = field(default_factory=EvalConfig)
     checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
     log: LogConfig = field(default_factory=LogConfig)
+    recovery: RecoveryConfig = field(default_factory=RecoveryConfig)
 
     def problems(self) -> Iterator[str]:
         if not self.out_dir or self.out_dir.startswith("hf://"):

@@ -3,6 +3,7 @@
 import json
 import math
 import time
+from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -33,9 +34,12 @@ class Records:
             self._metrics.append(_line(row))
 
     def add_event(self, event: str, **details: Any) -> None:
+        self.add_events(event, [details])
+
+    def add_events(self, event: str, occurrences: Iterable[Row]) -> None:
         """Events are rare, and may be a process's last words: it returns once all that came before is stored."""
         if self._writes:
-            self._events.append(_line({"time": time.time(), "event": event, **details}))
+            self._events.append(b"".join(_line({"time": time.time(), "event": event, **each}) for each in occurrences))
             self._metrics.flush()
             self._events.flush()
 

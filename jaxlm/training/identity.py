@@ -9,7 +9,7 @@ from jaxlm.errors import InputError
 
 # Where and how fast a run goes, and what it reports. Data and tokenizer count by content, not by path.
 _FREE_TO_CHANGE = (
-    *("out_dir", "resume", "allow_changes", "mesh.", "eval.", "checkpoint.", "log."),
+    *("out_dir", "resume", "allow_changes", "mesh.", "eval.", "checkpoint.", "log.", "recovery."),
     *("data.train", "data.valid", "data.tokenizer", "data.chat_template", "data.cache_dir"),
     *("train.stop_at", "train.max_time", "train.micro_batch_size", "train.remat", "train.scan_layers"),
     *("train.attention", "train.deterministic", "model.context_length"),

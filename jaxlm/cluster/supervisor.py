@@ -1,0 +1,150 @@
+"""Keeping a run going: start its workers, and start them again after each fault that may pass."""
+
+import logging
+import os
+import signal
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NoReturn
+
+from etils import epath
+
+from jaxlm.cluster.attempt import started, watch
+from jaxlm.cluster.coordinator import Address
+from jaxlm.cluster.shrinking import Layout, shrunk
+from jaxlm.cluster.worker import Ending, Slot, Worker
+from jaxlm.config import Config
+from jaxlm.config.paths import default_cache_dir
+from jaxlm.errors import Diverged, InputError, Interrupted, JaxlmError, OutOfMemoryError, StorageError
+from jaxlm.monitor.records import Records
+from jaxlm.recovery.channel import Briefing, Fault
+from jaxlm.recovery.lock import locked
+from jaxlm.recovery.signals import handling
+from jaxlm.storage import full_path, is_remote
+
+log = logging.getLogger(__name__)
+
+_LASTING = {kind.exit_code: kind for kind in (InputError, Diverged, OutOfMemoryError, StorageError)}
+_LONGEST_BACKOFF = 60
+_HEALTHY_SECONDS = 600  # an attempt that lasts this long clears every worker's record
+
+
+@dataclass(frozen=True)
+class Policy:
+    restarts: int = 5  # in a row that reach no new step
+    shrink_after: int = 3  # failures in a row of one worker, before the run goes on without it; 0 is never
+
+
+class Supervisor:
+    """`config` is what `arguments`, those of `jaxlm train`, describe. Each rank's output is kept in `logs`."""
+
+    def __init__(
+        self,
+        config: Config,
+        arguments: Sequence[str],
+        slots: Sequence[Slot],
+        policy: Policy = Policy(),
+        address: Address = Address(),  # noqa: B008
+        logs: Path | None = None,
+    ) -> None:
+        self._config, self._policy, self._address = config, policy, address
+        self._folder = full_path(config.out_dir)
+        self._records = Records(epath.Path(self._folder))
+        in_cache = default_cache_dir() / "logs" / self._folder.partition("://")[2]
+        self._logs = logs or (in_cache if is_remote(self._folder) else Path(self._folder, "logs"))
+        self._arguments, self._changes = arguments, dict[str, object]()
+        self._slots = list(slots)  # those not yet given up on, of which the layout uses the first
+        mesh = config.mesh  # a guess of one device each, until a worker reports the truth
+        fsdp = mesh.fsdp or len(slots) // ((mesh.data or 1) * mesh.tensor) or 1
+        self._layout = Layout(len(slots), mesh.data or len(slots) // (fsdp * mesh.tensor) or 1, fsdp, mesh.tensor)
+        self._suspects: list[Slot] = []  # the one slot that the latest faults came from, once for each
+        self._stop_requests = 0
+
+    def run(self) -> None:
+        """Returns when the run has finished or paused, and otherwise raises the error with the workers' exit code."""
+        with locked(self._folder), handling([signal.SIGTERM, signal.SIGINT, signal.SIGHUP], self._request_stop):
+            self._logs.mkdir(parents=True, exist_ok=True)
+            briefing, furthest, fruitless = Briefing(time.time()), 0, 0
+            while True:
+                began = time.monotonic()
+                workers = self._attempt(briefing)
+                if all(worker.ending and worker.ending.code == 0 for worker in workers):
+                    return
+                culprit, ending = self._first_failure(workers)
+                cause, reached = f"{culprit} {ending.cause}", max(w.reported.get("step", 0) for w in workers)
+                self._records.add_event("failed", step=reached, rank=culprit.rank, code=ending.code, cause=cause)
+
+                advanced = reached > furthest and any(worker.reported.get("stepped") for worker in workers)
+                furthest, fruitless = max(furthest, reached), 0 if advanced else fruitless + 1
+                if ending.code in _LASTING:
+                    raise _LASTING[ending.code](f"{cause}\nIts log is {culprit.log_path}")
+                if self._drops(culprit, workers, time.monotonic() - began):
+                    fruitless = 0
+                if fruitless > self._policy.restarts or not self._policy.restarts:
+                    raise JaxlmError(f"{cause}\nGave up after {self._policy.restarts} restarts; see {culprit.log_path}")
+
+                rescue = max(time.monotonic() - ending.time, 0)
+                backoff = min(2 ** (fruitless - 1), _LONGEST_BACKOFF) if fruitless else 0
+                log.warning(f"{cause}; restarting{f' in {backoff} s' if backoff else ''}")
+                self._pause(backoff)
+                lost_up_to = reached if advanced or not briefing.fault else briefing.fault.step
+                briefing = Briefing(
+                    briefing.launched_at, Fault(cause, lost_up_to, {"rescue": rescue, "backoff": backoff})
+                )
+
+    def _attempt(self, briefing: Briefing) -> list[Worker]:
+        flags = [f"--{name}={value}" for name, value in self._changes.items()]
+        slots, environment = self._slots[: self._layout.workers], briefing.as_environment()
+        with started(slots, [*self._arguments, *flags], environment, self._address, self._logs) as workers:
+            details = [{"rank": worker.rank, "pid": worker.process.pid, "slot": worker.slot.name} for worker in workers]
+            self._records.add_events("worker_started", details)
+            watch(workers, self._config.recovery.stall_seconds, lambda: self._stop_requests)
+        for worker in workers:
+            if "mesh" in worker.reported:
+                self._layout = Layout(len(workers), **worker.reported["mesh"])
+                if self._config.resume == "never":  # the run that the folder now holds is ours
+                    self._changes["resume"] = "auto"
+        return workers
+
+    def _first_failure(self, workers: Sequence[Worker]) -> tuple[Worker, Ending]:
+        """The failure that the others followed from."""
+        failures = [(worker, worker.ending) for worker in workers if worker.ending and worker.ending.code]
+        failures.sort(key=lambda failure: (failure[1].is_interruption, failure[1].time))
+        if self._stop_requests and not (failures and failures[0][1].code in _LASTING):
+            self._stop()
+        return failures[0]
+
+    def _drops(self, culprit: Worker, workers: Sequence[Worker], seconds: float) -> bool:
+        """Gives up on the culprit's slot if it keeps failing and the run can do without it."""
+        at_fault = [worker.slot for worker in workers if worker.ending and not worker.ending.is_interruption]
+        if seconds > _HEALTHY_SECONDS or culprit.slot not in self._suspects:
+            self._suspects = []
+        if culprit.slot not in at_fault or len(at_fault) == len(workers):  # what fails everywhere is no slot's fault
+            return False
+        self._suspects.append(culprit.slot)
+        left = [slot for slot in self._slots if slot is not culprit.slot]
+        layout = shrunk(self._layout, len(left), self._config.train.batch_size)
+        if not (layout and 0 < self._policy.shrink_after <= len(self._suspects)):
+            return False
+        self._slots, self._layout = left, layout
+        self._changes |= {"mesh.data": layout.data, "mesh.fsdp": layout.fsdp}
+        self._records.add_event("shrunk", processes=layout.workers, without=culprit.slot.name)
+        log.warning(f"{culprit.slot.name} keeps failing; going on without it, on {layout.workers} workers")
+        return True
+
+    def _request_stop(self, number: int) -> None:
+        # A scheduler may send SIGTERM more than once. Only a second Ctrl-C means "do not wait".
+        self._stop_requests = self._stop_requests + 1 if number == signal.SIGINT else max(self._stop_requests, 1)
+        if number == signal.SIGINT and self._stop_requests == 1:
+            os.write(2, b"\nSaving; press Ctrl-C again to stop at once\n")
+
+    def _pause(self, seconds: int) -> None:
+        for _ in range(10 * seconds):
+            time.sleep(0 if self._stop_requests else 0.1)
+        if self._stop_requests:
+            self._stop()
+
+    def _stop(self) -> NoReturn:
+        raise Interrupted("the run was told to stop; the same command continues it")
