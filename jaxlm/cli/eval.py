@@ -27,26 +27,26 @@ def main(arguments: Sequence[str]) -> None:
     options, changes = parse_with_changes(parser, arguments)
     if any(count is not None and count < 1 for count in (options.limit, options.seq_len)):
         parser.error("--limit and --seq_len must be at least 1")
-    if (options.text_field or options.rename) if options.tasks else options.shots is not None:
-        parser.error("--shots goes with --tasks, and --text_field and --rename with --data")
+    skips_bad_rows = options.bad_rows == "skip"
+    if (options.text_field or options.rename or skips_bad_rows) if options.tasks else options.shots is not None:
+        parser.error("--shots goes with --tasks, and --text_field, --rename and --bad_rows with --data")
     refuse(rename_problems("--rename", options.rename))
     if options.tasks and not importlib.util.find_spec("lm_eval"):
-        raise InputError("--tasks needs lm-evaluation-harness: pip install 'jaxlm[lm-eval]'")
+        raise InputError("--tasks needs lm-evaluation-harness: pip install lm-eval")
 
-    from jaxlm.data.sources import find_source
+    from jaxlm.data.sources import find_source, unused_renames
     from jaxlm.inference.evaluation import evaluate
     from jaxlm.inference.language_model import LanguageModel
     from jaxlm.inference.opening import open_model
     from jaxlm.monitor.console import messages_shown
     from jaxlm.parallel.processes import is_leader
 
-    text_field = options.text_field or TEXT_FIELDS
-    source = (
-        None
-        if options.tasks
-        else find_source(options.data, text_field, options.bad_rows == "skip", rename=options.rename)
-    )
-    model = LanguageModel(open_model(options.model, changes, options.base), options.precision)
+    source = None
+    with messages_shown():
+        if not options.tasks:
+            source = find_source(options.data, options.text_field or TEXT_FIELDS, skips_bad_rows, options.rename)
+            refuse(unused_renames("--rename", [source]))
+        model = LanguageModel(open_model(options.model, changes, options.base), options.precision)
     results: Mapping[str, Any]
     with messages_shown(is_leader()):
         if source:

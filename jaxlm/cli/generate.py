@@ -43,7 +43,8 @@ def main(arguments: Sequence[str]) -> None:
     from jaxlm.monitor.console import messages_shown
     from jaxlm.parallel.processes import is_leader
 
-    model = LanguageModel(open_model(options.model, changes, options.base), options.precision)
+    with messages_shown():
+        model = LanguageModel(open_model(options.model, changes, options.base), options.precision)
     asked = [[{"role": "user", "content": prompt}] for prompt in prompts] if options.chat else prompts
     with messages_shown(is_leader()):
         pieces = _in_order(model.stream(asked, batch_size=options.batch_size, **sampling))

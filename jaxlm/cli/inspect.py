@@ -1,4 +1,4 @@
-"""Show the exact global batch of a step."""
+"""Show the exact global batch of a step. Give it the config and the flags that the run was given."""
 
 import itertools
 import json
@@ -13,6 +13,7 @@ from jaxlm.data.chat.rows import ChatRows
 from jaxlm.data.corpus import find_sources, open_corpus
 from jaxlm.data.tokenizer import Tokenizer
 from jaxlm.training.base import starting_point
+from jaxlm.training.own_run import own_run, warn_of_other_tokens
 
 _COLOUR, _BRACKETS = ("\x1b[1;32m", "\x1b[0m"), ("⟦", "⟧")
 
@@ -28,8 +29,11 @@ def main(arguments: Sequence[str]) -> None:
     from jaxlm.monitor.console import messages_shown
 
     with messages_shown():
-        config, _, tokenizer = starting_point(config)
-        corpus = open_corpus(config, find_sources(config.data), tokenizer)
+        sources = find_sources(config.data)
+        run = own_run(config, sources)
+        config, _, tokenizer = starting_point(config, run)
+        corpus = open_corpus(config, sources, tokenizer)
+        warn_of_other_tokens(run, corpus)
     batch = corpus.batch(options.step)
     if options.json:
         print(json.dumps({name: array.tolist() for name, array in batch._asdict().items()}))

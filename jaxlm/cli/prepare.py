@@ -11,9 +11,10 @@ from jaxlm.data.chat.rows import ChatRows
 from jaxlm.data.check import data_problems
 from jaxlm.data.corpus import Corpus, choose_tokenizer, find_sources, open_corpus
 from jaxlm.data.preparation import Shard
-from jaxlm.data.tokenizer import ByteTokenizer, Tokenizer, open_tokenizer
+from jaxlm.data.tokenizer import ByteTokenizer, open_tokenizer
 from jaxlm.errors import InputError
 from jaxlm.training.base import starting_point
+from jaxlm.training.own_run import own_run, warn_of_other_tokens
 
 _HEADINGS = ("source", "documents", "tokens", "trained tokens", "tokens/char", "share", "epochs")
 
@@ -29,16 +30,18 @@ def main(arguments: Sequence[str]) -> None:
     from jaxlm.training.run import budget_in_steps
 
     with messages_shown():
-        config, _, inherited = starting_point(config)
         if options.check:
-            return _check(config, inherited)
+            return _check(config)
         sources = find_sources(config.data)
+        run = own_run(config, sources)
+        config, _, inherited = starting_point(config, run)
         tokenizer = choose_tokenizer(config, sources, inherited)
         cache = Cache(config.data)
         if options.shard and not cache.prepare(sources.train + sources.valid, tokenizer, options.shard):
             print(f"Shard {options.shard.number}/{options.shard.total} is done; others are not yet.")
             return
         corpus = open_corpus(config, sources, tokenizer)
+        warn_of_other_tokens(run, corpus)
     _show_statistics(corpus, budget_in_steps(config, corpus))
 
 
@@ -49,7 +52,8 @@ def _shard(text: str) -> Shard:
     return Shard(int(match[1]), int(match[2]))
 
 
-def _check(config: Config, inherited: Tokenizer | None) -> None:
+def _check(config: Config) -> None:
+    config, _, inherited = starting_point(config, own_run(config))
     tokenizer = open_tokenizer(config.data.tokenizer) if config.data.tokenizer else inherited
     vocab_size = tokenizer.vocab_size if tokenizer else config.model.vocab_size or 2**31
     count = 0

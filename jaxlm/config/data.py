@@ -43,7 +43,8 @@ class DataConfig(Section):
     bad_rows: Literal["stop", "skip"] = "stop"
     """Whether a row that cannot be read stops preparation, or is skipped and counted."""
     tokenizer: str | None = None
-    """`bytes` or a SentencePiece model file. With none, one is trained on `data.train`."""
+    """`bytes`, a SentencePiece model, a tokenizer.json, or a model's folder or Hub id. By default, that of
+    `init_from`; with neither, one is trained on `data.train`."""
     seq_len: Count = 256
     """Tokens in a row."""
     documents: Documents = "isolated"

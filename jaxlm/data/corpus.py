@@ -17,7 +17,7 @@ from jaxlm.data.files import fetch_all
 from jaxlm.data.mixture import Mixture
 from jaxlm.data.preparation import Shard
 from jaxlm.data.rows import TextRows
-from jaxlm.data.sources import ChatSource, Source, find_source
+from jaxlm.data.sources import ChatSource, Source, find_source, unused_renames
 from jaxlm.data.tally import report_losses
 from jaxlm.data.tokenizer import Tokenizer, open_tokenizer
 from jaxlm.errors import InputError, StorageError, refuse
@@ -131,7 +131,7 @@ def find_sources(data: DataConfig) -> Sources:
                 problems.append(f"{field}: {error}")
 
     sources = Sources(list(find("data.train", data.train)), list(find("data.valid", data.valid)))
-    refuse(problems)
+    refuse(problems or unused_renames("data.rename", sources.train + sources.valid))
     if data.rename and not sources.has_conversations:
         log.warning("data.rename is for conversations, but every source was taken for text")
     trained_on = {file for source in sources.train for file in source.files}

@@ -2,10 +2,9 @@
 
 from collections.abc import Iterator, Sequence
 
-from jaxlm.data.readers import NOT_UTF8, RECORD_LIMIT, TOO_LONG, BadRow, Record, utf8_size
+from jaxlm.data.record import NOT_UTF8, RECORD_LIMIT, TOO_LONG, BadRow, LongText, Record, utf8_size
 
-# A long text file comes as blocks, which must be read before the next document is asked for.
-Document = str | Iterator[str]
+Document = str | LongText
 EMPTY = "the text is empty"  # left out and counted, but never an error
 _NAME_THE_FIELDS = (
     "Name the field in data.text_field; or give conversations as a source of their own, and map their fields "
@@ -15,6 +14,8 @@ _NAME_THE_FIELDS = (
 
 def to_document(record: Record, fields: Sequence[str]) -> Document | BadRow:
     """The text in the first of `fields` that the record has."""
+    if isinstance(record.row, LongText):
+        return record.row
     text, field = record.row, None
     if isinstance(record.row, dict):
         for field in fields:
@@ -28,8 +29,6 @@ def to_document(record: Record, fields: Sequence[str]) -> Document | BadRow:
     if isinstance(text, bytes):
         text = text.decode(errors="surrogateescape")
     if not isinstance(text, str):
-        if isinstance(text, Iterator):
-            return text
         holder = "the row" if field is None else f"the field {field!r}"
         return BadRow(record.place, f"{holder} holds {'null' if text is None else type(text).__name__}, not text")
     size = utf8_size(text)
@@ -39,4 +38,4 @@ def to_document(record: Record, fields: Sequence[str]) -> Document | BadRow:
 
 
 def blocks_of(document: Document) -> Iterator[str]:
-    return iter([document]) if isinstance(document, str) else document
+    return iter([document]) if isinstance(document, str) else document.blocks

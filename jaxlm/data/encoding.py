@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxlm.data.documents import Document, blocks_of
-from jaxlm.data.readers import RECORD_LIMIT
+from jaxlm.data.record import RECORD_LIMIT, LongText
 from jaxlm.data.stretch import Stretch
 from jaxlm.data.tally import Tally
 from jaxlm.data.tokenizer import SentencePieceTokenizer, Tokenizer
@@ -74,8 +74,11 @@ def cut(document: Document, tokenizer: Tokenizer) -> Iterator[Piece]:
                 yield Piece(text[start:place], *repeated, closes=False)
                 start, repeated, searched = place - context, (context, len(before)), place + length
         text, searched = text[start:], max(searched, len(text) - context - 1) - start
-        if len(text) > RECORD_LIMIT:
-            raise InputError(f"over {RECORD_LIMIT >> 20} MiB of text has no end of a word, from {text[:30]!r} on")
+        if len(text) > RECORD_LIMIT and isinstance(document, LongText):  # any other is within the limit
+            raise InputError(
+                f"{document.path}: over {RECORD_LIMIT >> 20} MiB of text has no end of a word, from {text[:30]!r} on; "
+                "break it into lines, or into several documents"
+            )
     yield Piece(text, *repeated)
 
 

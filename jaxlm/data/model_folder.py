@@ -1,12 +1,16 @@
 """A model's or a tokenizer's files in Hugging Face's layout: a folder here, or a repository on the Hub."""
 
 import json
+import logging
 import re
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from jaxlm.errors import InputError
+
+log = logging.getLogger(__name__)
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:@(.+))?")
 
@@ -21,7 +25,7 @@ class ModelFolder:
             if not (hub_id := _HUB_ID.fullmatch(name)):
                 raise InputError(f"nothing at {name}: give a folder, or a Hub id such as HuggingFaceTB/SmolLM2-135M")
             self._repository = hub_id[1]
-            self.path = self._download(hub_id[1], hub_id[2], wanted)
+            self.path = self._download(hub_id[1], hub_id[2], wanted, shows_progress=False)
 
     @property
     def location(self) -> str:
@@ -29,9 +33,10 @@ class ModelFolder:
         return self.name if self._repository else str(self.path.absolute())
 
     def fetch(self, wanted: Sequence[str]) -> None:
-        """Downloads more files, from the same commit."""
+        """Downloads the weights' files, from the same commit."""
         if self._repository and not all((self.path / name).exists() for name in wanted):
-            self._download(self._repository, self.path.name, wanted)
+            log.info(f"Downloading the weights of {self.name}")
+            self._download(self._repository, self.path.name, wanted, shows_progress=sys.stderr.isatty())
 
     def json(self, file: str) -> dict[str, Any]:
         """The object in a file, or an empty one if there is no such file."""
@@ -44,11 +49,17 @@ class ModelFolder:
             raise InputError(f"{path} must hold a JSON object")
         return content
 
-    def _download(self, repository: str, revision: str | None, wanted: Sequence[str]) -> Path:
-        from huggingface_hub import errors, snapshot_download
+    def _download(self, repository: str, revision: str | None, wanted: Sequence[str], shows_progress: bool) -> Path:
+        from huggingface_hub import errors, snapshot_download, utils
+
+        class Bar(utils.tqdm):
+            """The client's own would be drawn even with nothing to download, and into log files."""
+
+            def __init__(self, *arguments: Any, **options: Any) -> None:
+                super().__init__(*arguments, **options | {"disable": not shows_progress})
 
         try:
-            return Path(snapshot_download(repository, revision=revision, allow_patterns=list(wanted)))
+            return Path(snapshot_download(repository, revision=revision, allow_patterns=list(wanted), tqdm_class=Bar))
         except errors.GatedRepoError:
             cause = "it is gated: accept its terms on the Hub, then run `hf auth login`"
         except errors.RevisionNotFoundError:

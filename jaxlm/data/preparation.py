@@ -18,9 +18,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
-from jaxlm.data.documents import EMPTY
 from jaxlm.data.files import File, fetch_all, file_at, files_in
-from jaxlm.data.readers import BadRow
 from jaxlm.data.sources import RecordSource
 from jaxlm.data.stretch import Stretch
 from jaxlm.data.tally import Tally, total_tally
@@ -106,11 +104,8 @@ class Preparation:
         return manifest
 
     def _pieces(self, group: int, tally: Tally, progress: "_Progress") -> Iterator[Any]:
-        for row in self._source.rows(self._groups[group], progress.advance):
-            if isinstance(row, BadRow):
-                tally.add("empty" if row.cause == EMPTY else "bad", row)
-            else:
-                yield from self.encoder.pieces(row)
+        for row in tally.good(self._source.rows(self._groups[group], progress.advance)):
+            yield from self.encoder.pieces(row)
 
     def _write_part(self, name: str, pieces: Iterable[Any]) -> None:
         stretches = self.encoder.encode(pieces, tally := Tally())

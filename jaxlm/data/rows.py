@@ -7,6 +7,10 @@ import numpy as np
 from jaxlm.config.data import Documents
 from jaxlm.data.batch import Batch, padding_row
 from jaxlm.data.store import TokenStore
+from jaxlm.data.stretch import Stretch
+from jaxlm.data.tokenizer import Tokenizer
+
+_CONTEXT = 4  # tokens: as many as a character has bytes
 
 
 @dataclass(frozen=True)
@@ -35,6 +39,15 @@ class TextRows:
             return self, None
         return replace(self, stop=self.stop - held_out), replace(self, start=self.stop - held_out)
 
+    def text_bytes(self, index: int, tokenizer: Tokenizer) -> int:
+        """The UTF-8 bytes that a row adds to the text of those before it."""
+        start = self.start + index * self.seq_len
+        # A token's text can depend on those before it, and a row can start within a character.
+        first = max(start - _CONTEXT, self.start)
+        stretch = self.store.read(first, min(start + self.seq_len + 1, self.stop))
+        counted = stretch.between(0, start + 1 - first if index else 0)
+        return _text_bytes(stretch, tokenizer) - _text_bytes(counted, tokenizer)
+
     def __len__(self) -> int:
         return -(-max(self.tokens - 1, 0) // self.seq_len)
 
@@ -54,3 +67,8 @@ class TextRows:
         row.positions[:filled] = np.arange(filled, dtype=np.int32) - bounds[:-1].repeat(lengths)
         row.weights[:filled] = 1 if self.documents == "joined" else ~closes[:-1]
         return row
+
+
+def _text_bytes(stretch: Stretch, tokenizer: Tokenizer) -> int:
+    text = "".join(tokenizer.decode(ids.tolist()) for ids in np.split(stretch.ids, np.flatnonzero(stretch.closes) + 1))
+    return len(text.replace("\N{REPLACEMENT CHARACTER}", "?").encode())  # each stands for a byte of a cut character

@@ -12,14 +12,15 @@ from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 from jaxlm.config.data import CHAT_FIELDS, TEXT_FIELDS, listed, renaming
-from jaxlm.data import tfds
-from jaxlm.data.chat.conversation import Conversation, is_conversation, to_conversation
+from jaxlm.data.chat.conversation import Conversation, field_names, is_conversation, to_conversation
 from jaxlm.data.documents import EMPTY, Document, blocks_of, to_document
 from jaxlm.data.files import File, OnRead, fetch_all, file_at, files_in, matches, natural_order
-from jaxlm.data.readers import BadRow, Record, has_reader, read_records
+from jaxlm.data.readers import has_reader, read_records, tfds
+from jaxlm.data.record import BadRow, Record
 from jaxlm.data.store import TokenStore
+from jaxlm.data.tally import Tally
 from jaxlm.data.token_file import open_token_file
-from jaxlm.errors import InputError
+from jaxlm.errors import InputError, did_you_mean
 from jaxlm.storage import full_path, is_remote
 
 log = logging.getLogger(__name__)
@@ -64,9 +65,9 @@ class RecordSource(ABC, Generic[Row]):
 
 @dataclass(frozen=True)
 class TextSource(RecordSource[Document]):
-    def documents(self) -> Iterator[str]:
-        """Each document, whole."""
-        return ("".join(blocks_of(row)) for row in self.rows(self.files) if not isinstance(row, BadRow))
+    def documents(self, tally: Tally | None = None) -> Iterator[str]:
+        """Each document, whole. Rows that are left out go to `tally`."""
+        return ("".join(blocks_of(row)) for row in (tally or Tally()).good(self.rows(self.files)))
 
     def _parse(self, record: Record) -> Document | BadRow:
         return to_document(record, self.fields)
@@ -75,6 +76,14 @@ class TextSource(RecordSource[Document]):
 @dataclass(frozen=True)
 class ChatSource(RecordSource[Conversation]):
     rename: Mapping[str, str]
+
+    def field_names(self, columns: Sequence[str]) -> Iterator[set[str]]:
+        """Those of each row and its messages. A format with columns gives only `columns`, or with none, all."""
+        for file in self.files:
+            with contextlib.suppress(InputError):  # it is met again, when the rows are read
+                for record in read_records(file, columns):
+                    if isinstance(record, Record) and isinstance(record.row, dict):
+                        yield field_names(record.row, self.rename)
 
     def _parse(self, record: Record) -> Conversation | BadRow:
         return to_conversation(record, self.rename)
@@ -128,6 +137,19 @@ def locate_source(name: str, text_field: str | Sequence[str], skips_bad_rows: bo
     if text:
         raise InputError(f"{name} holds both token files and text, such as {text[0].name}; choose with a glob")
     return TokenSource(name, _in_pairs(files))
+
+
+def unused_renames(setting: str, sources: Iterable[Source]) -> Iterator[str]:
+    """A problem for each renamed field that no conversation has. Reads only until it has seen them all."""
+    chats = [source for source in sources if isinstance(source, ChatSource)]
+    unseen = {theirs for chat in chats for theirs in chat.rename}
+    for rows in itertools.zip_longest(*(chat.field_names(chat.fields) for chat in chats), fillvalue=set[str]()):
+        if not (unseen := unseen.difference(*rows)):
+            return
+    found = sorted({name for chat in chats for name in next(chat.field_names(()), ())})
+    for name in sorted(unseen):
+        hint = did_you_mean(name, found) or f"; found {', '.join(map(repr, found))}"
+        yield f"{setting} names the field {name!r}, which no row or message has{hint}"
 
 
 def _recognised(text: TextSource, rename: Mapping[str, str]) -> TextSource | ChatSource:

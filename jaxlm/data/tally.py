@@ -2,15 +2,17 @@
 
 import logging
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
-from jaxlm.data.readers import BadRow
+from jaxlm.data.documents import EMPTY
+from jaxlm.data.record import BadRow
 from jaxlm.errors import InputError
 
 log = logging.getLogger(__name__)
 
+Row = TypeVar("Row")
 Kind = Literal["bad", "empty", "target-less", "dropped", "truncated"]
 _EXAMPLES = 5  # of each kind
 
@@ -26,6 +28,14 @@ class Tally:
         self.rows[kind] += 1
         if self.rows[kind] <= _EXAMPLES:
             self.examples.setdefault(kind, []).append(str(row))
+
+    def good(self, rows: Iterable[Row | BadRow]) -> Iterator[Row]:
+        """Counts the others."""
+        for row in rows:
+            if isinstance(row, BadRow):
+                self.add("empty" if row.cause == EMPTY else "bad", row)
+            else:
+                yield row
 
     def to_json(self) -> dict[str, Any]:
         return vars(self) | {"special_ids": sorted(self.special_ids)}

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from jaxlm.data.chat.conversation import Conversation
 from jaxlm.data.documents import blocks_of
-from jaxlm.data.readers import BadRow
+from jaxlm.data.record import BadRow
 from jaxlm.data.sources import ChatSource, TextSource
 from jaxlm.errors import InputError
 

@@ -15,7 +15,7 @@ from jaxlm.config import ModelConfig
 from jaxlm.data.tokenizer import Tokenizer
 from jaxlm.data.tokenizer_files import GENERATION_FILE, SETTINGS_FILE, SPEC_FILE
 from jaxlm.errors import InputError, StorageError
-from jaxlm.huggingface.config import write_config
+from jaxlm.huggingface.config import Json, write_config
 from jaxlm.huggingface.reading import INDEX_FILE, SINGLE_FILE
 from jaxlm.huggingface.tensors import groups
 from jaxlm.model.weights import Params
@@ -59,20 +59,20 @@ def write_description(folder: Path, config: ModelConfig, tokenizer: Tokenizer, d
     ids = {name: generation[name] for name in ("bos_token_id", "eos_token_id")}
     write_json(folder / "config.json", model | ids | {"torch_dtype": dtype})
     write_json(folder / GENERATION_FILE, generation)
+    write_tokenizer(folder, model, tokenizer)
 
-    write_tokenizer(folder, config, tokenizer)
 
-
-def write_tokenizer(folder: Path, config: ModelConfig, tokenizer: Tokenizer) -> None:
-    model, files = write_config(config), tokenizer.as_json.files
+def write_tokenizer(folder: Path, model: Json, tokenizer: Tokenizer) -> None:
+    """For the model whose `config.json` is `model`."""
+    files = tokenizer.as_json.files
     settings = json.loads(files[SETTINGS_FILE])
     settings.pop("auto_map", None)
-    if model["model_type"] == "qwen2" and not str(settings.get("tokenizer_class")).startswith("Qwen2"):
-        # Without this, version 5 rebuilds any qwen2 model's tokenizer as Qwen's own, whatever class is named.
-        settings["auto_map"] = {"AutoTokenizer": [None, _PLAIN_TOKENIZER]}
     if not str(settings.get("tokenizer_class")).startswith("Qwen2"):
         settings["tokenizer_class"] = _PLAIN_TOKENIZER
-    settings |= {"model_max_length": config.context_length, "model_input_names": ["input_ids", "attention_mask"]}
+        if model["model_type"] == "qwen2":  # or version 5 rebuilds the tokenizer as Qwen's, whatever class is named
+            settings["auto_map"] = {"AutoTokenizer": [None, _PLAIN_TOKENIZER]}
+    settings["model_max_length"] = model["max_position_embeddings"]
+    settings["model_input_names"] = ["input_ids", "attention_mask"]
     write_json(folder / SETTINGS_FILE, settings)
     (folder / SPEC_FILE).write_bytes(files[SPEC_FILE])
 

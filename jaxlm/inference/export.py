@@ -7,6 +7,7 @@ import jax.numpy as jnp
 
 from jaxlm.config import MeshConfig
 from jaxlm.errors import InputError, refuse
+from jaxlm.huggingface.config import write_config
 from jaxlm.huggingface.peft import write_adapter
 from jaxlm.huggingface.writing import new_folder, write_description, write_tokenizer, write_weights
 from jaxlm.inference.adapted import AdaptedModel
@@ -33,16 +34,9 @@ def export_adapter(saved: SavedModel, out: Path, dtype: str, overwrite: bool) ->
     with new_folder(out, overwrite) as draft:
         adapter = {name: values.astype(jnp.dtype(dtype)) for name, values in saved.adapter.items()}
         write_adapter(draft, saved.config, adapter, saved.scale, saved.dropout, saved.base.location)
-        write_tokenizer(draft, saved.config, saved.tokenizer)
+        write_tokenizer(draft, write_config(saved.config), saved.tokenizer)
 
 
 def load_on_host(saved: SavedModel, dtype: str) -> Params:
-    from orbax.checkpoint import v1 as ocp
-
     mesh = build_mesh(MeshConfig(), jax.local_devices(backend="cpu")[:1])
-    abstract = abstract_params(Transformer(saved.config), mesh, jnp.dtype(dtype))
-    # An array is in memory twice while Orbax reads it, and by default it reads them all at once.
-    limited = ocp.Context()
-    limited.memory.read_concurrent_bytes = 4 * max(like.size for like in abstract.values()) + 1
-    with limited:
-        return saved.load(abstract)
+    return saved.load(abstract_params(Transformer(saved.config), mesh, jnp.dtype(dtype)))

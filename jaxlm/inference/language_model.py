@@ -11,8 +11,8 @@ from jax.sharding import Mesh
 
 from jaxlm.config import MeshConfig, ModelConfig
 from jaxlm.config.checks import typed
-from jaxlm.data.chat_template import Message, render_chat
-from jaxlm.data.readers import utf8_size
+from jaxlm.data.chat.rendering import Message, render_chat
+from jaxlm.data.record import utf8_size
 from jaxlm.errors import InputError
 from jaxlm.inference.decoding import by_layer, power_of_two, restacked
 from jaxlm.inference.generation import Generator, Piece

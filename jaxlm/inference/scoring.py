@@ -34,6 +34,10 @@ class Score(NamedTuple):
     def perplexity(self) -> float:
         return math.inf if self.loss > 700 else math.exp(self.loss)
 
+    def bits_per_byte(self, size: int) -> float:
+        """`size` is that of the scored text in UTF-8, without special tokens."""
+        return self.nats / math.log(2) / size if size else math.nan
+
 
 def total(scores: Sequence[Score]) -> Score:
     return Score(*(math.fsum(score[field] for score in scores) for field in range(len(Score._fields))))

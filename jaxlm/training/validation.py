@@ -1,6 +1,9 @@
 """Validation during training, on the same rows every time."""
 
+import functools
+
 from jaxlm.data.corpus import Corpus
+from jaxlm.data.files import fetch_all
 from jaxlm.data.shuffle import shuffled
 from jaxlm.errors import InputError
 from jaxlm.inference.scoring import Scorer, total
@@ -13,7 +16,7 @@ class Validation:
     def __init__(self, program: Program, corpus: Corpus) -> None:
         """Raises now, not hours into the run, if there is nothing to score."""
         config = program.config
-        self._schedule, self._tables = config.eval, corpus.valid
+        self._schedule, self._tables, self._tokenizer = config.eval, corpus.valid, corpus.tokenizer
         self.scorer = Scorer(program.model, program.execution, program.mesh, program.rows_at_once, config.data.seq_len)
         wanted = config.eval.batches * config.train.batch_size
         available = sum(map(len, corpus.valid.values()))
@@ -36,7 +39,16 @@ class Validation:
         scores = {name: total(self.scorer(params, self._tables[name], rows)) for name, rows in self._rows.items()}
         overall = total(list(scores.values()))
         each = {f"val_loss/{name}": score.loss for name, score in scores.items() if score.tokens and len(scores) > 1}
-        return {"val_loss": overall.loss, "val_perplexity": overall.perplexity, **each}
+        bits = overall.bits_per_byte(self._text_bytes)
+        return {"val_loss": overall.loss, "val_perplexity": overall.perplexity, "val_bits_per_byte": bits, **each}
+
+    @functools.cached_property
+    def _text_bytes(self) -> int:
+        size = 0
+        for name, table in self._tables.items():
+            measure = functools.partial(table.text_bytes, tokenizer=self._tokenizer)
+            size += sum(fetch_all(measure, self._rows[name], table.store.is_remote))
+        return size
 
 
 def _sample(size: int, wanted: int, available: int) -> range | list[int]:

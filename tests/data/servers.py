@@ -134,16 +134,32 @@ class _HubHandler(BaseHTTPRequestHandler):
         for name, value in {"Content-Length": len(content), **(headers or {})}.items():
             self.send_header(name, value)
         self.end_headers()
-        self.wfile.write(content)
+        self.wfile.write(b"" if self.command == "HEAD" else content)
 
     def log_message(self, *arguments):
         pass
 
 
+class _ModelHandler(_HubHandler):
+    """The calls with which `snapshot_download` fetches a model."""
+
+    def do_GET(self):
+        path, commit = unquote(urlparse(self.path).path), "0" * 40
+        if "/resolve/" in path:
+            content = (self._folder / path.rpartition("/")[2]).read_bytes()
+            return self._send(200, content, {"X-Repo-Commit": commit, "ETag": hashlib.sha1(content).hexdigest()})
+        if "/tree/" in path:
+            return self._list(self._folder.iterdir())
+        files = [{"rfilename": file.name} for file in self._folder.iterdir()]
+        return self._send(200, json.dumps({"id": "model", "sha": commit, "siblings": files}).encode())
+
+    do_HEAD = do_GET
+
+
 @contextlib.contextmanager
-def serving_hub(repository, folder, home):
+def serving_hub(repository, folder, home, handler=_HubHandler):
     """`folder` as hf://datasets/REPOSITORY. Gives the environment for a process that should see it."""
-    with _serving(functools.partial(_HubHandler, repository, folder)) as address:
+    with _serving(functools.partial(handler, repository, folder)) as address:
         yield {
             "NO_PROXY": "127.0.0.1",
             "HF_ENDPOINT": f"http://{address}",
@@ -152,3 +168,6 @@ def serving_hub(repository, folder, home):
             "HF_HUB_DISABLE_TELEMETRY": "1",
             "HF_HUB_DISABLE_XET": "1",
         }
+
+
+serving_model = functools.partial(serving_hub, handler=_ModelHandler)

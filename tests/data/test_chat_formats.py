@@ -8,7 +8,8 @@ import pyarrow.parquet
 import pytest
 
 from jaxlm.data.chat.conversation import to_conversation
-from jaxlm.data.readers import Record
+from jaxlm.data.corpus import find_sources
+from jaxlm.data.record import Record
 from jaxlm.data.sources import ChatSource, TextSource, find_source
 from jaxlm.errors import InputError
 from tests.data.chats import bracketed, call, turns, write_rows
@@ -142,3 +143,21 @@ def test_check_names_every_mistake_by_line_and_skipping_counts_them(tmp_path, co
 def test_unknown_fields_and_bad_renamings_are_refused(tmp_path, rename, message):
     with pytest.raises(InputError, match=message):
         read(tmp_path, {"q": "a", "a": "b", "context": "c"}, rename=rename)
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.parquet"])
+@pytest.mark.parametrize("flags", [(), ("--check",)])
+def test_a_renamed_field_that_no_row_has_is_refused(tmp_path, command, name, flags):
+    rows = [{"instruction": "a", "context": "b", "output": "c"}]
+    write_rows(tmp_path / "a.jsonl", rows)
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "a.parquet")
+    code, output, messages = command("prepare", data_config(tmp_path / name, rename="contxt=input", **PLAIN), *flags)
+    assert code == 2
+    assert "names the field 'contxt', which no row or message has; did you mean context?" in output + messages
+
+
+def test_a_renamed_field_may_be_rare_and_in_one_source(tmp_path):
+    plain = {"instruction": "a", "output": "c"}
+    sources = [write_rows(tmp_path / "a.jsonl", [plain]), tmp_path / "b.jsonl"]
+    write_rows(sources[1], [plain] * 2000 + [plain | {"context": "b"}])
+    assert find_sources(data_config(*sources, rename="context=input").data).has_conversations

@@ -8,7 +8,7 @@ import re
 import pytest
 import sentencepiece
 
-from jaxlm.data.chat_template import render_chat
+from jaxlm.data.chat.rendering import render_chat
 from jaxlm.data.tokenizer import open_tokenizer
 from jaxlm.data.tokenizer_formats import sentencepiece_spec
 from jaxlm.errors import InputError
@@ -36,7 +36,8 @@ def test_the_mask_is_what_the_generation_tags_would_say(tmp_path, style):
     corpus = rendered(tmp_path, TEMPLATES[style], CHATS.values())
     marking = re.sub(r"{%(-?) generation %}", r"{{\1 '⟦' }}", TEMPLATES[style])
     marking = re.sub(r"{%(-?) endgeneration %}", r"{{\1 '⟧' }}", marking)
-    assert bracketed(corpus) == [render_chat(corpus.tokenizer, **chat, template=marking) for chat in CHATS.values()]
+    marker = open_tokenizer(write_tokenizer(tmp_path / "marking", marking))
+    assert bracketed(corpus) == [render_chat(marker, **chat) for chat in CHATS.values()]
 
 
 def test_masks_by_hand_where_earlier_turns_are_rewritten(tmp_path):
@@ -48,6 +49,19 @@ def test_masks_by_hand_where_earlier_turns_are_rewritten(tmp_path):
         "<|im_start|>user\n1?<|im_end|>\n<|im_start|>assistant\n⟦one<|im_end|>⟧\n"
         "<|im_start|>user\n2?<|im_end|>\n<|im_start|>assistant\n<think>\n⟦so\n</think>\n\ntwo<|im_end|>⟧\n"
     ]
+
+
+def test_a_system_prompt_that_is_shown_only_until_the_answer_goes_where_the_model_will_see_it(tmp_path):
+    as_mistral_v3 = TEMPLATES["mistral"].replace("system if last else", "system if loop.last else")
+    corpus = rendered(tmp_path, as_mistral_v3, [CHATS["repeats"], CHATS["repeats"] | {"only_last": True}])
+    prompt = "<s>[INST] yes[/INST] yes</s>[INST] Echo.\n\nassistant[/INST]"
+    assert render_chat(corpus.tokenizer, CHATS["repeats"]["messages"][:-1], add_generation_prompt=True) == prompt
+    assert bracketed(corpus) == [
+        "<s>[INST] yes[/INST]⟦ yes</s>⟧[INST] Echo.\n\nassistant[/INST]⟦ assistant</s>⟧",
+        f"{prompt}⟦ assistant</s>⟧",
+    ]
+    with pytest.raises(InputError, match="leaves out the system prompt"):  # its prompt would not be the trained one
+        rendered(tmp_path, as_mistral_v3.replace(r"content ~ '\n\n'", "content ~ ' | '"), [CHATS["repeats"]])
 
 
 def test_a_turn_may_reason_and_call_without_saying_anything(tmp_path):

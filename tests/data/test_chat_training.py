@@ -39,3 +39,6 @@ def test_an_overfitted_base_model_resumes_answers_and_stops_by_itself(tmp_path, 
     scores = json.loads(capsys.readouterr().out)
     assert scores["tokens"] == sum(len(answer.encode()) + 1 for answer in [*ANSWERS.values(), "b", "d"])
     np.testing.assert_allclose(scores["loss"], last["val_loss"], rtol=1e-4)
+    size = len("".join([*ANSWERS.values(), "b", "d"]).encode())
+    bits = last["val_loss"] * scores["tokens"] / np.log(2) / size
+    np.testing.assert_allclose([scores["bits_per_byte"], last["val_bits_per_byte"]], bits, rtol=1e-4)

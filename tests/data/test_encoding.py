@@ -11,10 +11,11 @@ import sentencepiece
 import tokenizers
 
 from jaxlm.data import encoding
+from jaxlm.data.record import LongText
 from jaxlm.data.tokenizer import ByteTokenizer, open_tokenizer
 from jaxlm.data.tokenizer_formats import byte_spec, starting_with
 from jaxlm.errors import InputError
-from tests.data.support import corpus_of, stored_ids, write_csv, write_jsonl
+from tests.data.support import corpus_of, data_config, stored_ids, write_csv, write_jsonl
 
 CODE = inspect.getsource(argparse)[:40_000]
 AWKWARD = [
@@ -76,7 +77,7 @@ TOKENIZERS = {
 
 @pytest.mark.parametrize("kind", TOKENIZERS)
 def test_ids_equal_the_library_s_with_bos_and_eos_once(tmp_path, kind, small_parts, monkeypatch):
-    monkeypatch.setattr("jaxlm.data.readers._BLOCK", 1000)
+    monkeypatch.setattr("jaxlm.data.readers.text.BLOCK", 1000)
     monkeypatch.setattr("jaxlm.data.preparation.PART_SIZE", 20_000)
     path, reference = TOKENIZERS[kind](tmp_path)
     for number, text in enumerate(TEXTS):
@@ -90,11 +91,33 @@ def test_ids_equal_the_library_s_with_bos_and_eos_once(tmp_path, kind, small_par
 
 def test_a_document_streams(small_parts):
     blocks = iter(["some words " * 100] * 1000)
-    assert len(next(encoding.cut(blocks, ByteTokenizer())).text) < 400
+    assert len(next(encoding.cut(LongText("a.txt", blocks), ByteTokenizer())).text) < 400
     assert len(list(blocks)) == 999
 
 
 def test_text_that_cannot_be_cut_is_refused_before_it_fills_the_memory(small_parts, monkeypatch):
     monkeypatch.setattr(encoding, "RECORD_LIMIT", 5000)
     with pytest.raises(InputError, match="has no end of a word"):
-        list(encoding.cut(iter(lambda: "ACGT" * 100, None), ByteTokenizer()))
+        list(encoding.cut(LongText("a.txt", iter(lambda: "ACGT" * 100, None)), ByteTokenizer()))
+
+
+@pytest.mark.parametrize("flags", [(), ("--check",)])
+def test_text_that_cannot_be_cut_is_named_by_its_file(tmp_path, command, monkeypatch, flags):
+    monkeypatch.setattr(encoding, "RECORD_LIMIT", 2**20)
+    (tmp_path / "genome.txt").write_text("ACGT" * 2**19)
+    (tmp_path / "prose.txt").write_text("Some words.")
+    code, output, messages = command("prepare", data_config(tmp_path / "*.txt"), *flags)
+    assert code == 2
+    assert "genome.txt: over 1 MiB of text has no end of a word" in output + messages
+
+
+@pytest.mark.parametrize("kind", ["bytes", "merges across words", "tokenizer.json"])
+@pytest.mark.parametrize("seq_len", [1, 7])
+def test_the_rows_bytes_add_up_to_the_text_s_wherever_they_are_cut(tmp_path, kind, seq_len):
+    texts = ["the café is 日本語 🙂🙂 it's", "a", "é the   argument parser"]
+    name = kind if kind == "bytes" else str(TOKENIZERS[kind](tmp_path)[0])
+    corpus = corpus_of(write_jsonl(tmp_path / "a.jsonl", texts), tokenizer=name, seq_len=seq_len)
+    (table,) = corpus.train.values()
+    added_spaces = len(texts) if kind == "tokenizer.json" else 0  # this one decodes the space that it puts first
+    size = sum(table.text_bytes(row, corpus.tokenizer) for row in range(len(table)))
+    assert size == len("".join(texts).encode()) + added_spaces

@@ -15,7 +15,7 @@ import pytest
 
 import jaxlm
 from jaxlm.cli import main
-from jaxlm.data import readers
+from jaxlm.data.record import RECORD_LIMIT
 from jaxlm.data.sources import find_source
 from jaxlm.errors import InputError
 from tests.data.support import (
@@ -168,6 +168,15 @@ def test_tab_separated_files_keep_commas_and_name_a_quote_that_never_closes(tmp_
         documents(tmp_path / "b.tsv")
 
 
+def test_a_stray_quote_that_a_later_row_closes_does_not_merge_tab_separated_rows(tmp_path):
+    (path := tmp_path / "a.tsv").write_text('id\ttext\n1\t"Open quote\n2\tmiddle\n3\ta nail of 2"\n4\tlast\n')
+    with pytest.raises(InputError, match=r"a\.tsv:2: a quotation mark joins the rows up to line 4"):
+        documents(path)
+    assert documents(path, skips_bad_rows=True) == ["last"]
+    for texts in (["def f():\n\treturn 1"], ["two\nlines", "shows that this file quotes\n2\tso this is text"]):
+        assert documents(write_csv(path, texts, "\t")) == texts
+
+
 def test_the_text_field_can_be_named(tmp_path):
     assert documents(write_jsonl(tmp_path / "a.jsonl", TEXTS, "body"), text_field="body") == TEXTS
     assert documents(write_parquet(tmp_path / "a.parquet", ["other"], body=["this"]), text_field="body") == ["this"]
@@ -230,7 +239,7 @@ def test_a_cut_off_archive_stops_even_where_bad_rows_are_skipped(tmp_path, name)
     ],
 )
 def test_a_record_over_the_limit_is_refused(tmp_path, name, start, end, place):
-    (tmp_path / name).write_bytes(start + b"a" * (readers.RECORD_LIMIT + 1) + end)
+    (tmp_path / name).write_bytes(start + b"a" * (RECORD_LIMIT + 1) + end)
     with pytest.raises(InputError, match=f"{name}{place}: the record is over the limit of 64 MiB"):
         find_source(str(tmp_path / name))
     if name == "a.jsonl":

@@ -6,7 +6,7 @@ import json
 import pytest
 import sentencepiece
 
-from jaxlm.data.chat_template import render_chat
+from jaxlm.data.chat.rendering import render_chat
 from jaxlm.data.tokenizer import ByteTokenizer, SentencePieceTokenizer, open_tokenizer, tokenizer_from_files
 from jaxlm.data.tokenizer_formats import byte_spec, starting_with
 from jaxlm.errors import InputError

@@ -1,6 +1,9 @@
 import json
+import os
 import shutil
 import socket
+import subprocess
+import sys
 
 import jax
 import numpy as np
@@ -13,14 +16,16 @@ from jaxlm.cli import main
 from jaxlm.config.fields import override
 from jaxlm.config.presets import PRESETS
 from jaxlm.errors import InputError
+from jaxlm.huggingface import writing
 from jaxlm.huggingface.config import read_config, write_config
 from jaxlm.inference import export
 from jaxlm.inference.opening import open_model
 from jaxlm.model.transformer import Transformer
 from jaxlm.model.weights import abstract_params
 from jaxlm.parallel.mesh import build_mesh
+from tests.data.servers import serving_model
 from tests.huggingface.support import NEOX, SMALL, amend, logits_of, write_model
-from tests.support import config_file, read_jsonl, run_jaxlm, saved_arrays, snapshot
+from tests.support import ROOT, config_file, read_jsonl, run_jaxlm, saved_arrays, snapshot
 
 
 @pytest.fixture
@@ -113,6 +118,28 @@ def test_an_unreachable_hub_is_named(tmp_path):
     assert result.returncode == 2
     assert "some/model@v2 is not a folder here, and the Hub cannot be reached" in result.stderr
     assert "Traceback" not in result.stderr
+
+
+def test_a_model_from_the_hub_says_once_that_it_downloads_and_draws_no_bars_in_a_log(folder, tmp_path):
+    code = (
+        "from jaxlm.data.model_folder import ModelFolder\n"
+        "from jaxlm.monitor.console import messages_shown\n"
+        "with messages_shown():\n"
+        "    for _ in 'fresh', 'cached':\n"
+        "        ModelFolder('some/model', ['*.json']).fetch(['model.safetensors'])"
+    )
+    with serving_model("some/model", folder, tmp_path / "home") as hub:
+        result = subprocess.run([sys.executable, "-c", code], cwd=ROOT, env=os.environ | hub, capture_output=True)
+    assert result.stderr.decode() == "Downloading the weights of some/model\n"
+    (fetched,) = (tmp_path / "home").rglob("snapshots/*/model.safetensors")
+    assert fetched.read_bytes() == (folder / "model.safetensors").read_bytes()
+
+
+def test_an_export_works_out_its_family_once(tmp_path, monkeypatch):
+    calls = []
+    monkeypatch.setattr(writing, "write_config", lambda model: calls.append(model) or write_config(model))
+    write_model(tmp_path)
+    assert len(calls) == 1
 
 
 def test_identity_follows_the_weights_and_not_the_place(folder, tmp_path):

@@ -70,6 +70,12 @@ def test_eval_reports_text_and_token_files_alike(folder, nats, tmp_path, capsys,
     assert json.loads(capsys.readouterr().out) == pytest.approx(expected, rel=1e-4)
 
 
+def test_eval_counts_the_rows_that_it_skips(folder, tmp_path, capsys):
+    data = write_rows(tmp_path / "data.jsonl", [{"text": "a"}, {"text": None}])
+    assert main(["eval", str(folder), "--data", data, "--seq_len", "16", "--bad_rows", "skip"]) == 0
+    assert "skipped 1 bad rows" in capsys.readouterr().err
+
+
 def test_rows_longer_than_the_context_are_refused(folder, text_file, capsys):
     assert main(["eval", str(folder), "--data", str(text_file), "--seq_len", "513"]) == 2
     assert "context of 512" in capsys.readouterr().err

@@ -1,12 +1,13 @@
 """The one step from a record, in any of the usual layouts, to a conversation."""
 
+import contextlib
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from jaxlm.config.data import MESSAGE_FIELDS
 from jaxlm.data.chat.messages import Fields, check_order, from_json, renamed, to_message, to_tools
 from jaxlm.data.documents import EMPTY
-from jaxlm.data.readers import BadRow, Record
+from jaxlm.data.record import BadRow, Record
 from jaxlm.errors import InputError
 
 _PAIRS = (("prompt", "completion"), ("instruction", "output"))
@@ -55,6 +56,14 @@ def to_conversation(record: Record, rename: Mapping[str, str]) -> Conversation |
         return Conversation(record.place, messages, to_tools(row.get("tools")), trained)
     except InputError as error:
         return BadRow(record.place, str(error))
+
+
+def field_names(row: Fields, rename: Mapping[str, str]) -> set[str]:
+    """Of a row and of its messages, before they are renamed."""
+    messages = []
+    with contextlib.suppress(InputError):
+        messages, _ = _given_messages(renamed(row, rename))
+    return set(row).union(*(message for message in messages if isinstance(message, dict)))
 
 
 def _given_messages(row: Fields) -> tuple[list[Any], int]:

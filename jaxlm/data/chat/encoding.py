@@ -7,7 +7,7 @@ import numpy as np
 from jaxlm.config.data import DataConfig
 from jaxlm.data.chat.conversation import Conversation
 from jaxlm.data.chat.masking import Masked, Masker
-from jaxlm.data.readers import BadRow
+from jaxlm.data.record import BadRow
 from jaxlm.data.sources import ChatSource
 from jaxlm.data.stretch import Stretch, joined
 from jaxlm.data.tally import Tally

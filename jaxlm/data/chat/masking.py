@@ -15,8 +15,8 @@ import numpy as np
 
 from jaxlm.data.chat.conversation import Conversation
 from jaxlm.data.chat.messages import Fields, function_name
-from jaxlm.data.chat_template import render_chat
-from jaxlm.data.readers import NOT_UTF8, BadRow, utf8_size
+from jaxlm.data.chat.rendering import render_chat
+from jaxlm.data.record import NOT_UTF8, BadRow, utf8_size
 from jaxlm.data.tokenizer import JsonTokenizer
 from jaxlm.errors import InputError
 
@@ -65,9 +65,6 @@ class Masker:
             raise InputError(NOT_UTF8)
         if unseen := [name for name in map(function_name, conversation.tools or []) if str(name) not in text]:
             raise InputError(f"the chat template leaves out the tool {unseen[0]}; {_USE_TOOLS}")
-        return self._tokenized(text, list(self._turns(conversation, text)))
-
-    def _turns(self, conversation: Conversation, text: str) -> Iterator[_Turn]:
         tools = self._broken_up(conversation.tools)
         messages = list(map(_marked, self._broken_up(conversation.messages), range(len(conversation.messages))))
         marked = self._render(messages, tools)
@@ -75,13 +72,28 @@ class Masker:
             raise InputError("cannot tell which text is the assistant's: the chat template rewrites the messages")
         for number, message in enumerate(conversation.messages):
             if message["role"] == "system" and message["content"].strip() and _mark(number) not in marked:
-                raise InputError(
-                    "the chat template leaves out the system prompt, as Mistral's does from a finished conversation; "
-                    "put it at the start of the last user message, or set data.chat_template"
-                )
-        marks = [match.start() for match in _MARKS.finditer(marked)]
+                return self._masked(self._system_prompt_moved(conversation))
+        return self._tokenized(text, list(self._turns(conversation.trained, messages, tools, marked)))
 
-        for number in conversation.trained:
+    def _system_prompt_moved(self, conversation: Conversation) -> Conversation:
+        """Mistral's template shows it only while the user speaks last, at the start of that message. So it goes there,
+        provided that this gives the very prompt that the model will get when it is asked for the last answer."""
+        (system, *rest), tools = conversation.messages, conversation.tools
+        questions = [number for number, message in enumerate(rest) if message["role"] == "user"]
+        if system["role"] == "system" and questions:
+            last = questions[-1]
+            rest[last] = rest[last] | {"content": f"{system['content']}\n\n{rest[last]['content']}"}
+            prompt = self._render(conversation.messages[: last + 2], tools, add_generation_prompt=True)
+            if self._render(rest[: last + 1], tools, add_generation_prompt=True) == prompt:
+                return conversation._replace(messages=rest, trained=[number - 1 for number in conversation.trained])
+        raise InputError(
+            "the chat template leaves out the system prompt; put it in a user's message, or set data.chat_template"
+        )
+
+    def _turns(self, trained: Sequence[int], messages: Sequence[Fields], tools: Any, marked: str) -> Iterator[_Turn]:
+        """`marked` is the rendering of these marked `messages` and `tools`."""
+        marks = [match.start() for match in _MARKS.finditer(marked)]
+        for number in trained:
             unsure = f"cannot tell which text is message {number + 1}: the chat template"
             before, own = _mark(number - 1), _mark(number)
             if marked.count(before) != 1:

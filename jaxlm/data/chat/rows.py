@@ -8,6 +8,7 @@ import numpy as np
 from jaxlm.data.batch import Batch, padding_row
 from jaxlm.data.chat.packing import Packing, pack
 from jaxlm.data.store import TokenStore
+from jaxlm.data.tokenizer import Tokenizer
 from jaxlm.errors import StorageError
 
 
@@ -33,6 +34,12 @@ class ChatRows:
             return self, None
         kept = max(count - max(round(count * share), 1), 1)
         return replace(self, bounds=self.bounds[: kept + 1]), replace(self, bounds=self.bounds[kept:])
+
+    def text_bytes(self, index: int, tokenizer: Tokenizer) -> int:
+        """The UTF-8 bytes of what trains in a row."""
+        row = self[index]
+        answers = (row.targets[(row.segments == segment) & (row.weights > 0)] for segment in np.unique(row.segments))
+        return sum(len(tokenizer.decode(ids.tolist()).encode()) for ids in answers)
 
     def __len__(self) -> int:
         return len(self._packing.bounds) - 1

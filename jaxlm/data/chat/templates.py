@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping
 from pathlib import Path
 
-from jaxlm.data.chat_template import render_chat
+from jaxlm.data.chat.rendering import render_chat
 from jaxlm.data.model_folder import ModelFolder
 from jaxlm.data.tokenizer import JsonTokenizer, Tokenizer
 from jaxlm.data.tokenizer_files import GENERATION_FILE, SETTINGS_FILE, TEMPLATE_FILES, settings_file, template_setting

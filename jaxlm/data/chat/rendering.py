@@ -21,12 +21,11 @@ def render_chat(
     messages: Sequence[Message],
     tools: Sequence[Mapping[str, Any]] | None = None,
     add_generation_prompt: bool = False,
-    template: str | None = None,
     now: datetime.datetime | None = None,
 ) -> str:
-    """Text for `Tokenizer.encode_rendered`. By default the template is the tokenizer's own."""
+    """Text for `Tokenizer.encode_rendered`, by the tokenizer's template."""
     for_tools = tokenizer.chat_templates.get("tool_use") if tools is not None else None
-    template = template or for_tools or tokenizer.chat_template
+    template = for_tools or tokenizer.chat_template
     if not template:
         raise InputError("this model has no chat template; give it plain text, or use its instruction-tuned version")
     given: dict[str, Any] = {"messages": messages, "tools": tools, "documents": None}
