@@ -60,7 +60,7 @@ def to_conversation(record: Record, rename: Mapping[str, str]) -> Conversation |
 
 def field_names(row: Fields, rename: Mapping[str, str]) -> set[str]:
     """Of a row and of its messages, before they are renamed."""
-    messages = []
+    messages: list[Any] = []
     with contextlib.suppress(InputError):
         messages, _ = _given_messages(renamed(row, rename))
     return set(row).union(*(message for message in messages if isinstance(message, dict)))
