@@ -15,9 +15,10 @@ from jaxlm.config.fields import override
 from jaxlm.data.batch import Batch
 from jaxlm.parallel.mesh import build_mesh
 from jaxlm.parallel.sharding import jit_on
+from jaxlm.training.gradients import loss_and_gradients
 from jaxlm.training.program import Program
-from jaxlm.training.state import initial_state, step_seed
-from jaxlm.training.step import loss_and_gradients, lower_step
+from jaxlm.training.state import abstract_state, initial_state, step_seed
+from jaxlm.training.step import lower_step
 
 ROOT = Path(__file__).parent.parent
 
@@ -50,6 +51,17 @@ def random_batch(seed):
     return Batch(tokens, targets, np.int32(1) + second, places - second * boundaries, weights.astype(np.float32))
 
 
+def random_state(program):
+    """In NumPy, with every moment and counter at 0: far quicker than compiling `initial_state`."""
+    state, random = (
+        jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), abstract_state(program)),
+        np.random.default_rng(0),
+    )
+    for name, x in state.params.items():
+        x += random.normal(name.endswith("scale"), 0.1, x.shape)
+    return state
+
+
 def take_steps(program, batches, lr=1e-3, state=None, frozen=None, diagnose=False):
     """The state after some batches, or after that many random ones, and what each step measured."""
     step, state, measures = lower_step(program).compile(), state or initial_state(program), []
@@ -64,7 +76,7 @@ def differentiator(program, **options):
     """A function from the weights and a batch to the loss and its gradients."""
 
     def differentiate(params, frozen, batch):
-        return loss_and_gradients(program, params, frozen, batch, step_seed(program, 1))
+        return loss_and_gradients(program, params, frozen, batch, step_seed(program, 1), 1.0, False)[:2]
 
     return jit_on(program.mesh, differentiate, **options)
 

@@ -113,6 +113,9 @@ def conform(value: Any, kind: Any) -> Any:
     elif origin is tuple:
         items = value if isinstance(value, list | tuple) else [value]
         return tuple(conform(item, parts[0]) for item in items)
+    elif origin is dict:
+        if isinstance(value, Mapping):
+            return {conform(key, str): _plain(item) for key, item in value.items()}
     elif kind in (int, float):
         is_number = isinstance(value, numbers.Real) and not isinstance(value, bool) and math.isfinite(value)
         if is_number and (kind is float or int(value) == value):
@@ -122,6 +125,17 @@ def conform(value: Any, kind: Any) -> Any:
     elif kind is Any or isinstance(value, origin or kind):
         return value
     raise ValueError(value)
+
+
+def _plain(value: Any) -> Any:
+    """`value` in a form that it keeps on its way through JSON. Raises ValueError if it is not plain data."""
+    if isinstance(value, Mapping):
+        return conform(value, dict[str, Any])
+    if isinstance(value, list | tuple):
+        return tuple(map(_plain, value))
+    if value is None or isinstance(value, bool | str):
+        return value
+    return conform(value, int if isinstance(value, numbers.Integral) else float)
 
 
 def describe(kind: Any) -> str:
@@ -135,6 +149,8 @@ def describe(kind: Any) -> str:
         return "one of " + ", ".join(parts)
     if origin is tuple:
         return f"a list, each item {describe(parts[0])}"
+    if origin is dict:
+        return "name=value pairs of plain data"
     words = {int: "a whole number", float: "a number", str: "text", bool: "true or false", type(None): "none"}
     return words.get(kind, f"a {kind.__name__}")
 

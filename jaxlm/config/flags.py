@@ -4,6 +4,7 @@ import ast
 import contextlib
 import itertools
 import textwrap
+import typing
 from collections.abc import Sequence
 from typing import Any
 
@@ -40,6 +41,8 @@ def parse_flags(arguments: Sequence[str]) -> tuple[dict[str, Any], list[str]]:
 
 def _read(words: list[str], kind: Any) -> Any:
     """The words as Python values where the field takes those, and as text otherwise."""
+    if typing.get_origin(kind) is dict and all("=" in word and not word.startswith("{") for word in words):
+        return {name: _literal(value) for name, value in (word.split("=", 1) for word in words)}
     literals = [_literal(word) for word in words]
     as_values, as_text = (literals[0], words[0]) if len(words) == 1 else (literals, words)
     for reading in (as_values, as_text):
@@ -67,4 +70,4 @@ def _flag_help(setting: Setting) -> str:
     value = setting.field.metadata.get("fallback") if setting.value is None else setting.value
     heading = f"  --{setting.name}: {describe(setting.field.type)}"
     text = textwrap.fill(setting.help, 100, initial_indent=" " * 6, subsequent_indent=" " * 6)
-    return f"{heading}{'' if value in (None, ()) else f' (now {value})'}\n{text}"
+    return f"{heading}{'' if value in (None, (), {}) else f' (now {value})'}\n{text}"

@@ -33,13 +33,18 @@ def token_losses(hidden: jax.Array, head: jax.Array, targets: jax.Array) -> jax.
     return sharded(hidden, _padded(head, hidden.dtype), targets)
 
 
-@jax.custom_vjp
-def weighted_loss(hidden: jax.Array, head: jax.Array, targets: jax.Array, weights: jax.Array) -> jax.Array:
-    """The sum of `token_losses` times `weights`, differentiable in `hidden` and `head`."""
+@functools.partial(jax.custom_vjp, nondiff_argnums=(4,))
+def weighted_loss(
+    hidden: jax.Array, head: jax.Array, targets: jax.Array, weights: jax.Array, z_loss: float = 0.0
+) -> jax.Array:
+    """The sum of `token_losses` times `weights`, differentiable in `hidden` and `head`.
+
+    The gradients, but not the value, count `z_loss * logsumexp(logits) ** 2` as a part of each token's loss.
+    """
     return (token_losses(hidden, head, targets) * weights).sum()
 
 
-def _forward(hidden: jax.Array, head: jax.Array, targets: jax.Array, weights: jax.Array) -> Any:
+def _forward(hidden: jax.Array, head: jax.Array, targets: jax.Array, weights: jax.Array, z_loss: float) -> Any:
     """The loss is a scalar, so its gradients can be taken now, while each chunk's logits are at hand."""
     rows = spec("batch")
 
@@ -52,7 +57,7 @@ def _forward(hidden: jax.Array, head: jax.Array, targets: jax.Array, weights: ja
     def on_each_device(hidden: jax.Array, shard: jax.Array, targets: jax.Array, weights: jax.Array) -> Any:
         def visit(d_shard: jax.Array, chunk: Any) -> Any:
             x, target, weight = chunk
-            losses, d_logits = _softmax(x, shard, target, len(head))
+            losses, d_logits = _softmax(x, shard, target, len(head), z_loss)
             d_logits = (d_logits * weight[:, None]).astype(x.dtype)
             d_shard += jnp.einsum("tv,tw->vw", d_logits, x, preferred_element_type=jnp.float32)
             return d_shard, (losses, d_logits @ shard)
@@ -67,14 +72,16 @@ def _forward(hidden: jax.Array, head: jax.Array, targets: jax.Array, weights: ja
     return (losses * weights).sum(), (d_hidden, d_head[: len(head)].astype(head.dtype))
 
 
-def _backward(gradients: Any, scale: jax.Array) -> Any:
+def _backward(z_loss: float, gradients: Any, scale: jax.Array) -> Any:
     return *((gradient * scale).astype(gradient.dtype) for gradient in gradients), None, None
 
 
 weighted_loss.defvjp(_forward, _backward)
 
 
-def _softmax(x: jax.Array, shard: jax.Array, targets: jax.Array, vocab: int) -> tuple[jax.Array, jax.Array]:
+def _softmax(
+    x: jax.Array, shard: jax.Array, targets: jax.Array, vocab: int, z_loss: float = 0.0
+) -> tuple[jax.Array, jax.Array]:
     """A chunk's losses [tokens], and their gradient in this device's logits [tokens, vocab shard]."""
     logits = jnp.einsum("tw,vw->tv", x, shard, preferred_element_type=jnp.float32)
     ids = jax.lax.axis_index(_VOCAB) * len(shard) + jnp.arange(len(shard))
@@ -86,7 +93,9 @@ def _softmax(x: jax.Array, shard: jax.Array, targets: jax.Array, vocab: int) -> 
     column = targets - ids[0]
     chosen = jnp.take_along_axis(logits, column[:, None], axis=1, mode="clip")[:, 0]
     chosen = jax.lax.psum(jnp.where((column >= 0) & (column < len(shard)), chosen, 0), _VOCAB)
-    return top + jnp.log(total) - chosen, odds / total[:, None] - (ids == targets[:, None])
+    log_total = top + jnp.log(total)
+    per_odds = (1 + 2 * z_loss * log_total if z_loss else 1) / total
+    return log_total - chosen, odds * per_odds[:, None] - (ids == targets[:, None])
 
 
 def _padded(head: jax.Array, dtype: Any) -> jax.Array:

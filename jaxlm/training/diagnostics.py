@@ -1,7 +1,6 @@
 """What a step can tell about itself: summed on the device, at log steps only, and made readable on the host."""
 
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -9,42 +8,56 @@ import numpy as np
 
 from jaxlm.model.weights import Params, declared
 from jaxlm.monitor.records import Row
+from jaxlm.training import noise_scale
 from jaxlm.training.program import Program
 
+_SCALARS = ("loss", "grad_norm", "skipped_steps", "loss_scale")
 _NORMS = ("grad_norm", "param_norm", "update_norm")
+_NOT_MEASURED = -1.0
 
 
-def sums(program: Program, diagnose: jax.Array, grads: Params, params: Params, updates: Callable[[], Params]) -> Any:
-    """[1 + layers, 5]: three squared norms, the gradient's zeros and its size. All 0 unless `diagnose`.
+def sums(
+    program: Program, diagnose: jax.Array, grads: Params, params: Params, updates: Callable[[], Params]
+) -> jax.Array:
+    """[1 + layers, 4]: the three squared norms, and the share of the whole gradient that is 0, if `diagnose`.
 
     The first row is the whole model's. The layers' follow only with `log.per_layer`.
     """
     layers = program.config.model.layers if program.config.log.per_layer else 0
+    weights, size = declared(program.model), float(sum(x.size for x in grads.values()))
 
     def measure() -> jax.Array:
-        table, weights = jnp.zeros((1 + layers, 5)), declared(program.model)
+        whole, by_layer = jnp.zeros((1, 4)), jnp.zeros((layers, 4))
         for name, update in updates().items():
-            by_layer = layers and weights[name].axes[0] == "layers"
-            axes = tuple(range(bool(by_layer), update.ndim))
-            squares = [jnp.square(x.astype(jnp.float32)) for x in (grads[name], params[name], update)]
-            terms = [*squares, grads[name] == 0, jnp.ones(update.shape)]
-            own = jnp.stack([term.sum(axes, jnp.float32) for term in terms], axis=-1)
-            table = table + jnp.vstack([own.sum(0), own]) if by_layer else table.at[0].add(own)
-        return table
+            grad, param = grads[name].astype(jnp.float32), params[name].astype(jnp.float32)
+            own = _sums_along_first_axis([grad**2, param**2, update**2, (grad == 0).astype(jnp.float32)])
+            whole += own.sum(0)
+            if layers and weights[name].axes[0] == "layers":
+                by_layer += own
+        return jnp.concatenate([whole, by_layer]) / jnp.array([1, 1, 1, size])
 
-    return jax.lax.cond(diagnose, measure, lambda: jnp.zeros((1 + layers, 5)))
+    return jax.lax.cond(diagnose, measure, lambda: jnp.full((1 + layers, 4), _NOT_MEASURED))
 
 
 def readable(measures: Mapping[str, np.ndarray], previous: Row) -> Row:
     """One step's measures as columns of metrics. `previous` is the row before, which may lack any column."""
-    row = {name: value.item() for name, value in measures.items() if value.ndim == 0}
-    (*whole, zeros, size), *layers = measures["sums"].tolist()
-    if size:
-        row = _norms(whole, "") | row | {"grad_zeros": zeros / size}
+    row = {name: measures[name].item() for name in _SCALARS if name in measures}
+    (_, param_square, update_square, zeros), *layers = measures["sums"].tolist()
+    if zeros != _NOT_MEASURED:
+        row |= {"param_norm": param_square**0.5, "update_norm": update_square**0.5, "grad_zeros": zeros}
         for number, layer in enumerate(layers):
-            row |= _norms(layer[: len(_NORMS)], f"/layer_{number}")
+            row |= {f"{name}/layer_{number}": square**0.5 for name, square in zip(_NORMS, layer, strict=False)}
+    if "noise" in measures:
+        row |= noise_scale.columns(measures["noise"], row["grad_norm"], previous)
     return row
 
 
-def _norms(squares: list[float], suffix: str) -> Row:
-    return {name + suffix: square**0.5 for name, square in zip(_NORMS, squares, strict=True)}
+def _sums_along_first_axis(terms: Sequence[jax.Array]) -> jax.Array:
+    """[first axis, terms]. One reduction takes all the terms, so it is one pass that stores none of them.
+
+    It covers only the last axis, because a CPU adds in order, which would lose accuracy over a whole array.
+    """
+    zeros = (np.float32(0),) * len(terms)
+    partial = jax.lax.reduce(tuple(terms), zeros, lambda a, b: tuple(map(jnp.add, a, b)), [terms[0].ndim - 1])
+    stacked = jnp.stack(jnp.atleast_1d(*partial), axis=-1)
+    return stacked.sum(tuple(range(1, stacked.ndim - 1)))

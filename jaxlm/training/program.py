@@ -14,6 +14,12 @@ from jaxlm.model.transformer import Execution, Transformer
 from jaxlm.parallel.devices import multiplies_in_bfloat16
 from jaxlm.parallel.mesh import row_shards
 
+_COMPUTED_IN = {
+    "float32": jnp.float32,
+    "bf16-mixed": jnp.bfloat16,
+    "bf16-true": jnp.bfloat16,
+    "fp16-mixed": jnp.float16,
+}
 _MOST_UNROLLED_LAYERS = 6  # on a CPU, where unrolled layers run faster but each adds to the compile time
 
 
@@ -47,11 +53,15 @@ class Program:
         return jnp.bfloat16 if self.precision == "bf16-true" and not self.config.lora.rank else jnp.float32
 
     @property
+    def scales_loss(self) -> bool:
+        return self.precision == "fp16-mixed"
+
+    @property
     def execution(self) -> Execution:
         train, platform = self.config.train, self.device.platform
         unrolled_is_faster = platform == "cpu" and self.config.model.layers <= _MOST_UNROLLED_LAYERS
         return Execution(
-            dtype=jnp.float32 if self.precision == "float32" else jnp.bfloat16,
+            dtype=_COMPUTED_IN[self.precision],
             kernel=KERNELS[self.kernel or candidates(train.attention, platform)[0]],
             packed=self.has_conversations or self.config.data.documents == "isolated",
             remat=train.remat,
@@ -79,6 +89,10 @@ class Program:
     def rows_at_once(self) -> int:
         """Rows in a micro-batch, over all devices."""
         return self.micro_batch_size * row_shards(self.mesh)
+
+    @property
+    def micro_batches(self) -> int:
+        return self.config.train.batch_size // self.rows_at_once
 
 
 def precision_on(config: Config, device: Any) -> str:

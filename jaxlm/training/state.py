@@ -1,13 +1,15 @@
 """The arrays that a step changes. They are created sharded: no device or host ever holds them all."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxlm.model.weights import Params, abstract_params, initial_params
+from jaxlm.model.weights import Params, abstract_params, declared, initial_params
 from jaxlm.parallel.sharding import jit_on, sharding
+from jaxlm.training import loss_scale
 from jaxlm.training.optimizer import optimizer
 from jaxlm.training.program import Program
 
@@ -24,11 +26,11 @@ def abstract_state(program: Program) -> State:
     """Each array's shape, dtype and sharding."""
     every = abstract_params(program.model, program.mesh, program.weight_dtype)
     params = {name: every[name] for name in program.trained}
+    weights = declared(program.model)
 
     def placed(path: Any, leaf: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
-        """A moment lives with the weight whose name it carries; counters are everywhere."""
-        weight = params.get(getattr(path[-1], "key", ""))
-        where = weight.sharding if weight is not None else sharding(program.mesh)
+        named = next((weights[part.key] for part in path if getattr(part, "key", None) in weights), None)
+        where = sharding(program.mesh, leaf.shape, _axes(leaf.shape, named))
         return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=where)
 
     return jax.tree.map_with_path(placed, jax.eval_shape(lambda params: _starting_from(program, params), params))
@@ -66,6 +68,17 @@ def shardings_of(tree: Any) -> Any:
     return jax.tree.map(lambda leaf: leaf.sharding, tree)
 
 
+def _axes(shape: tuple[int, ...], weight: Any) -> Sequence[str | None]:
+    """The logical axes of an array in the state, which may carry the name of a declared `weight`."""
+    if weight is not None and shape == weight.shape:
+        return weight.axes
+    if weight is not None and weight.axes[0] == "layers" and shape == weight.shape[1:]:
+        return weight.axes[1:]
+    # Such as a factored moment or a preconditioner, whose longest axis is shared out.
+    return ["width" if axis == np.argmax(shape) else None for axis in range(len(shape))]
+
+
 def _starting_from(program: Program, params: Params) -> State:
-    moments = optimizer(program.config.optim, program.model, lr=0.0).init(params)
-    return State(params, moments, {"skipped_steps": jnp.zeros((), jnp.int32)})
+    moments = optimizer(program, lr=0.0).init(params)
+    scaling = loss_scale.initial() if program.scales_loss else {}
+    return State(params, moments, {"skipped_steps": jnp.zeros((), jnp.int32), **scaling})

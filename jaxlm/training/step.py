@@ -1,4 +1,4 @@
-"""One training step: accumulate the gradient, clip it, and update unless it is not finite."""
+"""One training step: take the gradient, clip it, and update unless it is not finite."""
 
 import functools
 from typing import Any
@@ -8,18 +8,19 @@ import jax.numpy as jnp
 import optax
 
 from jaxlm.data.batch import Batch, padding_row
-from jaxlm.kernels.cross_entropy import weighted_loss
-from jaxlm.model.lora import seed_dropout
-from jaxlm.model.weights import Params, bind
-from jaxlm.parallel.sharding import constrain, jit_on, sharding
-from jaxlm.training import diagnostics
-from jaxlm.training.optimizer import optimizer
+from jaxlm.model.weights import Params
+from jaxlm.parallel.sharding import jit_on, sharding
+from jaxlm.training import diagnostics, loss_scale
+from jaxlm.training.gradients import loss_and_gradients
+from jaxlm.training.optimizer import is_elementwise, optimizer
 from jaxlm.training.program import Program
-from jaxlm.training.state import State, abstract_frozen, abstract_state, random_key, shardings_of
+from jaxlm.training.refusals import check_step
+from jaxlm.training.state import State, abstract_frozen, abstract_state, shardings_of
 
 
 def lower_step(program: Program) -> jax.stages.Lowered:
     """`train_step`, ready to compile. It allocates nothing, so it works for devices that are not here."""
+    check_step(program)
     mesh, state = program.mesh, abstract_state(program)
     shape = (program.config.train.batch_size, program.config.data.seq_len)
     by_row = sharding(mesh, shape, ("batch", None))
@@ -35,57 +36,35 @@ def lower_step(program: Program) -> jax.stages.Lowered:
 def train_step(
     program: Program, state: State, frozen: Params, batch: Batch, lr: jax.Array, seed: jax.Array, diagnose: jax.Array
 ) -> tuple[State, dict[str, jax.Array]]:
-    loss, grads = loss_and_gradients(program, state.params, frozen, batch, seed)
+    """The next state, which does not depend on `diagnose`, and measures for `diagnostics.readable`."""
+    scale = state.counters.get("loss_scale", 1.0)
+    loss, grads, measures = loss_and_gradients(program, state.params, frozen, batch, seed, scale, diagnose)
     norm = optax.tree.norm(_in_float32(grads))
     stored = (state.params, state.optimizer)
 
-    def update() -> tuple[Params, Any]:
+    def update() -> tuple[Any, Any]:
         # In float32 even where the state is stored in bfloat16, so that each value is rounded once.
         clipped, (params, moments) = _in_float32((grads, stored))
         if limit := program.config.optim.clip_norm:
             clipped = optax.tree.scale(limit / jnp.maximum(norm, limit), clipped)
-        return optimizer(program.config.optim, program.model, lr).update(clipped, moments, params)
+        return optimizer(program, lr).update(clipped, moments, params)
 
-    sums = diagnostics.sums(program, diagnose, grads, state.params, lambda: update()[0])
-    sums, finite = jax.lax.optimization_barrier((sums, jnp.isfinite(norm)))
     updates, moments = update()
+    # An elementwise update is never held in memory. Rather than have every step store it, a diagnosis repeats it.
+    repeats = is_elementwise(program.config.optim)
+    sums = diagnostics.sums(program, diagnose, grads, state.params, lambda: update()[0] if repeats else updates)
+    # The old state is read before it is overwritten, or the compiler would keep a copy of it.
+    sums, finite = jax.lax.optimization_barrier((sums, jnp.isfinite(norm)))
+
     updated = (optax.apply_updates(_in_float32(state.params), updates), moments)
     params, moments = jax.tree.map(lambda new, old: jnp.where(finite, new.astype(old.dtype), old), updated, stored)
     counters = {"skipped_steps": state.counters["skipped_steps"] + ~finite}
-    return State(params, moments, counters), {"loss": loss, "grad_norm": norm, "sums": sums, **counters}
-
-
-def loss_and_gradients(
-    program: Program, params: Params, frozen: Params, batch: Batch, seed: jax.Array
-) -> tuple[jax.Array, Params]:
-    """Of the weighted mean over the whole batch, however it is split into micro-batches."""
-    how, layout = program.execution, shardings_of(abstract_state(program).params)
-    batch = batch._replace(weights=batch.weights / jnp.maximum(batch.weights.sum(), 1e-9))
-    # Cast once a step, and before the devices gather each other's shards.
-    params = {name: x.astype(how.dtype) if name.endswith(".kernel") else x for name, x in params.items()}
-
-    def loss(params: Params, rows: Batch, numbers: jax.Array) -> jax.Array:
-        model = bind(program.model, frozen | params)
-        seed_dropout(model, random_key(seed), numbers)
-        hidden = model(rows.tokens, rows.segments, rows.positions, how)
-        return weighted_loss(hidden, model.output_head, rows.targets, rows.weights)
-
-    def differentiate(numbered_rows: tuple[Batch, jax.Array]) -> tuple[jax.Array, Params]:
-        value, grads = jax.value_and_grad(loss)(params, *numbered_rows)
-        return value, jax.lax.with_sharding_constraint(grads, layout)
-
-    whole, count = (batch, jnp.arange(len(batch.tokens))), len(batch.tokens) // program.rows_at_once
-    if count == 1:
-        return differentiate(whole)
-
-    def split(x: jax.Array) -> jax.Array:  # every count-th row, so that no row changes device
-        return constrain(x.reshape(-1, count, *x.shape[1:]).swapaxes(0, 1), None, "batch")
-
-    def accumulate(sums: Any, part: Any) -> tuple[Any, None]:
-        return optax.tree.add(sums, differentiate(part)), None
-
-    zeros = (jnp.zeros(()), jax.lax.with_sharding_constraint(optax.tree.zeros_like(params, jnp.float32), layout))
-    return jax.lax.scan(accumulate, zeros, jax.tree.map(split, whole))[0]
+    measures |= {"loss": loss, "grad_norm": norm, "sums": sums, **counters}
+    if program.scales_loss:
+        scaling, overflowed = loss_scale.adjusted(state.counters, loss, finite)
+        counters |= scaling
+        measures |= {"loss_scale": scaling["loss_scale"], "overflowed": overflowed}
+    return State(params, moments, counters), measures
 
 
 def _in_float32(tree: Any) -> Any:

@@ -10,8 +10,8 @@ from jaxlm.parallel.mesh import build_mesh
 from jaxlm.parallel.sharding import jit_on
 
 
-@pytest.mark.parametrize(("sizes", "vocab"), [((1, 1, 1), 50), ((2, 2, 2), 50), ((1, 2, 4), 51)])
-def test_loss_and_gradients_match_optax(sizes, vocab):
+@pytest.mark.parametrize(("sizes", "vocab", "z"), [((1, 1, 1), 50, 0.0), ((2, 2, 2), 50, 0.0), ((1, 2, 4), 51, 0.01)])
+def test_loss_and_gradients_match_optax(sizes, vocab, z):
     data, fsdp, tensor = sizes
     mesh = build_mesh(MeshConfig(data=data, fsdp=fsdp, tensor=tensor), jax.devices()[: data * fsdp * tensor])
     random = np.random.default_rng(0)
@@ -21,9 +21,13 @@ def test_loss_and_gradients_match_optax(sizes, vocab):
     def plain(hidden, head):
         return optax.softmax_cross_entropy_with_integer_labels(hidden @ head.T, targets)
 
+    def with_z_loss(hidden, head):
+        return plain(hidden, head) + z * jax.nn.logsumexp(hidden @ head.T, axis=-1) ** 2
+
     np.testing.assert_allclose(jit_on(mesh, token_losses)(hidden, head, targets), plain(hidden, head), atol=1e-4)
-    actual = jit_on(mesh, jax.value_and_grad(lambda *x: 3 * weighted_loss(*x, targets, weights), (0, 1)))(hidden, head)
-    expected = jax.value_and_grad(lambda *x: 3 * (plain(*x) * weights).sum(), (0, 1))(hidden, head)
+    fused = jax.value_and_grad(lambda *x: 3 * weighted_loss(*x, targets, weights, z), (0, 1))
+    gradients = jax.grad(lambda *x: 3 * (with_z_loss(*x) * weights).sum(), (0, 1))(hidden, head)
+    actual, expected = jit_on(mesh, fused)(hidden, head), (3 * (plain(hidden, head) * weights).sum(), gradients)
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-4, atol=1e-3), actual, expected)
 
 

@@ -63,6 +63,15 @@ def test_the_update_is_clipped_adamw_with_no_decay_on_norms():
     assert measures[-1]["grad_norm"] == pytest.approx(norm, rel=1e-4)
 
 
+def test_z_loss_reaches_the_gradient_and_not_the_logged_loss():
+    program = small_program({"optim.z_loss": 1.0})
+    loss, gradients = differentiator(program)(initial_state(program).params, {}, random_batch(0))
+    plain_gradients, plain_losses, _ = outcome()
+    assert loss == pytest.approx(plain_losses[0], rel=1e-6)
+    # The cross-entropy does not change when all logits move together, so its gradient has no such part.
+    assert abs(plain_gradients["head"].sum(0)).max() < 1e-5 < 0.1 < abs(gradients["head"].sum(0)).max()
+
+
 def test_a_step_with_a_non_finite_gradient_changes_nothing():
     program = small_program()
     state, _ = take_steps(program, 2)

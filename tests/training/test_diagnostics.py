@@ -1,0 +1,95 @@
+import functools
+import itertools
+
+import jax
+import numpy as np
+import pytest
+
+from jaxlm.errors import InputError
+from jaxlm.training import noise_scale
+from jaxlm.training.diagnostics import readable
+from jaxlm.training.state import step_seed
+from jaxlm.training.step import lower_step
+from tests.support import assert_trees_equal, differentiator, random_batch, random_state, small_program
+
+WATCHED = {"log.per_layer": True, "log.noise_scale": True, "train.micro_batch_size": 2, "train.scan_layers": True}
+
+
+@functools.cache
+def first_step():
+    """The initial weights, a function that takes step 1 from them, and one that gives a batch's gradients."""
+    program = small_program(WATCHED | {"mesh.fsdp": 2}, devices=2)
+    step, start = lower_step(program).compile(), random_state(program)
+    differentiate = differentiator(small_program({"train.scan_layers": True}))
+
+    def take(batch, diagnose=True):
+        fresh = jax.tree.map(np.array, start)
+        return jax.device_get(step(fresh, {}, batch, np.float32(1e-2), step_seed(program, 1), np.bool_(diagnose)))
+
+    return start.params, take, lambda batch: jax.device_get(differentiate(start.params, {}, batch)[1])
+
+
+def flat(tree):
+    return np.concatenate([tree[name].ravel() for name in sorted(tree)], dtype=np.float64)
+
+
+def test_a_diagnosis_changes_no_bit_of_the_state():
+    _, take, _ = first_step()
+    (plain, unmeasured), (diagnosed, measured) = take(random_batch(0), False), take(random_batch(0))
+    assert_trees_equal(diagnosed, plain)
+    previous = {"grad_signal": 2.0, "grad_variance": 6.0}
+    always = {name: measured[name].item() for name in ("loss", "grad_norm", "skipped_steps")}
+    assert readable(unmeasured, previous) == always | previous | {"noise_scale": 3.0}
+
+
+def test_norms_and_zeros_match_numpy():
+    params, take, gradients = first_step()
+    state, measures = take(random_batch(0))
+    row, grads = readable(measures, {}), gradients(random_batch(0))
+    moved = {name: state.params[name] - params[name] for name in params}
+    for column, tree in {"grad_norm": grads, "param_norm": params, "update_norm": moved}.items():
+        assert row[column] == pytest.approx(np.linalg.norm(flat(tree)), rel=1e-4)
+        for layer in (0, 1):
+            own = {name: x[layer] for name, x in tree.items() if name.startswith("blocks.")}
+            assert row[f"{column}/layer_{layer}"] == pytest.approx(np.linalg.norm(flat(own)), rel=1e-4)
+    assert row["grad_zeros"] == pytest.approx((flat(grads) == 0).mean(), rel=1e-4)
+    assert row["grad_zeros"] > 0.1  # the embeddings of tokens that the batch lacks
+
+
+def test_the_noise_scale_of_a_corpus_of_two_examples():
+    """Averaged over every batch that can be drawn from it, the estimates must be the true values."""
+    _, take, gradients = first_step()
+
+    def batch_of(examples, weights):
+        """One target in each of the first rows, which go to the two micro-batches in turn."""
+        batch = jax.tree.map(lambda x: x[np.resize(examples, 8)], random_batch(0))
+        batch.tokens[:, 0], batch.weights[:] = 7, 0
+        batch.weights[: len(weights), 0] = weights
+        return batch
+
+    first, second = (flat(gradients(batch_of([example], [1]))) for example in (0, 1))
+    signal, variance = np.sum((first + second) ** 2) / 4, np.sum((first - second) ** 2) / 4
+
+    weights = [3, 0.5, 1, 0, 2]  # 6 in one micro-batch and 0.5 in the other, on both devices
+    steps = [take(batch_of(examples, weights))[1] for examples in itertools.product((0, 1), repeat=5)]
+    estimates = [noise_scale.estimate(step["noise"], step["grad_norm"].item()) for step in steps]
+    assert np.mean(estimates, axis=0) == pytest.approx((signal, variance), rel=1e-3)
+
+    row, smoothed = {}, []
+    for index in np.random.default_rng(0).integers(len(steps), size=2000):
+        row = readable(steps[index], row)
+        smoothed.append(row["noise_scale"])
+    assert np.median([scale or np.inf for scale in smoothed]) == pytest.approx(variance / signal, rel=0.15)
+    assert readable(steps[0], {"grad_signal": 2.0})["grad_signal"] == pytest.approx(0.95 * 2 + 0.05 * estimates[0][0])
+
+
+@pytest.mark.parametrize("weights", [[1, 0], [0, 0], [1, np.nan]], ids=str)
+def test_a_step_that_gives_no_estimate_leaves_the_averages(weights):
+    batch, previous = random_batch(0), {"grad_signal": 2.0, "grad_variance": 6.0}
+    batch.weights[:] = np.tile(weights, 4)[:, None]
+    assert readable(first_step()[1](batch)[1], previous).items() >= previous.items()
+
+
+def test_the_noise_scale_needs_two_micro_batches():
+    with pytest.raises(InputError, match=r"only one; give --train\.micro_batch_size 4"):
+        lower_step(small_program({"log.noise_scale": True}))

@@ -1,0 +1,216 @@
+import json
+import math
+import subprocess
+import sys
+
+import jax
+import numpy as np
+import optax
+import pytest
+
+import jaxlm
+from jaxlm import OptimConfig
+from jaxlm.config.checks import checked
+from jaxlm.config.fields import override
+from jaxlm.config.loading import config_from_json, config_to_json, load_config
+from jaxlm.errors import InputError
+from jaxlm.parallel.sharding import jit_on
+from jaxlm.training.imported_optimizer import imported_optimizer
+from jaxlm.training.optimizer import learning_rate, optimizer
+from jaxlm.training.refusals import check_step
+from jaxlm.training.state import abstract_state, shardings_of
+from tests.support import (
+    ROOT,
+    assert_trees_close,
+    assert_trees_equal,
+    lora_config,
+    read_jsonl,
+    saved_arrays,
+    small_config,
+    small_program,
+)
+
+LR, DECAY = 0.01, 0.1
+
+
+def second_update(changes, devices=1):
+    """Random weights, two random gradients, and the update that the second one causes."""
+    program, random = small_program(changes, devices), np.random.default_rng(0)
+    shapes = abstract_state(program).params
+    trees = [{name: random.standard_normal(x.shape, np.float32) for name, x in shapes.items()} for _ in range(3)]
+    update = jit_on(program.mesh, lambda *trees: after_two_steps(optimizer(program, LR), *trees))
+    return *trees, jax.device_get(update(*jax.device_put(trees, [shardings_of(shapes)] * 3)))
+
+
+def after_two_steps(optimizer, params, first, second):
+    return optimizer.update(second, optimizer.update(first, optimizer.init(params), params)[1], params)[0]
+
+
+@pytest.mark.smoke
+def test_muon_matches_optax_on_matrices_and_is_adamw_elsewhere():
+    mesh = {"mesh.data": 2, "mesh.fsdp": 2, "mesh.tensor": 2}  # whose four shards do not divide three layers
+    params, first, second, actual = second_update(mesh | {"model.layers": 3, "optim.name": "muon"}, devices=8)
+    matrices = [name for name in params if name.endswith("kernel")]
+
+    @jax.jit
+    def reference(params, first, second):
+        adamw = optax.adamw(LR, 0.9, 0.95, weight_decay=DECAY, mask={name: "norm" not in name for name in params})
+        by_layer = dict.fromkeys(matrices, optax.contrib.MuonDimensionNumbers(1, 2))
+        # Its own momentum is bias-corrected, which Muon's authors' is not.
+        muon = optax.contrib.muon(
+            LR, beta=0, weight_decay=DECAY, consistent_rms=0.2, muon_weight_dimension_numbers=by_layer
+        )
+        nesterov = {name: second[name] + 0.9 * (second[name] + 0.9 * first[name]) for name in matrices}
+        own = {name: params[name] for name in matrices}
+        return after_two_steps(adamw, params, first, second) | muon.update(nesterov, muon.init(own), own)[0]
+
+    assert len(matrices) == 7
+    assert_trees_close(actual, reference(params, first, second), 1e-6)
+
+
+def test_sgd_and_the_embeddings_rate_by_hand():
+    params, first, second, actual = second_update({"optim.name": "sgd", "optim.lr": 0.5, "optim.embedding_lr": 1.5})
+    for name, update in actual.items():
+        direction = second[name] + 0.9 * first[name] + (0 if "norm" in name else DECAY * params[name])
+        assert_trees_close(update, -(3 * LR if name in ("embedding", "head") else LR) * direction, 1e-6)
+
+
+def test_an_imported_optimizer_sees_each_layer_alone_and_follows_the_schedule():
+    """LAMB scales an array's update by that array's norm."""
+    params, first, second, actual = second_update({"optim.name": "optax.lamb", "optim.args": {"b1": 0.5}})
+    name = "blocks.mlp.up.kernel"
+    each_layer = jax.jit(jax.vmap(lambda *own: after_two_steps(optax.lamb(LR, b1=0.5), *own)))
+    expected = np.asarray(each_layer(params[name], first[name], second[name])) - LR * DECAY * params[name]
+    assert_trees_close(actual[name], expected, 1e-6)
+
+
+def test_an_imported_optimizers_default_decay_is_not_added():
+    lion, weights = imported_optimizer(OptimConfig(name="optax.lion"), stacked=()), {"x": np.float32(1000)}
+    assert jax.jit(lambda x: after_two_steps(lion, x, x, x))(weights)["x"] == pytest.approx(1)  # the gradient's sign
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [{"optim.name": "muon"}, {"optim.name": "optax.adafactor", "optim.args": {"min_dim_size_to_factor": 8}}],
+    ids=["muon", "adafactor"],
+)
+def test_every_moment_is_sharded(changes):
+    moments = jax.tree.leaves_with_path(abstract_state(small_program(changes | {"model.vocab_size": 256}, 4)).optimizer)
+    large = [leaf for path, leaf in moments if leaf.size > 1 and "norm" not in jax.tree_util.keystr(path)]
+    assert len(large) >= 9
+    assert all(4 * math.prod(leaf.sharding.shard_shape(leaf.shape)) == leaf.size for leaf in large)
+
+
+def test_adamws_moments_keep_the_names_that_checkpoints_have():
+    state = abstract_state(small_program({"optim.embedding_lr": 0.1}))
+    paths = [path for path, _ in jax.tree.leaves_with_path(state.optimizer)]
+    names = {jax.tree_util.keystr(path, simple=True, separator=".") for path in paths}
+    assert names == {"0.count", *(f"0.{moment}.{name}" for moment in ("mu", "nu") for name in state.params)}
+
+
+@pytest.mark.parametrize(
+    ("changes", "rates"),
+    [
+        ({"schedule": "linear", "min_lr": 0.0}, [0.5, 1, 0.5, 2 / 9, 1 / 9, 0]),
+        ({"schedule": "constant"}, [0.5, 1, 1, 1, 1, 1]),
+        ({"schedule": "wsd"}, [0.5, 1, 1, 1, 0.55, 0.1]),
+        ({"schedule": "wsd", "decay_share": 1.0}, [0.5, 1, 0.55, 0.3, 0.2, 0.1]),
+    ],
+    ids=str,
+)
+def test_the_other_schedules_by_hand(changes, rates):
+    config = OptimConfig(lr=1.0, warmup_steps=10, **changes)
+    assert [learning_rate(config, step, 100) for step in (5, 10, 55, 80, 90, 100)] == pytest.approx(rates)
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        ["b1=0.5", "nesterov=true", "mu_dtype=bfloat16", "mask=none", "steps=[1, 2]"],
+        ["{'b1': 0.5, 'nesterov': True, 'mu_dtype': 'bfloat16', 'mask': None, 'steps': (1, 2)}"],
+    ],
+)
+def test_arguments_come_from_flags_and_survive_json(words):
+    config = load_config("tiny", ["--optim.name", "optax.adamw", "--optim.args", *words])
+    assert config.optim.args == {"b1": 0.5, "nesterov": True, "mu_dtype": "bfloat16", "mask": None, "steps": (1, 2)}
+    saved = config_from_json(json.loads(json.dumps(config_to_json(config)))).optim
+    assert (saved, hash(saved)) == (config.optim, hash(config.optim))
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"name": "Moun"}, "did you mean muon"),
+        ({"name": "sgd", "beta2": 0.5}, "beta2 does not apply to sgd"),
+        ({"name": "optax.lion", "beta1": 0.5}, "its own arguments in optim.args"),
+        ({"args": {"b1": 0.5}}, "not for adamw"),
+        ({"name": "optax.lion", "args": {"mask": len}}, "pairs of plain data"),
+        ({"name": "optax.lion", "args": "b1"}, "pairs of plain data"),
+        ({"name": "optax.lion", "args": {"learning_rate": 1}}, "as optim.lr"),
+        ({"name": "optax.lion", "args": {"weight_decay": 1}}, "set one to 0"),
+        ({"name": "optax.lion", "args": {"b_1": 0.5}}, "did you mean b1"),
+        ({"name": "optax.lion", "args": {"b1": "high"}}, "cannot make an update: TypeError"),
+        ({"name": "optax.loin"}, "cannot import optax.loin"),
+        ({"name": "no_such_module.lion"}, "cannot import no_such_module.lion"),
+        ({"name": "optax.clip"}, "must take a learning_rate"),
+        ({"name": "math.pi"}, "not a callable"),
+        ({"name": "optax.lbfgs"}, "cannot make an update"),
+        ({"name": "optax.noisy_sgd", "args": {"key": 0}}, "only real numbers"),
+        ({"schedule": "constant", "min_lr": 0.0}, "never falls"),
+        ({"decay_share": 0.5}, "for the wsd schedule"),
+    ],
+    ids=str,
+)
+def test_a_setting_that_cannot_be_honoured_is_refused(changes, message):
+    def start():
+        config = checked(small_config({f"optim.{name}": value for name, value in changes.items()}))
+        check_step(small_program({"optim": config.optim}))
+
+    with pytest.raises(InputError, match=message):
+        start()
+
+
+def test_a_rate_for_frozen_embeddings_is_refused():
+    changes = {"lora.rank": 4, "optim.embedding_lr": 0.1}
+    check_step(small_program(changes | {"lora.also_train": ("head",)}))
+    with pytest.raises(InputError, match="nothing to train"):
+        check_step(small_program(changes))
+
+
+@pytest.mark.slow
+def test_an_imported_optimizers_run_resumes_and_opens_without_it(config, tmp_path, monkeypatch, use_devices):
+    use_devices(2)
+    (tmp_path / "my_optimizers.py").write_text("from optax import adafactor as factored")
+    monkeypatch.syspath_prepend(tmp_path)
+    chosen = {"optim.name": "my_optimizers.factored", "optim.args": {"min_dim_size_to_factor": 8}}
+    config = override(config, chosen | {"model.layers": 1, "eval.at_start": False, "eval.at_end": False})
+    jaxlm.fit(override(config, {"checkpoint.every": 3}))
+    jaxlm.fit(override(config, {"out_dir": tmp_path / "resumed", "resume": str(tmp_path / "run/checkpoints/3")}))
+    for tree in ("params", "optimizer"):
+        assert_trees_equal(*(saved_arrays(tmp_path / run / "checkpoints/6", tree) for run in ("run", "resumed")))
+
+    del sys.modules["my_optimizers"]
+    jaxlm.load(tmp_path / "run").generate("the", max_tokens=1)
+    assert "my_optimizers" not in sys.modules
+
+
+@pytest.mark.slow
+def test_muon_trains_an_adapter_in_float16(config, text_file, tmp_path, use_devices):
+    jaxlm.fit(override(config, {"out_dir": tmp_path / "base", "train.steps": 1, "eval.at_start": False}))
+    use_devices(2)
+    jaxlm.fit(lora_config(tmp_path, text_file, {"optim.name": "muon", "train.precision": "fp16-mixed"}))
+    start, *_, end = read_jsonl(tmp_path / "run/metrics.jsonl")
+    assert end["val_loss"] < start["val_loss"] - 0.05
+
+
+@pytest.mark.slow
+def test_the_benchmark_runs(text_file):
+    small = "--model.layers 1 --model.width 16 --model.mlp_width 16 --model.vocab_size none --data.seq_len 16"
+    brief = f"--steps 40 --pairs 1 --timed-steps 10 --eval.batches 2 --data.tokenizer bytes --data.train {text_file}"
+    command = [sys.executable, ROOT / "benchmarks/optimizers.py", *small.split(), *brief.split()]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    assert "of the tokens" in result.stdout
+    for name, rate, *_ in map(str.split, result.stdout.splitlines()[1:3]):
+        swept = {float(line.split()[2]) for line in result.stderr.splitlines() if line.startswith(name)}
+        assert min(swept) < float(rate) < max(swept)
