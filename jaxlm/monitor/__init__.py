@@ -1,1 +1,1 @@
-"""What a run tells its user: metrics, events and progress."""
+"""What a run tells its user: metrics, events, progress, trackers, traces and the report."""

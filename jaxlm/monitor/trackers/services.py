@@ -1,0 +1,124 @@
+"""Weights & Biases and MLflow. Neither can take a row back, so each keeps the first that it got for a step."""
+
+import logging
+import os
+import uuid
+
+from etils import epath
+
+from jaxlm.config import Config
+from jaxlm.config.fields import flatten
+from jaxlm.config.loading import config_to_json
+from jaxlm.monitor.trackers.tracker import Point, Text, Tracker
+from jaxlm.storage import is_remote, read_bytes, write_bytes
+
+log = logging.getLogger(__name__)
+
+_MLFLOW_BATCH, _MLFLOW_PARAMETER = 1000, 6000  # its limits: values in a request, and characters in a parameter
+
+
+class WandB(Tracker):
+    def __init__(self, config: Config, folder: epath.Path, rank: int) -> None:
+        import wandb
+        from wandb.sdk.lib.wbauth import authenticate_session
+
+        options, name = config.log, config.log.name or folder.name
+        defaults = wandb.setup().settings
+        host = options.host or defaults.base_url
+        # `init` would ask for a key on the terminal, and `login` would rewrite the user's default host.
+        if defaults.mode == "online" and not authenticate_session(host=host, source="jaxlm", prompt=False):
+            raise PermissionError("no API key; run `wandb login`, or set WANDB_API_KEY or WANDB_MODE=offline")
+        run_id = _run_id(folder, f"wandb-{rank}")
+        self._run = wandb.init(
+            id=run_id,
+            resume="allow",
+            reinit="create_new",
+            project=options.project,
+            entity=options.entity,
+            name=f"{name}-{rank}" if options.every_host else name,
+            group=options.group or (name if options.every_host else None),
+            config=config_to_json(config),
+            allow_val_change=True,
+            dir=None if is_remote(folder) else folder,
+            settings=wandb.Settings(base_url=host, silent=True, console="off", init_timeout=20, finish_timeout=20),
+        )
+        # Offline there is no server to say how far the run has come.
+        self._mark = folder / "trackers" / f"{run_id}.offline" if self._run.offline else None
+        self.last_step = int(_read(self._mark) or -1) if self._mark else self._run.step - 1
+        log.info(f"W&B run: {self._run.url or self._run.settings.sync_dir}")
+
+    def add(self, points: list[Point]) -> None:
+        for point in points:
+            self._run.log(point.numbers, step=point.step, commit=True)
+            self.last_step = point.step
+        if self._mark:
+            write_bytes(str(self._mark), str(self.last_step).encode())
+
+    def add_text(self, text: Text) -> None:
+        self._run.summary.update({text.name: text.text, f"{text.name}_step": text.step})
+
+    def close(self, succeeded: bool) -> None:
+        self._run.finish(exit_code=0 if succeeded else 1)
+
+
+class MLflow(Tracker):
+    def __init__(self, config: Config, folder: epath.Path, rank: int) -> None:
+        from mlflow import MlflowClient
+        from mlflow.entities import Param, RunTag
+
+        options, ours = config.log, _run_id(folder, "mlflow")
+        client = self._client = MlflowClient(options.host)
+        known = client.get_experiment_by_name(options.project)
+        experiment = known.experiment_id if known else client.create_experiment(options.project)
+        # MLflow picks a run's id itself, and a kill could come before we had stored that. So ours is a tag.
+        found = client.search_runs([experiment], f"tags.jaxlm_id = '{ours}'")
+        run = found[0] if found else client.create_run(experiment, tags={"jaxlm_id": ours})
+        self._id, self.last_step = run.info.run_id, int(run.data.metrics.get("step", -1))
+        client.update_run(self._id, "RUNNING", options.name or folder.name)
+
+        # A parameter cannot change, so a later value is a tag.
+        settings = {name: str(value)[:_MLFLOW_PARAMETER] for name, value in flatten(config).items()}
+        first = settings | run.data.params
+        tags = {name: now for name, now in settings.items() if now != first[name] or name in run.data.tags}
+        tags |= {"group": options.group} if options.group else {}
+        params = [Param(name, value) for name, value in settings.items() if name not in run.data.params]
+        client.log_batch(self._id, params=params, tags=[RunTag(*tag) for tag in tags.items()], synchronous=True)
+        log.info(f"MLflow run: {self._id}, in the experiment {options.project}")
+
+    def add(self, points: list[Point]) -> None:
+        from mlflow.entities import Metric
+
+        # A request holds whole rows, so that the metric `step` tells which are stored.
+        rows = max(_MLFLOW_BATCH // max(len(point.row) for point in points), 1)
+        for start in range(0, len(points), rows):
+            some = points[start : start + rows]
+            metrics = [
+                Metric(name, x, int(point.time * 1000), point.step)
+                for point in some
+                for name, x in point.numbers.items()
+            ]
+            self._client.log_batch(self._id, metrics, synchronous=True)
+            self.last_step = some[-1].step
+
+    def add_text(self, text: Text) -> None:
+        self._client.log_text(self._id, text.text, f"{text.name}/{text.step}.txt")
+
+    def close(self, succeeded: bool) -> None:
+        os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")  # which is for results
+        self._client.set_terminated(self._id, "FINISHED" if succeeded else "KILLED")
+
+
+def _run_id(folder: epath.Path, name: str) -> str:
+    """The same for as long as the run folder lasts."""
+    path = folder / "trackers" / f"{name}.id"
+    if not (run_id := _read(path)):
+        run_id = uuid.uuid4().hex
+        write_bytes(str(path), run_id.encode())
+    return run_id
+
+
+def _read(path: epath.Path) -> str:
+    try:
+        return read_bytes(str(path)).decode().strip()
+    except FileNotFoundError:
+        return ""

@@ -1,0 +1,48 @@
+"""Rows for the trackers' tests, and readers of what the trackers then hold."""
+
+import time
+
+from etils import epath
+
+from jaxlm import Config, LogConfig
+from jaxlm.monitor.trackers import Trackers
+
+
+def rows(first, last, loss=0.0):
+    """The loss is the step plus `loss`, which tells one attempt at a step from another."""
+    return [{"step": step, "loss": step + loss, "mfu": None} for step in range(first, last + 1)]
+
+
+def trackers(folder, rank=0, seed=0, **options):
+    return Trackers(Config(out_dir=str(folder), seed=seed, log=LogConfig(**options)), epath.Path(folder), rank)
+
+
+def start(folder, kept, new, sample=None, **options):
+    """One process's life: it starts where `kept` ends."""
+    with trackers(folder, **options) as tracking:
+        tracking.rewind(kept[-1]["step"] if kept else 0, kept)
+        for row in new:
+            tracking.add(row)
+        if sample:
+            tracking.add_text("sample", new[-1]["step"], sample)
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 300
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+def tensorboard(folder):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    return EventAccumulator(str(folder / "tensorboard"), {"scalars": 0, "tensors": 0}).Reload()
+
+
+def scalars(board, name="loss"):
+    return [(event.step, event.value) for event in board.Scalars(name)]
+
+
+def losses(rows):
+    return [(row["step"], row["loss"]) for row in rows]
