@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from jaxlm.errors import InputError
+from jaxlm.parallel.roll_call import ADDRESS_VARIABLE, calling_roll
 
 
 @dataclass(frozen=True)
@@ -27,10 +28,12 @@ def coordinating(address: Address, processes: int) -> Iterator[dict[str, str]]:
         raise InputError(f"cannot listen on {address.bind}:{address.port}: {error.strerror}") from None
     service = get_distributed_runtime_service(f"{address.bind}:{port}", processes, recoverable=True)
     try:
-        yield {
-            "JAX_COORDINATOR_ADDRESS": f"{address.host}:{port}",
-            "JAX_COORDINATOR_BIND_ADDRESS": "127.0.0.1:0",  # for process 0's own service, which nobody uses
-            "JAX_NUM_PROCESSES": str(processes),
-        }
+        with calling_roll(address.bind, 0, processes) as roll_call_port:
+            yield {
+                "JAX_COORDINATOR_ADDRESS": f"{address.host}:{port}",
+                "JAX_COORDINATOR_BIND_ADDRESS": "127.0.0.1:0",  # for process 0's own service, which nobody uses
+                "JAX_NUM_PROCESSES": str(processes),
+                ADDRESS_VARIABLE: f"{address.host}:{roll_call_port}",
+            }
     finally:
         service.shutdown()

@@ -1,15 +1,22 @@
 """Joining the processes of a run, and the little that their hosts say to each other."""
 
+import contextlib
 import glob
 import importlib.util
 import itertools
+import json
 import os
+import socket
+from typing import Any
 
 import jax
 import numpy as np
+from jax._src.clusters import ClusterEnv  # private: JAX offers its detection only together with connecting
+from jax._src.distributed import global_state  # private: JAX has no public barrier or store off the devices
 from jax.experimental import multihost_utils
 
-from jaxlm.errors import refuse
+from jaxlm.errors import InputError, refuse
+from jaxlm.parallel.roll_call import ADDRESS_VARIABLE, answer_roll_call, calling_roll, split_address
 
 _CLUSTER_VARIABLES = ("JAX_COORDINATOR_ADDRESS", "JAX_NUM_PROCESSES", "JAX_PROCESS_ID")
 _WEEK_IN_MILLISECONDS = 7 * 24 * 3600 * 1000
@@ -20,13 +27,48 @@ def join_cluster() -> None:
     """Connects to the other processes, if there are any. Must come before any use of a device."""
     if jax.distributed.is_initialized():
         return
-    if any(name in os.environ for name in _CLUSTER_VARIABLES):
-        needed = ", ".join(_CLUSTER_VARIABLES)
-        refuse(f"{name} is not set; a cluster needs {needed}" for name in _CLUSTER_VARIABLES if name not in os.environ)
-        address, count, rank = (os.environ[name] for name in _CLUSTER_VARIABLES)
-        jax.distributed.initialize(address, int(count), int(rank), cluster_detection_method="deactivate")
-    elif _started_as_many() or _on_tpu_host():
-        jax.distributed.initialize()
+    if (gpu := own_gpu()) is not None:
+        jax.config.update("jax_cuda_visible_devices", gpu)
+        jax.config.update("jax_rocm_visible_devices", gpu)
+    if place := _described_place() or _detected_place():
+        _wait_for_all(*place)
+        jax.config.update("jax_enable_preemption_service", False)  # it would take SIGTERM away from Python
+        jax.distributed.initialize(*place, cluster_detection_method="deactivate")
+
+
+def own_gpu() -> str | None:
+    """Which of the visible GPUs is this process's, unless it is to take them all."""
+    variables = os.environ
+    if len((variables.get("CUDA_VISIBLE_DEVICES") or ",").split(",")) == 1:  # the scheduler has already chosen
+        return None
+    if "LOCAL_RANK" in variables:
+        return variables["LOCAL_RANK"]
+    if variables.get("SLURM_STEP_NUM_TASKS") != variables.get("SLURM_STEP_NUM_NODES"):
+        return variables.get("SLURM_LOCALID")
+    if variables.get("OMPI_COMM_WORLD_LOCAL_SIZE") != "1":
+        return variables.get("OMPI_COMM_WORLD_LOCAL_RANK")
+    return None
+
+
+def _described_place() -> tuple[str, int, int] | None:
+    """The coordinator's address, the number of processes, and this one's rank."""
+    if not any(name in os.environ for name in _CLUSTER_VARIABLES):
+        return None
+    needed = ", ".join(_CLUSTER_VARIABLES)
+    refuse(f"{name} is not set; a cluster needs {needed}" for name in _CLUSTER_VARIABLES if name not in os.environ)
+    address, count, rank = (os.environ[name] for name in _CLUSTER_VARIABLES)
+    if not (count.isdecimal() and rank.isdecimal() and int(rank) < int(count)):
+        raise InputError(f"JAX_PROCESS_ID ({rank}) must be a whole number below JAX_NUM_PROCESSES ({count})")
+    return address, int(count), int(rank)
+
+
+def _detected_place() -> tuple[str, int, int] | None:
+    if not (_started_as_many() or _on_tpu_host()):
+        return None
+    address, count, rank, _ = ClusterEnv.auto_detect_unset_distributed_params(None, None, None, None, None, 300)
+    if address is None or count is None or rank is None:
+        raise InputError(f"JAX cannot tell where the other processes are; set {', '.join(_CLUSTER_VARIABLES)}")
+    return address, count, rank
 
 
 def _started_as_many() -> bool:
@@ -40,9 +82,21 @@ def _on_tpu_host() -> bool:
     return has_chips and wanted and importlib.util.find_spec("libtpu") is not None
 
 
+def _wait_for_all(address: str, count: int, rank: int) -> None:
+    """Without a supervisor, process 0 calls the roll on the port that JAX takes next."""
+    everywhere = f"{'[::]' if socket.has_dualstack_ipv6() else '0.0.0.0'}:{split_address(address)[1]}"
+    bind = split_address(os.environ.get("JAX_COORDINATOR_BIND_ADDRESS", everywhere))
+    calls = rank == 0 and ADDRESS_VARIABLE not in os.environ
+    with calling_roll(*bind, count) if calls else contextlib.nullcontext():
+        answer_roll_call(os.environ.get(ADDRESS_VARIABLE, address), rank, count)
+
+
 def is_leader() -> bool:
-    """Whether this is the process that writes logs and talks to the user."""
-    return jax.process_index() == 0
+    """Whether this is the process that writes logs and talks to the user.
+
+    It is the one that was started as rank 0. On a TPU pod, `jax.process_index` follows the wiring instead.
+    """
+    return global_state.process_id == 0
 
 
 def largest(value: int) -> int:
@@ -53,10 +107,19 @@ def largest(value: int) -> int:
     return int(multihost_utils.process_allgather(np.int32(value)).max())
 
 
+def gathered(value: Any) -> list[Any]:
+    """Every process's `value`, through JSON and no device, the leader's first. All must call it at the same point."""
+    if jax.process_count() == 1:
+        return [json.loads(json.dumps(value))]
+    client, folder = global_state.client, f"jaxlm/gathered/{next(_barrier_numbers)}/"
+    assert client
+    client.key_value_set(f"{folder}{global_state.process_id:08}", json.dumps(value))
+    barrier(folder)
+    return [json.loads(text) for _, text in sorted(client.key_value_dir_get(folder))]
+
+
 def barrier(name: str) -> None:
     """Waits for every process, for as long as preparing data may take. A collective would time out in seconds."""
     if jax.process_count() > 1:
-        from jax._src.distributed import global_state  # private: JAX has no public barrier off the devices
-
         assert global_state.client
         global_state.client.wait_at_barrier(f"jaxlm {next(_barrier_numbers)} {name}", _WEEK_IN_MILLISECONDS)
