@@ -1,0 +1,106 @@
+"""What a run folder says so far. The run may be writing to it, or may have been killed in the middle of a line."""
+
+import codecs
+import contextlib
+import json
+import logging
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.json
+
+from jaxlm.errors import InputError
+from jaxlm.monitor.records import Row
+from jaxlm.storage import full_path, read_bytes
+
+log = logging.getLogger(__name__)
+
+_GOING_BACK = ("started", "resumed", "recovered", "rolled_back")
+
+
+@dataclass(frozen=True)
+class History:
+    folder: str
+    settings: dict[str, Any]  # by dotted name
+    metrics: dict[str, np.ndarray]  # a value for each row, NaN where it has none
+    events: list[Row]
+
+    def latest(self, metric: str) -> float | None:
+        known = self.known(metric)
+        return float(known[-1]) if known.size else None
+
+    def known(self, metric: str) -> np.ndarray:
+        return self.metrics[metric][np.isfinite(self.metrics[metric])]
+
+    def samples(self) -> list[Row]:
+        """Those of the steps that were kept."""
+        kept: list[Row] = []
+        for event in self.events:
+            if event["event"] == "sample":
+                kept.append(event)
+            elif event["event"] in _GOING_BACK and event.get("step") is not None:
+                kept = [sample for sample in kept if sample["step"] <= event["step"]]
+        return kept
+
+
+def read_history(name: str, metrics: Iterable[str]) -> History:
+    folder = full_path(name)
+    config, rows, events = (_read(f"{folder}/{file}") for file in ("config.json", "metrics.jsonl", "events.jsonl"))
+    if not (config or rows):
+        raise InputError(f"{name} is not a run folder: it has no config.json and no metrics.jsonl")
+    try:
+        settings = dict(_flattened(json.loads(config or b"{}")))
+    except (ValueError, AttributeError) as error:
+        raise InputError(f"{folder}/config.json is not a run's config: {error}") from None
+    happened = [event for event in _objects(events, f"{folder}/events.jsonl") if "event" in event]
+    return History(folder, settings, _columns(rows, f"{folder}/metrics.jsonl", ["step", *metrics]), happened)
+
+
+def _read(path: str) -> bytes:
+    try:
+        return read_bytes(path).removeprefix(codecs.BOM_UTF8)
+    except (FileNotFoundError, NotADirectoryError):
+        return b""
+
+
+def _columns(content: bytes, path: str, names: list[str]) -> dict[str, np.ndarray]:
+    schema = pa.schema(dict.fromkeys(names, pa.float64()))
+    options = pa.json.ParseOptions(explicit_schema=schema, unexpected_field_behavior="ignore")
+    end = content.rfind(b"\n") + 1
+    try:  # ten times as fast as line by line
+        table = pa.json.read_json(pa.BufferReader(memoryview(content)[:end]), parse_options=options)
+        last = _objects(content[end:], path)
+    except pa.ArrowInvalid:
+        table, last = schema.empty_table(), _objects(content, path)
+    numbers = [{name: float(x) for name, x in row.items() if isinstance(x, int | float)} for row in last]
+    table = pa.concat_tables([table, pa.Table.from_pylist(numbers, schema)])
+    columns = {name: table[name].to_numpy() for name in names}
+    has_step = np.isfinite(columns["step"])
+    return {name: column[has_step] for name, column in columns.items()}
+
+
+def _objects(content: bytes, path: str) -> list[Row]:
+    """A damaged line is left out with a warning, and an unfinished last one without."""
+    found, damaged, lines = [], [], content.split(b"\n")
+    for number, line in enumerate(lines, 1):
+        with contextlib.suppress(ValueError):
+            if isinstance(row := json.loads(line.decode()), dict):
+                found.append(row)
+                continue
+        if line.strip() and number < len(lines):
+            damaged.append(number)
+    if damaged:
+        more = f", with {len(damaged) - 1:,} more like it" if damaged[1:] else ""
+        log.warning(f"{path}:{damaged[0]} is not a JSON object in UTF-8, and is left out{more}")
+    return found
+
+
+def _flattened(section: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in section.items():
+        if isinstance(value, dict):
+            yield from _flattened(value, f"{prefix}{name}.")
+        else:
+            yield prefix + name, value

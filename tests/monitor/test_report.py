@@ -1,0 +1,184 @@
+import json
+import os
+import re
+import shutil
+import subprocess
+from html.parser import HTMLParser
+from urllib.parse import unquote
+
+import pytest
+
+from jaxlm.cli import main
+
+MARKUP = "</script><script>document.title = 'run'</script><b>bold</b> & %{x} {{ 7 * 7 }} <!--"
+TIMES = {"time/step": 60.0, "time/data": 10.0, "time/eval": 0.0, "time/lost": 10.0}
+EVENTS = [
+    {"event": "started", "step": 0},
+    {"event": "sample", "step": 2, "text": "an early sample"},
+    {"event": "worker_started", "rank": 1, "pid": 5},
+    {"event": "resumed", "step": 3},
+    {"event": "recovered", "cause": MARKUP, "source": "snapshot", "step": 3, "steps_lost": 1, "seconds": {"load": 2}},
+    {"event": "sample", "step": 8, "text": "an abandoned sample"},
+    {"event": "rolled_back", "cause": "a spike", "from_step": 9, "step": 5, "steps_lost": 4, "skipped": [6, 9]},
+    {"event": "sample", "step": 8, "text": MARKUP},
+    {"event": "finished", "step": 10, "seconds": 80.0, "peak_bytes": 1, "goodput": 0.875},
+]
+
+
+class Page(HTMLParser):
+    def __init__(self, source):
+        super().__init__()
+        self.source, self.tags, self.texts, self.scripts = source, [], [], []
+        self.feed(source)
+        self.figures = json.loads(self.scripts[0])
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append((tag, dict(attributes)))
+
+    def handle_data(self, data):
+        if data.strip():
+            (self.scripts if self.cdata_elem == "script" else self.texts).append(data.strip())
+
+    def after(self, text, count):
+        return self.texts[self.texts.index(text) + 1 :][:count]
+
+    def traces(self, **wanted):
+        """Of the loss."""
+        return [trace for trace in self.figures[0]["data"] if wanted.items() <= trace.items()]
+
+
+def write_run(folder, rows, events=(), **config):
+    folder.mkdir(parents=True)
+    (folder / "config.json").write_text(json.dumps(config))
+    (folder / "metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    (folder / "events.jsonl").write_text("".join(json.dumps({"time": 0, **event}) + "\n" for event in events))
+    return folder
+
+
+def steps(count=10):
+    measured = {"lr": 0.1, "grad_norm": 2.0, "tokens_per_s": 1500.0, "mfu": None}
+    return [{"step": step, "tokens": 100 * step, "loss": 1 / step, **measured} for step in range(1, count + 1)]
+
+
+@pytest.fixture
+def report(tmp_path):
+    def run(*folders):
+        assert main(["report", *map(str, folders), "--out", str(tmp_path / "report.html")]) == 0
+        return Page((tmp_path / "report.html").read_text())
+
+    return run
+
+
+@pytest.fixture
+def two_runs(tmp_path):
+    rows = [{"step": 0, "val_loss": 3.0}, *(row | TIMES for row in steps())]
+    first = write_run(tmp_path / "<b>a" / "run", rows, EVENTS, seed=0, optim={"lr": 0.1}, eval={"prompt": MARKUP})
+    return first, write_run(tmp_path / "b" / "run", steps(4), seed=0, optim={"lr": 0.2})
+
+
+@pytest.mark.smoke
+def test_a_run_shows_its_curves_time_recoveries_and_samples(report, two_runs):
+    page = report(two_runs[0])
+    assert page.after("finished", 6) == ["10", "1,000", "0.1000", "3.0000", "1,500", "0:01:20"]
+    assert [figure["data"][-1]["y"][0] for figure in page.figures] == [3.0, 0.1, 2.0, 1500.0]
+    assert page.after("Where the time went", 6) == [
+        *("steps", "75.0%", "waiting for data", "12.5%", "lost to faults", "12.5%")
+    ]
+    assert [trace["x"] for trace in page.traces(hoverinfo="text")] == [[3], [5]]
+    assert page.after("Recovered", 3) == ["3", MARKUP, "from the snapshot, 1 step lost, load 2.0 s"]
+    assert page.after("a spike", 1) == ["from step 9, 4 steps lost, skipped the batches of steps 6 to 9"]
+    assert page.after("Samples", 4) == ["step 8", MARKUP, "step 2", "an early sample"]
+
+
+def test_runs_are_overlaid_and_only_their_differences_are_listed(report, two_runs):
+    page = report(*two_runs)
+    assert page.after("Config differences", 9) == [
+        *("<b>a/run", "b/run", "optim.lr", "0.1", "0.2", "eval.prompt", MARKUP, "(absent)", "Events of")
+    ]
+    assert [trace["x"][-1] for name in ("&lt;b&gt;a/run", "b/run") for trace in page.traces(name=name)] == [10, 4]
+    assert len(page.scripts) == 3
+    assert not [tag for tag, attributes in page.tags if {"src", "href"} & set(attributes)]
+
+
+def test_a_long_run_is_thinned_without_hiding_a_spike(report, tmp_path):
+    rows = [{"step": step, "lr": 0.1, "loss": 2 + step % 7 / 100} for step in range(1, 50_001)]
+    for step, loss in {12_345: 9.0, 12_346: 0.5, 49_999: 7.0, 30_001: None}.items():
+        rows[step - 1]["loss"] = loss
+    extremes, mean, not_finite = report(write_run(tmp_path / "run", rows)).traces()
+    assert {(12_345, 9.0), (12_346, 0.5), (49_999, 7.0)} < set(zip(extremes["x"], extremes["y"], strict=True))
+    assert len(extremes["x"]) + len(mean["x"]) <= 3002
+    assert mean["y"][0] == pytest.approx(sum(row["loss"] for row in rows[:50]) / 50)
+    assert not_finite["x"] == [30_001]
+
+
+@pytest.mark.parametrize(
+    ("change", "last_step", "warning"),
+    [
+        pytest.param(lambda text: text[:-20], 9, "", id="half a line"),
+        pytest.param(lambda text: text[:-1], 10, "", id="no last newline"),
+        pytest.param(lambda text: "\ufeff" + text.replace("\n", "\r\n\r\n"), 10, "", id="saved on Windows"),
+        pytest.param(lambda text: text.replace("\n", "\n\0\0\n", 1), 10, "metrics.jsonl:2 is not", id="damaged"),
+    ],
+)
+def test_a_file_that_is_unfinished_or_damaged_gives_its_whole_rows(
+    report, tmp_path, capsys, change, last_step, warning
+):
+    run = write_run(tmp_path / "run", steps(), EVENTS)
+    for path in run.glob("*.jsonl"):
+        path.write_text(change(path.read_text()))
+    page = report(run)
+    assert page.traces(name=" ")[0]["x"] == list(range(1, last_step + 1))
+    assert ("finished" if last_step == 10 else "in progress") in page.texts
+    messages = capsys.readouterr().err
+    assert warning in messages if warning else not messages
+
+
+def test_a_run_that_has_only_begun_has_a_page(report, tmp_path):
+    (tmp_path / "config.json").write_text('{"seed": 3}')
+    assert "No step has been logged yet." in report(tmp_path).texts
+
+
+def test_mistakes_are_named_and_overwrite_nothing(tmp_path, capsys, two_runs, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    metrics = two_runs[0] / "metrics.jsonl"
+    before = metrics.read_bytes()
+    for arguments, message in [
+        (["nowhere"], "nowhere is not a run folder"),
+        ([metrics], "is not a run folder"),
+        ([two_runs[0], "--out", tmp_path], "is a folder"),
+        ([two_runs[0], "--out", metrics], "only an .html file is replaced"),
+    ]:
+        assert main(["report", *map(str, arguments)]) == 2
+        assert message in capsys.readouterr().err
+    assert metrics.read_bytes() == before
+    assert not (tmp_path / "report.html").exists()
+
+
+_USE_THE_PAGE = """<script>(async () => {
+  await Plotly.relayout(plots[0], { "xaxis.range[0]": 2, "xaxis.range[1]": 6 });
+  boxes[1].click();
+  await new Promise((done) => setTimeout(done, 100));
+  Plotly.Fx.hover(plots[0], [{ curveNumber: 1, pointNumber: 0 }], "xy2");
+  const hover = plots[0].querySelector(".hovertext").textContent;
+  const curves = plots.map((plot) => plot.querySelectorAll(".subplot.xy .trace").length);
+  console.log(encodeURIComponent(JSON.stringify([document.title, plots[2].layout.xaxis.range, curves, hover])));
+})()</script>"""
+
+
+@pytest.mark.services
+def test_a_browser_draws_the_page_offline_and_shows_text_as_text(report, two_runs, tmp_path):
+    if not (chromium := shutil.which("chromium")) and not os.environ.get("CI"):
+        pytest.skip("needs chromium")
+    (used := tmp_path / "used.html").write_text(report(*two_runs).source + _USE_THE_PAGE)
+    flags = [
+        *("--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking"),
+        *("--disable-component-update", "--disable-sync", "--host-resolver-rules=MAP * ~NOTFOUND", "--no-proxy-server"),
+        *(f"--user-data-dir={tmp_path}/profile", "--enable-logging=stderr", "--virtual-time-budget=5000", "--dump-dom"),
+        *(["--no-sandbox"] if os.geteuid() == 0 else []),
+    ]
+    result = subprocess.run([chromium, *flags, used.as_uri()], capture_output=True, text=True, timeout=300, check=True)
+    # A script's error, or a request that the page's policy blocks, would be one more message.
+    (message,) = re.findall(r'CONSOLE[^\]]*\] "(.*)", source: (?!chrome)', result.stderr)
+    title, zoomed, curves, hover = json.loads(unquote(message))
+    assert (title, zoomed, curves) == ("<b>a/run, b/run · jaxlm", [2, 6], [6, 3, 3, 3])  # with the marks
+    assert hover == f"<b>a/run Recovered at step 3. {MARKUP[:80]}"
