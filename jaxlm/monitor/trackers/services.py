@@ -39,7 +39,7 @@ class WandB(Tracker):
             group=options.group or (name if options.every_host else None),
             config=config_to_json(config),
             allow_val_change=True,
-            dir=None if is_remote(folder) else folder,
+            dir=None if is_remote(folder) else str(folder),
             settings=wandb.Settings(base_url=host, silent=True, console="off", init_timeout=20, finish_timeout=20),
         )
         # Offline there is no server to say how far the run has come.
