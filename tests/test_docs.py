@@ -130,8 +130,8 @@ def test_links_lead_somewhere(page):
 
 # Every run gets one shape, so that few programs are compiled.
 SMALL_RUN = "--train.steps 2 --train.stop_at none --train.batch_size 2 --train.micro_batch_size none --data.seq_len 64"
-SMALL_RUN += " --eval.at_start false --eval.batches 1 --data.holdout 0.05"
-SMALL_MODEL = "--model.layers 2 --model.width 16 --model.heads 2 --model.kv_heads 2 --model.mlp_width 16"
+SMALL_RUN += " --train.remat none --eval.at_start false --eval.batches 1 --data.holdout 0.05"
+SMALL_MODEL = "--model.layers 1 --model.width 16 --model.heads 2 --model.kv_heads 2 --model.mlp_width 16"
 SMALL_MODEL += " --model.vocab_size 512"
 NEEDS_MORE = re.compile(r"://|\$|^\w+=|--tasks|--help|--target|--resume|\b(launch|srun|mpirun)\b")
 
@@ -168,7 +168,7 @@ def provide_model(name):
         shutil.copytree("runs/tiny", name)
     elif not Path(name).exists():
         Path(name).mkdir(parents=True)
-        write_model(Path(name), for_chat(ByteTokenizer(), "plain"), context_length=4096)
+        write_model(Path(name), for_chat(ByteTokenizer(), "plain"), layers=1, context_length=4096)
 
 
 def provide(arguments, options, config):
