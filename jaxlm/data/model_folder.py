@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from jaxlm.errors import InputError
+from jaxlm.errors import InputError, did_you_mean
 
 log = logging.getLogger(__name__)
 
@@ -69,4 +69,5 @@ class ModelFolder:
         except Exception as error:  # each version of the Hub's client has its own transport errors
             reason = " ".join(str(error.__cause__ or error).split())[:200]
             cause = f"the Hub cannot be reached ({reason}); check the connection, or give a local folder"
-        raise InputError(f"{self.name} is not a folder here, and {cause}")
+        beside = map(str, Path(self.name).parent.glob("*/"))  # a misspelt runs/NAME has the form of a Hub id
+        raise InputError(f"{self.name} is not a folder here, and {cause}{did_you_mean(self.name, beside)}")

@@ -5,6 +5,7 @@ import socket
 import subprocess
 import sys
 
+import huggingface_hub.errors
 import jax
 import numpy as np
 import pytest
@@ -118,6 +119,16 @@ def test_an_unreachable_hub_is_named(tmp_path):
     assert result.returncode == 2
     assert "some/model@v2 is not a folder here, and the Hub cannot be reached" in result.stderr
     assert "Traceback" not in result.stderr
+
+
+def test_a_misspelt_run_is_not_only_a_missing_hub_model(tmp_path, monkeypatch, capsys):
+    def not_on_the_hub(*arguments, **options):
+        raise huggingface_hub.errors.HFValidationError
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", not_on_the_hub)
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "runs/tiny").mkdir(parents=True)
+    assert "did you mean runs/tiny?" in refusal(capsys, "generate", "runs/tniy", "--prompt", "a")
 
 
 def test_a_model_from_the_hub_says_once_that_it_downloads_and_draws_no_bars_in_a_log(folder, tmp_path):
