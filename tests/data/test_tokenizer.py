@@ -132,8 +132,10 @@ def test_bad_tokenizers_are_refused(tmp_path, files, message):
     [(None, "no chat template"), (TEMPLATE, "no system turns"), ("{{ messages.append(1) }}", "unsafe")],
 )
 def test_template_failures_are_the_users_to_fix(template, message):
+    tokenizer = ByteTokenizer()
+    tokenizer.chat_templates = {"default": template}
     with pytest.raises(InputError, match=message):
-        render_chat(ByteTokenizer(), [{"role": "system", "content": "hi"}], template=template)
+        render_chat(tokenizer, [{"role": "system", "content": "hi"}])
 
 
 @pytest.mark.reference
@@ -150,6 +152,7 @@ def test_ids_and_chats_equal_transformers(name, tmp_path):
     assert ids(ours.encode(TEXTS)) == theirs(TEXTS).input_ids
     for template in filter(None, (ours.chat_template, TEMPLATE)):
         tools = [{"name": "weather", "about": "<é>"}]
-        text = render_chat(ours, CHAT, tools, add_generation_prompt=True, template=template)
+        ours.chat_templates = {"default": template}
+        text = render_chat(ours, CHAT, tools, add_generation_prompt=True)
         expected = theirs.apply_chat_template(CHAT, tools=tools, chat_template=template, add_generation_prompt=True)
         assert ids(ours.encode_rendered([text])) == [expected.input_ids]
