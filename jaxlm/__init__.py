@@ -1,6 +1,7 @@
 """jaxlm pretrains and fine-tunes language models with JAX. Only the names in `__all__` are public."""
 
 import os
+import sys
 from typing import TYPE_CHECKING, Any
 
 from jaxlm.config import (
@@ -34,6 +35,7 @@ __all__ = [
     "OptimConfig",
     "RecoveryConfig",
     "TrainConfig",
+    "breakpoint",
     "fit",
     "load",
 ]
@@ -41,9 +43,16 @@ __all__ = [
 
 def fit(config: Config) -> dict[str, Any]:
     """Trains, or resumes, the run that `config` describes. Returns its last row of metrics."""
-    from jaxlm.training import loop  # JAX takes seconds to import, and config files import this package.
+    from jaxlm.training import fit as training  # JAX takes seconds to import, and config files import this package.
 
-    return loop.fit(config)
+    return training.fit(config)
+
+
+def breakpoint(rank: int = 0) -> None:
+    """Opens a debugger where it is called, in process `rank`. Every process must call it; the others wait."""
+    from jaxlm.recovery.debugger import debug
+
+    debug(rank, sys._getframe(1))
 
 
 def load(

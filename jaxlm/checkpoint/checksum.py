@@ -9,13 +9,14 @@ import jax.numpy as jnp
 
 def checksums(tree: Any) -> Any:
     """An int in the place of each array. Any change to a single element changes it."""
-    return jax.tree.map(int, jax.device_get(_checksums(tree)))
+    arrays, structure = jax.tree.flatten(tree)
+    return jax.tree.unflatten(structure, checksum_vector(arrays).tolist())
 
 
 # That pass makes float sums more accurate. On a CPU it would cost a scratch copy of each array, and ten times the time.
 @functools.partial(jax.jit, compiler_options={"xla_disable_hlo_passes": "tree_reduction_rewriter"})
-def _checksums(tree: Any) -> Any:
-    return jax.tree.map(_checksum, tree)
+def checksum_vector(arrays: list[jax.Array]) -> jax.Array:
+    return jnp.array([_checksum(x) for x in arrays], jnp.uint32)
 
 
 def _checksum(x: jax.Array) -> jax.Array:

@@ -16,6 +16,7 @@ from etils import epath
 from jaxlm.checkpoint.checksum import checksums
 from jaxlm.errors import InputError, OutOfMemoryError, StorageError
 from jaxlm.parallel.devices import is_out_of_memory
+from jaxlm.parallel.processes import gathered
 from jaxlm.storage import full_path, is_remote
 
 FORMAT = 1
@@ -26,8 +27,9 @@ _MANIFEST = "manifest.json"
 
 
 class DamagedCheckpoint(StorageError):
-    def __init__(self, path: epath.Path, damage: str, state: str = "damaged") -> None:
-        super().__init__(f"the checkpoint {path} is {state}: {damage}")
+    def __init__(self, path: epath.PathLike, damage: str, state: str = "damaged", kind: str = "checkpoint") -> None:
+        super().__init__(f"the {kind} {path} is {state}: {damage}")
+        self.path = str(path)
 
 
 class Checkpoint:
@@ -37,12 +39,8 @@ class Checkpoint:
         self.path = epath.Path(full_path(path))
         if not is_checkpoint(self.path):
             raise InputError(f"{self.path} is not a jaxlm checkpoint")
-        try:
-            manifest = json.loads((self.path / _ABOUT / _MANIFEST).read_bytes())
-            intact = manifest.pop("sha256") == _digest(_canonical(manifest))
-        except (FileNotFoundError, ValueError, KeyError, AttributeError, TypeError):
-            intact = False
-        if not intact:
+        file = self.path / _ABOUT / _MANIFEST
+        if not (manifest := file.exists() and unsealed(file.read_bytes())):
             raise DamagedCheckpoint(self.path, f"{_MANIFEST} does not match its checksum")
         if manifest["format"] > FORMAT:
             raise InputError(f"{self.path} has format {manifest['format']}, from a newer jaxlm; upgrade to open it")
@@ -63,28 +61,37 @@ class Checkpoint:
         return _digest(_canonical(self._manifest["arrays"][tree]))
 
     def load(self, **abstract: Any) -> dict[str, Any]:
-        """The named trees, verified, with the structures, dtypes and shardings of the given ones."""
+        """The named trees, verified, with the structures, dtypes and shardings of the given ones.
+
+        If any process cannot read its shards, all raise.
+        """
         from orbax.checkpoint import v1 as ocp
 
         records = self._manifest["arrays"]
         # Read as saved, since that is what the checksums describe.
         wanted = {
-            tree: {name: like.update(dtype=records[tree][name]["dtype"]) for name, like in _named(likes).items()}
+            tree: {name: like.update(dtype=records[tree][name]["dtype"]) for name, like in named(likes).items()}
             for tree, likes in abstract.items()
         }
+        alone, problem = ocp.Context(), None  # in Orbax's own barrier, the rest would wait for one that failed
+        alone.multiprocessing.active_processes = {jax.process_index()}
+        alone.multiprocessing.primary_host = jax.process_index()
         try:
-            loaded = ocp.load_checkpointables(self.path, wanted)
+            with alone:
+                loaded = ocp.load_checkpointables(self.path, wanted)
         except Exception as error:  # Orbax raises a bare Exception for a file that is cut short
             if is_out_of_memory(error):
                 raise OutOfMemoryError(f"{self.path} does not fit in memory; load it on more devices") from None
-            raise DamagedCheckpoint(self.path, " ".join(str(error).split())[:300], "damaged or out of reach") from None
+            problem = " ".join(str(error).split())[:300] or type(error).__name__
+        if problem := next(filter(None, gathered(problem)), None):
+            raise DamagedCheckpoint(self.path, problem, "damaged or out of reach")
         for tree, sums in checksums(loaded).items():
             for name, checksum in sums.items():
                 if checksum != records[tree][name]["checksum"]:
                     raise DamagedCheckpoint(self.path, f"{tree} {name} does not match its checksum")
         return {
             tree: jax.tree.map_with_path(
-                lambda path, like, arrays=loaded[tree]: arrays.pop(_name(path)).astype(like.dtype), likes
+                lambda path, like, arrays=loaded[tree]: arrays.pop(array_name(path)).astype(like.dtype), likes
             )
             for tree, likes in abstract.items()
         }
@@ -96,7 +103,7 @@ def is_checkpoint(path: epath.Path) -> bool:
 
 def checkpointables(trees: Mapping[str, Any], facts: Mapping[str, Any], files: Mapping[str, bytes]) -> dict[str, Any]:
     """What Orbax must write for `Checkpoint` to read."""
-    arrays = {tree: _named(values) for tree, values in trees.items()}
+    arrays = {tree: named(values) for tree, values in trees.items()}
     records = jax.tree.map(
         lambda x, checksum: {"dtype": x.dtype.name, "shape": x.shape, "checksum": checksum},
         arrays,
@@ -104,8 +111,21 @@ def checkpointables(trees: Mapping[str, Any], facts: Mapping[str, Any], files: M
     )
     digests = {name: _digest(content) for name, content in files.items()}
     manifest = {"format": FORMAT, "facts": facts, "files": digests, "arrays": records}
-    sealed = json.dumps({**manifest, "sha256": _digest(_canonical(manifest))}, indent=1)
-    return {**arrays, _ABOUT: _Files({**files, _MANIFEST: sealed.encode()})}
+    return {**arrays, _ABOUT: _Files({**files, _MANIFEST: sealed(manifest)})}
+
+
+def sealed(manifest: Mapping[str, Any]) -> bytes:
+    """As JSON, with a checksum of itself."""
+    return json.dumps({**manifest, "sha256": _digest(_canonical(manifest))}, indent=1).encode()
+
+
+def unsealed(content: bytes) -> dict[str, Any] | None:
+    """What `sealed` was given, or None if any of it has changed."""
+    try:
+        manifest = json.loads(content)
+        return manifest if manifest.pop("sha256") == _digest(_canonical(manifest)) else None
+    except (ValueError, KeyError, AttributeError, TypeError):
+        return None
 
 
 class _Files:
@@ -127,11 +147,11 @@ class _Files:
         raise NotImplementedError("Checkpoint.files reads these without Orbax")
 
 
-def _named(tree: Any) -> dict[str, Any]:
-    return {_name(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
+def named(tree: Any) -> dict[str, Any]:
+    return {array_name(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
 
 
-def _name(path: Any) -> str:
+def array_name(path: Any) -> str:
     return jax.tree_util.keystr(path, simple=True, separator=".")
 
 

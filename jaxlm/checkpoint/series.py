@@ -30,7 +30,14 @@ class CheckpointSeries:
     def path(self, step: int) -> epath.Path:
         return self.folder / str(step)
 
-    def save(self, step: int, trees: Mapping[str, Any], facts: Mapping[str, Any], files: Mapping[str, bytes]) -> None:
+    def save(
+        self,
+        step: int,
+        trees: Mapping[str, Any],
+        facts: Mapping[str, Any],
+        files: Mapping[str, bytes],
+        prunes: bool = True,
+    ) -> None:
         """Returns once the arrays are copied off the devices, and writes them in the background."""
         from orbax.checkpoint import v1 as ocp
 
@@ -42,7 +49,7 @@ class CheckpointSeries:
         def finish() -> None:
             with self._reporting(step):
                 writing.result()
-                if is_leader() and self._keep:
+                if is_leader() and self._keep and prunes:
                     for old in self.steps()[: -self._keep]:
                         _delete(self.path(old))
 
@@ -67,7 +74,7 @@ class CheckpointSeries:
         if is_leader():
             for later in self.steps():
                 if later > step:
-                    self._set_aside(later)
+                    set_aside(self.path(later), self.folder)
             for path in self._entries():
                 if path.name.endswith((_DOOMED, _UNFINISHED)) or (path.name.isdecimal() and not _is_whole(path)):
                     path.rmtree()
@@ -76,18 +83,6 @@ class CheckpointSeries:
     def _entries(self) -> list[epath.Path]:
         # Not `is_dir`, which in a bucket takes an outage for an answer.
         return list(self.folder.iterdir()) if self.folder.exists() else []
-
-    def _set_aside(self, step: int) -> None:
-        shelf = self.folder / _SET_ASIDE
-        places = (shelf / (f"{step}-{copy}" if copy else str(step)) for copy in itertools.count())
-        place = next(place for place in places if not place.exists())
-        if is_remote(place):
-            with remote(str(place)) as filesystem:
-                filesystem.copy(f"{self.path(step)}/", f"{place}/", recursive=True)
-            _delete(self.path(step))
-        else:
-            shelf.mkdir(exist_ok=True)
-            self.path(step).rename(place)
 
     @contextlib.contextmanager
     def _reporting(self, step: int) -> Iterator[None]:
@@ -98,6 +93,20 @@ class CheckpointSeries:
             raise StorageError(f"cannot save {self.path(step)}; earlier checkpoints are intact: {cause}") from None
 
 
+def set_aside(path: epath.Path, folder: epath.Path) -> None:
+    """Moves a folder from within `folder` to its shelf, where nothing reads it and nothing deletes it."""
+    shelf, name = folder / _SET_ASIDE, "-".join(path.parts[len(folder.parts) :])
+    places = (shelf / (f"{name}-{copy}" if copy else name) for copy in itertools.count())
+    place = next(place for place in places if not place.exists())
+    if is_remote(place):
+        with remote(str(place)) as filesystem:
+            filesystem.copy(f"{path}/", f"{place}/", recursive=True)
+        _delete(path)
+    else:
+        shelf.mkdir(exist_ok=True)
+        path.rename(place)
+
+
 def _is_whole(path: epath.Path) -> bool:
     """On a disk, Orbax numbers a folder only once it is whole."""
     return not is_remote(path) or is_checkpoint(path)
@@ -106,7 +115,7 @@ def _is_whole(path: epath.Path) -> bool:
 def _delete(path: epath.Path) -> None:
     """Stops it being a checkpoint first, so that a kill cannot leave half of one."""
     if is_remote(path):
-        (path / COMMIT_FILE).unlink()
+        (path / COMMIT_FILE).unlink(missing_ok=True)
         path.rmtree()
     else:
         path.rename(path.with_suffix(_DOOMED)).rmtree()

@@ -22,7 +22,8 @@ def started(
 ) -> Iterator[list[Worker]]:
     """A worker in each slot. None outlives the block."""
     workers: list[Worker] = []
-    with coordinating(address, len(slots)) if len(slots) > 1 else contextlib.nullcontext({}) as cluster:
+    with contextlib.ExitStack() as stack:
+        cluster = stack.enter_context(coordinating(address, len(slots))) if len(slots) > 1 else {}
         try:
             for rank, slot in enumerate(slots):
                 place = cluster and {**cluster, "JAX_PROCESS_ID": str(rank)}
@@ -49,11 +50,11 @@ def watch(workers: Sequence[Worker], stall_seconds: float, stop_requests: Callab
             rescuing += _POLL_SECONDS
         for worker in alive:
             worker.silence += _POLL_SECONDS
-            is_training = worker.reported.get("phase") not in (None, "start", "debugger", "end")
-            patience = stall_seconds if is_training else max(stall_seconds, _SILENCE_AT_START)
+            # A little longer than the workers' own watchdogs, which show where they were stuck.
+            patience = stall_seconds + (_SILENCE_AT_START if worker.reported.get("phase", "start") == "start" else 5)
             if rescuing:
                 worker.signal(RESCUE)
-                patience = min(patience, _SILENCE_AT_RESCUE)
+                patience = _SILENCE_AT_RESCUE
             elif stop_requests():
                 worker.signal(signal.SIGTERM)
             if worker.silence > patience or rescuing > _LONGEST_RESCUE:

@@ -1,9 +1,11 @@
 """JAX's coordination service, run outside the workers so that the death of rank 0 does not abort the rest."""
 
 import contextlib
+import os
 import socket
 from collections.abc import Iterator
 from dataclasses import dataclass
+from unittest import mock
 
 from jaxlm.errors import InputError
 from jaxlm.parallel.roll_call import ADDRESS_VARIABLE, calling_roll
@@ -19,7 +21,9 @@ class Address:
 @contextlib.contextmanager
 def coordinating(address: Address, processes: int) -> Iterator[dict[str, str]]:
     """Serves one attempt's workers, and gives the variables that lead them here."""
-    from jaxlib._jax import get_distributed_runtime_service  # private: JAX starts it only inside process 0
+    # The service would log every barrier. The level is read on import, and the workers must not inherit it.
+    with mock.patch.dict(os.environ, TF_CPP_MIN_LOG_LEVEL=os.environ.get("TF_CPP_MIN_LOG_LEVEL", "3")):
+        from jaxlib._jax import get_distributed_runtime_service  # private: JAX starts it only inside process 0
 
     try:
         with socket.create_server((address.bind, address.port)) as probe:

@@ -90,9 +90,8 @@ class Supervisor:
                 log.warning(f"{cause}; restarting{f' in {backoff} s' if backoff else ''}")
                 self._pause(backoff)
                 lost_up_to = reached if advanced or not briefing.fault else briefing.fault.step
-                briefing = Briefing(
-                    briefing.launched_at, Fault(cause, lost_up_to, {"rescue": rescue, "backoff": backoff})
-                )
+                fault = Fault(cause, lost_up_to, {"rescue": rescue, "backoff": backoff}, time.time())
+                briefing = Briefing(briefing.launched_at, fault)
 
     def _attempt(self, briefing: Briefing) -> list[Worker]:
         flags = [f"--{name}={value}" for name, value in self._changes.items()]

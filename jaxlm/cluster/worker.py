@@ -92,15 +92,17 @@ class Worker:
                 if facts:
                     self.reported, self.silence, self._heard_at = self.reported | facts, 0.0, time.monotonic()
                 if text:
-                    self._keep(text)
+                    self._keep(text, is_shown=self.rank == 0 or self.reported.get("phase") == "debugger")
+                if "error" in facts:  # the supervisor shows the first failure's alone
+                    self._keep(f"error: {facts['error']}\n".encode(), is_shown=False)
 
-    def _keep(self, text: bytes) -> None:
+    def _keep(self, text: bytes, is_shown: bool) -> None:
         words = text.decode(errors="replace")
         self._last_line = words.strip() or self._last_line
         # Neither a full disk nor a closed terminal may stop the reading, or the worker would block.
         with contextlib.suppress(OSError), self.log_path.open("ab") as file:
             file.write(text)
-        if self.rank == 0 or self.reported.get("phase") == "debugger":
+        if is_shown:
             with contextlib.suppress(OSError):
                 print(words, end="", file=sys.stderr, flush=True)
 

@@ -43,11 +43,10 @@ class Records:
             self._metrics.flush()
             self._events.flush()
 
-    def rewind(self, step: int) -> None:
-        """Forgets the metrics after `step`, which will be trained again. Step 0 is a fresh start."""
+    def replace_metrics(self, rows: Iterable[Row]) -> None:
         if self._writes:
-            kept = (row for row in self.metrics() if step and row["step"] <= step)
-            write_bytes(self._metrics.path, b"".join(map(_line, kept)))
+            self._metrics.flush()
+            write_bytes(self._metrics.path, b"".join(map(_line, rows)))
 
 
 class _Lines:
@@ -96,7 +95,10 @@ class _BucketLines(_Lines):
             self._uploaded_at = time.monotonic()
 
 
+def strict(row: Row) -> Row:
+    """As it is stored: JSON has no NaN or infinity."""
+    return {key: None if isinstance(x, float) and not math.isfinite(x) else x for key, x in row.items()}
+
+
 def _line(row: Row) -> bytes:
-    """Strict JSON, which has no NaN or infinity."""
-    finite = {key: None if isinstance(x, float) and not math.isfinite(x) else x for key, x in row.items()}
-    return json.dumps(finite).encode() + b"\n"
+    return json.dumps(strict(row)).encode() + b"\n"

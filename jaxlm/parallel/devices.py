@@ -45,15 +45,25 @@ def memory_limit(devices: Sequence[Any]) -> int:
     """Bytes that each of this process's `devices` can give to a run. CPU devices share what the host has free."""
     if stats := devices[0].memory_stats():
         return int(stats["bytes_limit"])
+    return free_host_memory() // len(devices)
+
+
+def free_host_memory() -> int:
     free = psutil.virtual_memory().available
     container = Path("/sys/fs/cgroup/memory.max")
     if container.exists() and (limit := container.read_text().strip()).isdigit():
         free = min(free, int(limit))
-    return int(free // len(devices))
+    return int(free)
 
 
 def is_out_of_memory(error: Exception) -> bool:
     return "RESOURCE_EXHAUSTED" in str(error)
+
+
+def memory_in_use(device: Any) -> int:
+    """On an accelerator, or by this whole process for a CPU."""
+    stats = device.memory_stats()
+    return int(stats["bytes_in_use"] if stats else psutil.Process().memory_info().rss)
 
 
 def peak_memory(device: Any) -> int:

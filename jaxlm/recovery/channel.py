@@ -22,6 +22,7 @@ class Fault:
     cause: str
     step: int  # the last that any worker had finished
     seconds: dict[str, float]  # of the recovery's phases so far
+    restarted_at: float
 
 
 @dataclass(frozen=True)

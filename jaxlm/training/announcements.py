@@ -9,9 +9,10 @@ from jaxlm.model.transformer import Transformer
 from jaxlm.model.weights import count_parameters
 from jaxlm.monitor.console import duration, gibibytes
 from jaxlm.monitor.throughput import Throughput
+from jaxlm.monitor.timers import PHASES, Timers, goodput
 from jaxlm.parallel.devices import peak_memory
 from jaxlm.training.memory import peak_bytes
-from jaxlm.training.run import Position, Run
+from jaxlm.training.run import Run
 from jaxlm.training.state import abstract_state
 
 log = logging.getLogger(__name__)
@@ -47,14 +48,17 @@ def announce_start(run: Run) -> None:
         log.info("This is demo data, Python's standard library. Train on your own with --data.train FILE")
 
 
-def announce_end(run: Run, position: Position, throughput: Throughput, seconds: float) -> None:
-    outcome = "Finished" if position.step >= run.steps else "Paused"
-    memory = peak_memory(jax.local_devices()[0])
-    run.folder.records.add_event(outcome.lower(), step=position.step, seconds=seconds, peak_bytes=memory)
+def announce_end(run: Run, outcome: str, step: int, tokens: int, throughput: Throughput, timers: Timers) -> None:
+    """`outcome` is "finished", "paused" or "interrupted". The times are the whole run's, over all its starts."""
+    memory, times = peak_memory(jax.local_devices()[0]), timers.seconds()
+    seconds = sum(times.values())
+    run.folder.records.add_event(outcome, step=step, seconds=seconds, peak_bytes=memory, goodput=goodput(times))
     rate = f", {throughput.tokens / throughput.seconds:,.0f} tokens/s" if throughput.tokens else ""
     log.info(
-        f"{outcome} at step {position.step:,} of {run.steps:,}: {position.tokens:,} tokens. "
+        f"{outcome.capitalize()} at step {step:,} of {run.steps:,}: {tokens:,} tokens. "
         f"This took {duration(seconds)}{rate}, peak memory {gibibytes(memory)}"
     )
-    if outcome == "Paused":
+    shares = (f"{phase} {times[phase] / seconds:.0%}" for phase in PHASES[1:] if times[phase] >= seconds / 100)
+    log.info(f"Goodput {goodput(times):.0%}; the rest went to {', '.join(shares) or 'nothing that took 1%'}")
+    if outcome == "paused":
         log.info("To continue, run it again; a train.stop_at that was reached must be raised or dropped")

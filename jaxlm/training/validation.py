@@ -1,6 +1,7 @@
 """Validation during training, on the same rows every time."""
 
 import functools
+from collections.abc import Callable
 
 from jaxlm.data.corpus import Corpus
 from jaxlm.data.files import fetch_all
@@ -18,6 +19,7 @@ class Validation:
         config = program.config
         self._schedule, self._tables, self._tokenizer = config.eval, corpus.valid, corpus.tokenizer
         self.scorer = Scorer(program.model, program.execution, program.mesh, program.rows_at_once, config.data.seq_len)
+        self._batch_size = config.train.batch_size
         wanted = config.eval.batches * config.train.batch_size
         available = sum(map(len, corpus.valid.values()))
         self._rows = {name: _sample(len(table), wanted, available) for name, table in corpus.valid.items()}
@@ -34,9 +36,16 @@ class Validation:
             return when.at_start
         return (step == steps and when.at_end) or (when.every > 0 and step % when.every == 0)
 
-    def __call__(self, params: Params) -> Row:
-        """The loss over all the scored rows and, with several sources, `val_loss/NAME` for each."""
-        scores = {name: total(self.scorer(params, self._tables[name], rows)) for name, rows in self._rows.items()}
+    def __call__(self, params: Params, is_interrupted: Callable[[], bool] = lambda: False) -> Row:
+        """The loss over all the scored rows and, with several sources, `val_loss/NAME` for each. Or nothing."""
+        scores = {}
+        for name, rows in self._rows.items():
+            by_row = []
+            for first in range(0, len(rows), self._batch_size):
+                if is_interrupted():
+                    return {}
+                by_row += self.scorer(params, self._tables[name], rows[first : first + self._batch_size])
+            scores[name] = total(by_row)
         overall = total(list(scores.values()))
         each = {f"val_loss/{name}": score.loss for name, score in scores.items() if score.tokens and len(scores) > 1}
         bits = overall.bits_per_byte(self._text_bytes)

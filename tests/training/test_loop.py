@@ -1,11 +1,10 @@
-import dataclasses
-import itertools
 import json
 import math
 import re
 import time
 
 import jax
+import numpy as np
 import pytest
 
 import jaxlm
@@ -13,9 +12,10 @@ from jaxlm.config.fields import override
 from jaxlm.data.corpus import Corpus
 from jaxlm.errors import InputError
 from jaxlm.parallel import devices
-from jaxlm.training import loop
+from jaxlm.training import logbook
 from jaxlm.training.run import prepare_run
 from tests.support import config_file, read_jsonl, run_jaxlm
+from tests.training.runs import events, wrap_step
 
 
 def train(config, changes=None):
@@ -95,21 +95,69 @@ def test_validation_that_cannot_run_fails_before_step_1(config, tmp_path):
     assert not (tmp_path / "run").exists()
 
 
-def test_the_host_looks_at_a_step_only_to_log_it(config):
-    run, steps = prepare_run(override(config, {"train.steps": 9, "log.every": 4})), itertools.count(1)
+def test_the_host_stays_a_step_behind_except_to_log(config, monkeypatch):
+    dispatched, waits = [], []
 
-    def sealed_step(*arguments):
-        state, measures = run.train_step(*arguments)
-        return state, measures if next(steps) in (1, 4, 8, 9) else None  # which would break any use of it
+    class Measure:
+        def __init__(self, value):
+            self.value, self.step = value, len(dispatched)
 
-    assert loop.train(dataclasses.replace(run, train_step=sealed_step), started=0)["step"] == 9
+        def __array__(self, *_, **__):
+            waits.append((len(dispatched), self.step))
+            return np.asarray(self.value)
+
+    def watched(step):
+        def call(*arguments):
+            dispatched.append(None)
+            state, measures = step(*arguments)
+            return state, jax.tree.map(Measure, measures)
+
+        return call
+
+    wrap_step(monkeypatch, watched)
+    train(config, {"train.steps": 9, "log.every": 4, "recovery.snapshot_every": 0})
+    assert {step for newest, step in waits if step == newest} == {1, 4, 8, 9}
+    assert {step for _, step in waits} == set(range(1, 10))
 
 
-def test_waiting_for_data_counts_against_the_speed(config, monkeypatch):
+def test_waiting_for_data_counts_against_the_speed_and_is_named(config, monkeypatch, capsys):
     def slowly(corpus, steps, rows):
         for step in steps:
             time.sleep(0.1)
             yield corpus.batch(step, rows)
 
     monkeypatch.setattr(Corpus, "batches", slowly)
-    assert all(row["tokens_per_s"] < 8 * 32 / 0.1 for row in train(config)[1:])
+    monkeypatch.setattr(logbook, "_STARVED_SECONDS", 0.3)
+    monkeypatch.setattr(logbook, "_STARVED_SHARE", 0.01)
+    rows = train(config)
+    assert all(row["tokens_per_s"] < 8 * 32 / 0.1 for row in rows[1:])
+    assert rows[-1]["time/data"] >= 0.6
+    assert capsys.readouterr().err.count("data is the bottleneck") == 1
+
+
+def test_a_step_that_compiles_again_is_named_and_timed_as_compiling(config, monkeypatch, capsys):
+    train(config, {"train.stop_at": 2})
+    assert "compiled again" not in capsys.readouterr().err
+    wrap_step(monkeypatch, lambda step: lambda *arguments: (jax.jit(lambda: 0)(), step(*arguments))[1])
+    rows = train(config)
+    assert capsys.readouterr().err.count("a step compiled again") == 1
+    assert rows[5]["time/compile"] > rows[4]["time/compile"]
+
+
+def test_the_timers_cover_the_whole_run_over_all_its_starts(config):
+    began = time.perf_counter()
+    first = train(config, {"train.stop_at": 3, "eval.every": 3})[-1]
+    last, took = train(config)[-1], time.perf_counter() - began
+    times = {name: seconds for name, seconds in last.items() if name.startswith("time/")}
+    assert all(times[f"time/{phase}"] > first[f"time/{phase}"] > 0 for phase in ("step", "data", "other"))
+    assert times["time/lost"] == 0
+    ended = events(config.out_dir, "finished")[0]
+    assert sum(times.values()) <= ended["seconds"] + 0.01 < took
+    assert ended["goodput"] == pytest.approx(times["time/step"] / ended["seconds"], abs=1e-3)
+    assert last["epoch"] == 6 * 8 / prepare_run(config).corpus.rows_per_epoch
+    assert 10**7 < last["memory_bytes"] < 1.01 * last["peak_memory_bytes"]
+
+
+def test_checkpoints_come_by_the_clock_too(config, tmp_path):
+    train(config, {"checkpoint.every_seconds": 1e-6, "checkpoint.keep": 0, "train.steps": 3})
+    assert sorted(path.name for path in (tmp_path / "run/checkpoints").iterdir()) == ["1", "2", "3"]

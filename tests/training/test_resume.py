@@ -1,30 +1,16 @@
+import re
 import shutil
 from pathlib import Path
 
 import pytest
 
-import jaxlm
-from jaxlm.checkpoint.format import DamagedCheckpoint
+from jaxlm.checkpoint.format import sealed, unsealed
 from jaxlm.config.fields import override
-from jaxlm.errors import InputError
-from jaxlm.training.run import Position, prepare_run
+from jaxlm.errors import InputError, StorageError
+from jaxlm.training import run as run_module
 from jaxlm.training.validation import Validation
-from tests.support import assert_trees_close, assert_trees_equal, read_jsonl, saved_arrays, snapshot
-
-
-def fit(config, changes=None):
-    return jaxlm.fit(override(config, changes or {}))
-
-
-def history(folder):
-    timed = ("tokens_per_s", "mfu", "mfu_palm")
-    return [{key: row[key] for key in row if key not in timed} for row in read_jsonl(Path(folder, "metrics.jsonl"))]
-
-
-def assert_same_run(folder, expected, step):
-    assert history(folder) == history(expected)
-    for tree in ("params", "optimizer", "counters"):
-        assert_trees_equal(*(saved_arrays(Path(run, "checkpoints", str(step)), tree) for run in (folder, expected)))
+from tests.support import assert_trees_close, read_jsonl, saved_arrays, snapshot
+from tests.training.runs import assert_same_run, events, fit, history
 
 
 @pytest.fixture
@@ -144,22 +130,51 @@ def test_never_and_must(config):
     assert fit(config, {"resume": "must"})["step"] == 6
 
 
-def test_a_damaged_checkpoint_is_refused_and_nothing_is_lost(config, unbroken):
+def damage(checkpoint, how):
+    arrays = max((path for path in checkpoint.glob("params/**/*") if path.is_file()), key=lambda f: f.stat().st_size)
+    file = checkpoint / "about/manifest.json" if how == "manifest" else arrays
+    content = bytearray(file.read_bytes())
+    content[len(content) // 2] ^= 1
+    file.write_bytes(content[:1000] if how == "cut" else content)
+
+
+@pytest.mark.parametrize("how", ["flip", "cut", "manifest"])
+def test_a_damaged_checkpoint_is_named_and_set_aside_and_the_one_before_is_used(config, unbroken, how, capsys):
     run = Path(shutil.copytree(unbroken, config.out_dir))
-    largest = max(
-        (path for path in (run / "checkpoints/6/params").rglob("*") if path.is_file()),
-        key=lambda path: path.stat().st_size,
-    )
-    largest.write_bytes(largest.read_bytes()[:1000])
+    damage(run / "checkpoints/6", how)
+    contents = sorted(content for content, _ in snapshot(run / "checkpoints/6").values())
+    fit(config)
+    assert re.search("warning: the checkpoint .*checkpoints/6 is damaged.*set aside", capsys.readouterr().err)
+    assert [event["path"] for event in events(run, "damaged")] == [str(run / "checkpoints/6")]
+    assert [event["step"] for event in events(run, "resumed")] == [4]
+    assert sorted(content for content, _ in snapshot(run / "checkpoints/set-aside/6").values()) == contents
+    assert_same_run(run, unbroken, 6)
+
+
+def test_with_no_sound_checkpoint_the_run_does_not_start_over_and_nothing_is_lost(config, unbroken):
+    run = Path(shutil.copytree(unbroken, config.out_dir))
+    for step, how in [(2, "manifest"), (4, "flip"), (6, "flip")]:
+        damage(run / f"checkpoints/{step}", how)
     before = snapshot(run)
-    with pytest.raises(DamagedCheckpoint, match="checkpoints/6"):
+    with pytest.raises(StorageError, match=r"checkpoints/2.*checkpoints/4.*checkpoints/6.*No sound checkpoint"):
         fit(config)
+    with pytest.raises(StorageError, match="checkpoints/4 is damaged"):
+        fit(config, {"resume": run / "checkpoints/4"})
     assert snapshot(run) == before
 
 
 def test_token_counts_do_not_wrap(config):
-    run = prepare_run(config)
-    state, _, _ = run.restore(None)
-    run.save(state, Position(step=5, tokens=2**31 + 1 - 8 * 32))
-    run.folder.checkpoints.wait()
+    fit(config, {"train.stop_at": 5})
+    file = Path(config.out_dir, "checkpoints/5/about/manifest.json")
+    manifest = unsealed(file.read_bytes())
+    manifest["facts"]["position"]["tokens"] = 2**31 + 1 - 8 * 32
+    file.write_bytes(sealed(manifest))
     assert fit(config)["tokens"] == 2**31 + 1
+
+
+def test_the_attention_kernel_stays_the_one_that_the_run_has_used(config, monkeypatch):
+    fit(config, {"train.stop_at": 1})
+    monkeypatch.setattr(run_module, "candidates", lambda *_: ("newer", "xla"))
+    monkeypatch.setattr(run_module, "choose_kernel", lambda names, *_: names[0])
+    fit(config)
+    assert events(config.out_dir, "resumed")[0]["attention"] == "xla"

@@ -1,0 +1,22 @@
+"""Looking inside one process of a run while the others wait."""
+
+import contextlib
+import pdb
+from types import FrameType
+
+import jax
+
+from jaxlm.errors import InputError
+from jaxlm.parallel.processes import barrier
+from jaxlm.recovery.watchdog import Watchdog
+
+
+def debug(rank: int, frame: FrameType) -> None:
+    if not 0 <= rank < jax.process_count():
+        raise InputError(f"there is no rank {rank}: this run has {jax.process_count()} processes, counted from 0")
+    with Watchdog.current.held_off() if Watchdog.current else contextlib.nullcontext():
+        if jax.process_index() == rank:
+            debugger = pdb.Pdb(nosigint=True)
+            debugger.reset()
+            debugger.interaction(frame, None)  # unlike `set_trace`, it returns only when the user has finished
+        barrier("debugger")

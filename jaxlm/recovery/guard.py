@@ -1,0 +1,92 @@
+"""Telling divergence from noise, and remembering which batches are skipped.
+
+Its verdicts follow from the sequence of losses alone, and its memory is saved with the state. So a run that is
+interrupted at any moment still skips the very same batches.
+"""
+
+import itertools
+import math
+import statistics
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from jaxlm.config import RecoveryConfig
+from jaxlm.errors import Diverged
+
+_WINDOW = 32  # losses that say what is normal
+_FEWEST = 16  # before which only a non-finite step is abnormal
+_NOISES = 4  # a spike stands this many times the usual step-to-step change above the median
+_PATIENCE = 5  # abnormal steps in a row that make a rollback
+_MOST_IDLE = 50  # steps in a row without an update
+_MEMORY = 1000  # steps for which a rollback counts against the limit
+
+
+class Setback(Exception):
+    """The state is not to be trusted. With `batches`, the first and last steps whose data is to blame."""
+
+    def __init__(self, cause: str, batches: tuple[int, int] | None = None) -> None:
+        super().__init__(cause)
+        self.batches = batches
+
+
+@dataclass
+class Guard:
+    """Plain data, apart from its config."""
+
+    config: RecoveryConfig
+    recent: list[float] = field(default_factory=list)  # the latest normal losses
+    suspect_from: int = 0  # where the present run of abnormal steps began; 0 if there is none
+    idle: int = 0
+    skipped: list[list[int]] = field(default_factory=list)  # [first, last] for each rollback
+    is_probing: bool = False  # whether the last of those may still grow
+
+    @property
+    def last_good_step(self) -> float:
+        """The latest that a rollback could return to. A batch can do harm that shows only in the next one's loss."""
+        return self.suspect_from - 2 if self.suspect_from else math.inf
+
+    def observe(self, step: int, loss: float, updated: bool, overflowed: bool = False) -> None:
+        """Judges a trained step. A gradient that only `overflowed` its loss scale is no sign of divergence."""
+        self._count_idle(step, not updated)
+        if not self.config.rollback:
+            return
+        if (updated or overflowed) and self._is_normal(loss):
+            self.recent, self.suspect_from = [*self.recent, loss][-_WINDOW:], 0
+            return
+        self.suspect_from = self.suspect_from or step
+        if step - self.suspect_from + 1 >= _PATIENCE:
+            usual = f" from about {statistics.median(self.recent):.2f}" if self.recent else ""
+            sign = f"the loss went{usual} to {loss:.2f}" if updated else "the gradient was not finite"
+            first = max(self.suspect_from - 1, self.skipped[-1][1] + 1 if self.skipped else 1)
+            raise Setback(f"{sign} in steps {self.suspect_from:,} to {step:,}", (first, step))
+
+    def skips(self, step: int, score: Callable[[], float]) -> bool:
+        """Whether this step's batch is left out. Bad data can go on, so a range grows while `score` finds more."""
+        if self.is_probing and step == self.skipped[-1][1] + 1:
+            self.is_probing = not self._is_normal(score(), wary=True)
+            self.skipped[-1][1] += self.is_probing
+        if is_skipped := any(first <= step <= last for first, last in self.skipped):
+            self.suspect_from = 0
+            self._count_idle(step, True)
+        return is_skipped
+
+    def skipped_up_to(self, step: int) -> int:
+        return sum(max(min(last, step) - first + 1, 0) for first, last in self.skipped)
+
+    def is_out_of_rollbacks(self, step: int) -> bool:
+        return sum(last > step - _MEMORY for _, last in self.skipped) >= self.config.max_rollbacks
+
+    def _is_normal(self, loss: float, wary: bool = False) -> bool:
+        if not math.isfinite(loss) or len(self.recent) < _FEWEST:
+            return math.isfinite(loss)
+        # From differences, which a falling loss hardly widens.
+        noise = statistics.median(abs(after - before) for before, after in itertools.pairwise(self.recent))
+        margin = max(self.config.spike, _NOISES * noise)
+        # Repetitive junk is learnt in a few steps, and its loss then falls far below that of real text.
+        too_low = (wary or self.suspect_from) and loss < min(self.recent) - margin
+        return loss <= statistics.median(self.recent) + margin and not too_low
+
+    def _count_idle(self, step: int, is_idle: bool) -> None:
+        self.idle = self.idle + 1 if is_idle else 0
+        if self.idle >= _MOST_IDLE:
+            raise Diverged(f"steps {step - self.idle + 1:,} to {step:,} were all skipped")

@@ -1,0 +1,115 @@
+"""A copy of a state's shards in host memory, which can be put back on any mesh."""
+
+import functools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+
+from jaxlm.checkpoint.checksum import checksum_vector
+from jaxlm.checkpoint.format import DamagedCheckpoint, array_name, named
+from jaxlm.parallel.processes import largest
+from jaxlm.recovery.replicas import replica_grid, shards_by_device
+
+Box = list[list[int]]  # [start, stop] along each axis
+
+
+@dataclass(frozen=True)
+class Part:
+    """One device's shard of every array. The three collections are in the same order."""
+
+    path: str  # where it is kept
+    column: int  # see `replica_grid`
+    boxes: dict[str, Box]
+    checksums: list[int]
+    read: Callable[[], dict[str, np.ndarray]]
+
+    def verified(self) -> dict[str, np.ndarray]:
+        arrays = self.read()
+        found = checksum_vector(jax.device_put(list(arrays.values()), jax.local_devices()[0])).tolist()
+        for name, checksum, expected in zip(arrays, found, self.checksums, strict=True):
+            if checksum != expected:
+                raise DamagedCheckpoint(self.path, f"{name} does not match its checksum", kind="snapshot")
+        return arrays
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """Loads as a `Checkpoint` does. It may hold several copies of a column, and then needs only one to be sound."""
+
+    path: str
+    facts: dict[str, Any]
+    parts: Sequence[Part]
+    damage: list[DamagedCheckpoint] = field(default_factory=list)  # found by this process
+
+    @classmethod
+    def take(cls, mesh: Mesh, trees: Any, checksums: Mapping[Any, np.ndarray], facts: dict[str, Any]) -> "Snapshot":
+        """One part for each column that this process holds. `checksums` are the trees' `device_checksums`."""
+        arrays = named(trees)
+        held = shards_by_device(arrays)
+        devices = {column: device for (_, column), device in np.ndenumerate(replica_grid(mesh)) if device in held}
+        parts = []
+        for device in devices.values():
+            for shard in held[device].values():
+                shard.data.copy_to_host_async()
+        for column, device in devices.items():
+            # On a CPU, NumPy would share the buffer that the next step overwrites.
+            copy = np.array if device.platform == "cpu" else np.asarray
+            copies = {name: copy(shard.data) for name, shard in held[device].items()}
+            boxes = {name: _box(shard.index, arrays[name].shape) for name, shard in held[device].items()}
+            parts.append(Part("in memory", column, boxes, checksums[device].tolist(), copies.copy))
+        return cls("in memory", facts, parts)
+
+    def load(self, **abstract: Any) -> dict[str, Any]:
+        """The named trees, verified. Each process reads only the parts that it needs, and all fail together."""
+        opened: dict[int, dict[str, np.ndarray]] = {}
+        loaded, failure = {}, None
+        try:
+            # Largest first, so that a small array which every part holds comes from one that is open already.
+            for name, like in sorted(named(abstract).items(), key=lambda item: -item[1].size):
+                assemble = functools.partial(self._assemble, name, like, opened)
+                loaded[name] = jax.make_array_from_callback(like.shape, like.sharding, assemble)
+        except DamagedCheckpoint as error:
+            failure = error
+        if largest(failure is not None):
+            raise failure or DamagedCheckpoint(self.path, "another process cannot read it", kind="snapshot")
+        return dict(jax.tree.map_with_path(lambda path, _: loaded[array_name(path)], abstract))
+
+    def _assemble(self, name: str, like: Any, opened: dict[int, dict[str, np.ndarray]], index: Any) -> np.ndarray:
+        wanted = _box(index, like.shape)
+        shard, used = np.empty([stop - start for start, stop in wanted], like.dtype), []
+        missing = shard.size
+        for part in sorted(self.parts, key=lambda part: part.column not in opened):
+            if (box := part.boxes.get(name)) is None or box in used:
+                continue
+            common = [[max(a[0], b[0]), min(a[1], b[1])] for a, b in zip(box, wanted, strict=True)]
+            if size := math.prod(max(stop - start, 0) for start, stop in common):
+                if part.column not in opened:
+                    opened[part.column] = self._sound_copy(part.column)
+                shard[_within(wanted, common)] = opened[part.column][name][_within(box, common)]
+                used.append(box)
+                missing -= size
+        if missing:
+            raise DamagedCheckpoint(self.path, f"it does not hold all of {name}", kind="snapshot")
+        return shard
+
+    def _sound_copy(self, column: int) -> dict[str, np.ndarray]:
+        for part in self.parts:
+            if part.column == column:
+                try:
+                    return part.verified()
+                except DamagedCheckpoint as error:
+                    self.damage.append(error)
+        raise self.damage[-1]
+
+
+def _box(index: Sequence[slice], shape: Sequence[int]) -> Box:
+    return [list(cut.indices(size)[:2]) for cut, size in zip(index, shape, strict=True)]
+
+
+def _within(outer: Box, inner: Box) -> tuple[slice, ...]:
+    return tuple(slice(start - base, stop - base) for (base, _), (start, stop) in zip(outer, inner, strict=True))

@@ -1,0 +1,174 @@
+"""The thread that speaks and acts for a process whose main thread may be stuck in a collective or the compiler."""
+
+import contextlib
+import faulthandler
+import os
+import select
+import signal
+import sys
+import threading
+import traceback
+from collections.abc import Callable, Iterator
+from typing import Any, ClassVar, NoReturn, Self
+
+import jax
+
+from jaxlm.errors import Diverged, Interrupted, JaxlmError, StorageError
+from jaxlm.monitor.timers import Timers
+from jaxlm.recovery.channel import RESCUE, briefing, report
+from jaxlm.recovery.signals import handling
+
+_TICK_SECONDS = 0.25
+_SLOW_PHASES = 30  # compiling, validating and saving may take this many times `stall_seconds`
+_STOPS = {signal.SIGTERM, signal.SIGINT}
+
+
+class Watchdog:
+    """Around all of a run. It reports to the supervisor, hears signals, notices stalls, and ends the process."""
+
+    current: ClassVar["Watchdog | None"] = None
+
+    def __init__(self, timers: Timers, stall_seconds: float) -> None:
+        self.phase = "start"  # then "training" and "end". Only training can stall
+        self.step, self.has_stepped = 0, False
+        self.is_in_cluster = False
+        self.rescue: Callable[[], None] = lambda: None
+        self._timers, self._stall_seconds, self._is_supervised = timers, stall_seconds, briefing() is not None
+        self._heard: set[int] = set()
+        self._interrupts, self._waited = 0, 0.0
+        self._leaving, self._told_of_a_fault = threading.Lock(), threading.Event()
+
+    @property
+    def is_told_to_stop(self) -> bool:
+        return bool(self._heard & _STOPS)
+
+    def interruption(self, message: str) -> BaseException:
+        """What to raise once the run has saved. To a program that called us, Ctrl-C stays Ctrl-C."""
+        return KeyboardInterrupt(message) if signal.SIGINT in self._heard else Interrupted(message)
+
+    @contextlib.contextmanager
+    def held_off(self) -> Iterator[None]:
+        phase, self.phase = self.phase, "debugger"
+        self._report()
+        try:
+            yield
+        finally:
+            self.phase = phase
+
+    def __enter__(self) -> Self:
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(handling([*_STOPS, RESCUE] if self._is_supervised else _STOPS, self._on_signal))
+            # Python runs handlers only on the main thread, but it writes each signal's number here at once.
+            reader, writer = os.pipe()
+            os.set_blocking(writer, False)
+            thread = threading.Thread(target=self._watch, args=[reader], daemon=True)
+            thread.start()
+            stack.callback(thread.join)
+            stack.callback(os.close, writer)
+            if threading.current_thread() is threading.main_thread():
+                stack.callback(signal.set_wakeup_fd, signal.set_wakeup_fd(writer))
+            self._undo, Watchdog.current = stack.pop_all(), self
+        return self
+
+    def __exit__(self, kind: Any, error: BaseException | None, trace: Any) -> None:
+        with self._undo:
+            Watchdog.current = None
+            is_agreed = isinstance(error, Diverged | Interrupted | KeyboardInterrupt) and self.phase == "end"
+            # Nothing orderly is left for a cluster to do when one of its processes fails alone.
+            if error and (self._is_supervised or (self.is_in_cluster and self.phase != "start" and not is_agreed)):
+                self._leave(error)
+            if isinstance(error, Exception) and self.phase == "training":
+                self._try_rescue()
+            self.phase = "end"
+            self._report()
+
+    def _on_signal(self, number: int) -> None:
+        self._heard.add(number)
+        self._interrupts += number == signal.SIGINT
+        if number == signal.SIGINT and (self._interrupts > 1 or self._can_stop_at_once):
+            raise KeyboardInterrupt
+        if number == signal.SIGINT and not self._is_supervised:
+            os.write(2, b"\nSaving; press Ctrl-C again to stop at once\n")
+
+    @property
+    def _can_stop_at_once(self) -> bool:
+        """With nothing to save, and nobody left waiting."""
+        return not self.has_stepped and self.phase != "end" and (self._is_supervised or not self.is_in_cluster)
+
+    def _watch(self, signals: int) -> None:
+        moves, stalled_at, is_leaving = -1, -1, False
+        with open(signals, "rb", buffering=0) as pipe:
+            while True:
+                if select.select([pipe], [], [], _TICK_SECONDS)[0]:
+                    if not (numbers := pipe.read(64)):
+                        return
+                    self._heard |= set(numbers)
+                # Counted in ticks, so that a process that was suspended does not think itself stuck.
+                is_waiting = self.phase == "training" and moves == self._timers.moves
+                moves, self._waited = self._timers.moves, self._waited + _TICK_SECONDS if is_waiting else 0.0
+                if (has_stalled := self._waited > self._allowance()) and stalled_at != moves:
+                    stalled_at = moves
+                    self._show_stacks()
+                if (cause := self._cause_to_leave(self._report(), has_stalled)) and not is_leaving:
+                    is_leaving = True  # on another thread, so that the reports go on while snapshots are written
+                    threading.Thread(target=self._leave, args=[Interrupted(cause)], daemon=True).start()
+
+    def _allowance(self) -> float:
+        phase, longest = self._timers.phase, self._timers.longest
+        is_brief = phase in ("step", "data") and phase in longest
+        return max(self._stall_seconds * (1 if is_brief else _SLOW_PHASES), 10 * longest.get(phase, 0))
+
+    def _cause_to_leave(self, has_supervisor: bool, has_stalled: bool) -> str | None:
+        if self._is_supervised and RESCUE in self._heard:
+            self._told_of_a_fault.set()
+            return "another worker failed"
+        if not has_supervisor:
+            return "the supervisor is gone"
+        if has_stalled and (self._is_supervised or self.is_in_cluster):  # alone, nothing would start it again
+            return f"stalled for {self._waited:.0f} s in phase `{self._timers.phase}`, after step {self.step:,}"
+        if signal.SIGTERM in self._heard and self._can_stop_at_once:
+            return "told to stop before it had trained a step"
+        return None
+
+    def _leave(self, error: BaseException) -> NoReturn:
+        """Writes out the snapshots and ends the process, past any thread that waits for one that is gone."""
+        self._leaving.acquire()  # for good: whoever else has a reason waits here for the end
+        code = Interrupted.exit_code
+        try:
+            if self.phase != "end":
+                self._try_rescue()
+            is_expected = isinstance(error, JaxlmError | OSError | KeyboardInterrupt)
+            message = str(error) or "interrupted" if is_expected else f"{type(error).__name__}: {error}"
+            if self._follows_from_another(error):
+                message = f"another process may have failed: {message}"
+            elif is_expected:
+                code = getattr(error, "exit_code", StorageError.exit_code if isinstance(error, OSError) else code)
+            else:
+                code = 1
+                traceback.print_exception(error)
+            self._report(error=message[:3000])
+            if not self._is_supervised:
+                print(f"error: {message}", file=sys.stderr)
+            sys.stderr.flush()
+        finally:
+            os._exit(code)
+
+    def _follows_from_another(self, error: BaseException) -> bool:
+        """Errors of every kind follow from a peer's death. A supervisor says so within moments."""
+        if not self.is_in_cluster or self.phase == "end" or isinstance(error, Interrupted | KeyboardInterrupt):
+            return False
+        return self._told_of_a_fault.wait(1) if self._is_supervised else isinstance(error, jax.errors.JaxRuntimeError)
+
+    def _try_rescue(self) -> None:
+        try:
+            self.rescue()
+        except (OSError, StorageError) as error:
+            print(f"warning: cannot write out the snapshots: {error}", file=sys.stderr)
+
+    def _report(self, **more: Any) -> bool:
+        return report(phase=self.phase, step=self.step, stepped=self.has_stepped, **more)
+
+    def _show_stacks(self) -> None:
+        with contextlib.suppress(OSError):
+            os.write(2, f"warning: no progress for {self._waited:.0f} s; every thread's stack follows\n".encode())
+            faulthandler.dump_traceback(2)

@@ -1,0 +1,62 @@
+"""One process's part in a run, from joining the others to leaving."""
+
+import contextlib
+from collections.abc import Iterator
+
+import jax
+
+from jaxlm.config import Config
+from jaxlm.config.checks import checked
+from jaxlm.errors import InputError, OutOfMemoryError, refuse
+from jaxlm.monitor.console import messages_shown
+from jaxlm.monitor.records import Row
+from jaxlm.monitor.timers import Timers
+from jaxlm.parallel.cpu import reuse_scratch_memory, run_on_the_calling_thread
+from jaxlm.parallel.devices import is_out_of_memory
+from jaxlm.parallel.processes import gathered, is_leader, join_cluster
+from jaxlm.recovery.channel import briefing, report
+from jaxlm.recovery.lock import locked
+from jaxlm.recovery.watchdog import Watchdog
+from jaxlm.storage import full_path
+from jaxlm.training.announcements import announce_start
+from jaxlm.training.loop import Loop
+from jaxlm.training.memory import peak_bytes
+from jaxlm.training.preflight import check_cluster
+from jaxlm.training.run import prepare_run
+
+
+def fit(config: Config) -> Row:
+    config = checked(config)
+    with Timers() as timers, Watchdog(timers, config.recovery.stall_seconds) as watchdog:
+        run_on_the_calling_thread()
+        join_cluster()
+        watchdog.is_in_cluster = jax.process_count() > 1
+        with messages_shown(is_leader()), _holding(full_path(config.out_dir)):
+            check_cluster(config)
+            run = prepare_run(config)
+            announce_start(run)
+            report(mesh=dict(run.program.mesh.shape))
+            reuse_scratch_memory(peak_bytes(run.train_step))
+            try:
+                return Loop(run, timers, watchdog).train()
+            except jax.errors.JaxRuntimeError as error:
+                if is_out_of_memory(error):
+                    raise OutOfMemoryError(f"lower train.micro_batch_size or raise train.remat: {error}") from None
+                raise
+            finally:
+                if not watchdog.is_in_cluster:  # where a save would wait for a process that may be gone
+                    run.folder.states.checkpoints.wait()
+
+
+@contextlib.contextmanager
+def _holding(folder: str) -> Iterator[None]:
+    """Locks the folder, unless a supervisor has."""
+    with contextlib.ExitStack() as stack:
+        problems = []
+        if is_leader() and not briefing():
+            try:
+                stack.enter_context(locked(folder))
+            except InputError as error:
+                problems.append(str(error))
+        refuse(gathered(problems)[0])
+        yield

@@ -1,0 +1,120 @@
+import shutil
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from etils import epath
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from jaxlm import RecoveryConfig
+from jaxlm.checkpoint.format import DamagedCheckpoint
+from jaxlm.recovery import keeper as keeper_module
+from jaxlm.recovery.guard import Setback
+from jaxlm.recovery.keeper import SnapshotKeeper
+from jaxlm.recovery.snapshot_folder import SnapshotFolder
+from tests.support import assert_trees_equal
+
+VALUES = np.random.default_rng(0).standard_normal((8, 12), np.float32)
+TREE = {"by_row": VALUES, "nested": {"by_column": VALUES.astype(jnp.bfloat16), "count": np.int32(7)}}
+SPECS = {"by_row": PartitionSpec("x"), "nested": {"by_column": PartitionSpec(None, "x"), "count": PartitionSpec()}}
+
+
+def mesh_of(replicas, columns):
+    return Mesh(np.reshape(jax.devices()[: replicas * columns], (replicas, columns)), ("data", "x"))
+
+
+def placed(mesh):
+    return jax.tree.map(lambda x, spec: jax.device_put(x, NamedSharding(mesh, spec)), TREE, SPECS)
+
+
+def load(snapshot, mesh):
+    like = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding), placed(mesh))
+    return snapshot.load(tree=like)["tree"]
+
+
+def keeper_on(mesh, size=1, **settings):
+    return SnapshotKeeper(RecoveryConfig(**settings), mesh, size, ["here"])
+
+
+@pytest.fixture
+def folder(tmp_path):
+    keeper, folder = keeper_on(mesh_of(2, 2)), SnapshotFolder(epath.Path(tmp_path))
+    keeper.take(5, {"tree": placed(mesh_of(2, 2))}, {"note": "é"}, np.inf)
+    keeper.rescue(folder)
+    return folder
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (2, 2), (1, 4)])
+def test_a_written_snapshot_loads_on_any_mesh(folder, shape):
+    snapshot = folder.open(5, [])
+    assert snapshot.facts == {"note": "é"}
+    assert_trees_equal(load(snapshot, mesh_of(*shape)), TREE)
+
+
+def test_a_snapshot_outlives_its_donated_state_and_its_donated_copy():
+    mesh, keeper = mesh_of(2, 2), keeper_on(mesh_of(2, 2))
+    overwrite = jax.jit(lambda tree: jax.tree.map(lambda x: x + 1, tree), donate_argnums=0)
+    tree = jax.tree.map(jnp.copy, placed(mesh))
+    keeper.take(1, {"tree": tree}, {}, np.inf)
+    jax.block_until_ready([overwrite(tree), overwrite(load(keeper.held[1], mesh))])
+    assert_trees_equal(load(keeper.held[1], mesh), TREE)
+
+
+def test_one_that_lacks_a_column_is_not_offered(folder, tmp_path):
+    (tmp_path / "5/1-0/manifest.json").unlink()
+    assert folder.open(5, damage := []) is None
+    assert damage == []
+
+
+def test_every_flipped_bit_is_noticed_and_another_replica_stands_in(folder, tmp_path):
+    shutil.copytree(tmp_path / "5/0-0", tmp_path / "5/0-1")
+    for file in (tmp_path / "5/0-0").iterdir():
+        content = file.read_bytes()
+        for place in [len(content) * n // 7 for n in (0, 2, 4, 6)]:
+            file.write_bytes(content[:place] + bytes([content[place] ^ 4]) + content[place + 1 :])
+            assert_trees_equal(load(folder.open(5, damage := []), mesh_of(1, 1)), TREE)
+            assert [error.path for error in damage] == [str(file.parent)]
+        file.write_bytes(content)
+    (tmp_path / "5/1-0/arrays.bin").write_bytes(b"short")
+    with pytest.raises(DamagedCheckpoint, match=r"snapshot .*5/1-0 is damaged: arrays.bin is missing or cut short"):
+        load(folder.open(5, []), mesh_of(1, 1))
+
+
+def test_two_generations_are_held_and_a_third_from_before_suspect_steps():
+    keeper, tree, held = keeper_on(mesh_of(1, 1)), {"tree": placed(mesh_of(1, 1))}, []
+    for step, last_good in enumerate([np.inf, np.inf, np.inf, 2, 2, 2, np.inf], 1):
+        keeper.take(step, tree, {}, last_good)
+        held.append(list(keeper.held))
+    assert held[2:] == [[2, 3], [2, 3, 4], [2, 4, 5], [2, 5, 6], [6, 7]]
+
+
+def test_the_default_interval_is_the_shortest_within_its_share_of_the_time(monkeypatch):
+    monkeypatch.setattr(keeper_module, "free_host_memory", lambda: 10**10)
+    keeper = keeper_on(mesh_of(1, 1), size=10**9)  # taken to cost a second
+
+    def interval(step_seconds):
+        return next(step for step in range(1, 10**4) if keeper.is_due(step, step_seconds))
+
+    alone = interval(2.0)
+    monkeypatch.setattr(jax, "process_count", lambda: 2)
+    assert (alone, interval(2.0), interval(60.0)) == (250, 25, 1)
+
+
+def test_by_default_none_is_taken_that_the_host_has_no_room_for(caplog):
+    assert not keeper_on(mesh_of(1, 1), size=2**50).is_due(10**9, 1e9)
+    assert "snapshots are off" in caplog.text
+
+
+@pytest.mark.parametrize(("replicas", "named"), [(2, [1, 3]), (3, [3])])
+def test_replicas_that_differ_are_named_and_never_held(replicas, named):
+    mesh = mesh_of(replicas, 2)
+    whole = placed(mesh)["by_row"]
+    shards = [shard.data + (shard.device.id == 3) for shard in whole.addressable_shards]
+    tree = {"w": jax.make_array_from_single_device_arrays(whole.shape, whole.sharding, shards)}
+    keeper = keeper_on(mesh)
+    with pytest.raises(Setback, match="w differs") as raised:
+        keeper.take(1, tree, {}, np.inf)
+    assert [device for device in range(6) if f"here (process 0, device {device})" in str(raised.value)] == named
+    assert not keeper.held
+    keeper_on(mesh, compare_replicas=False).compare(tree)
