@@ -13,8 +13,13 @@ def rows(first, last, loss=0.0):
     return [{"step": step, "loss": step + loss, "mfu": None} for step in range(first, last + 1)]
 
 
+class _Patient(Trackers):
+    def __exit__(self, kind, *exception):
+        self.close(300, succeeded=kind is None)  # however busy the machine is
+
+
 def trackers(folder, rank=0, seed=0, **options):
-    return Trackers(Config(out_dir=str(folder), seed=seed, log=LogConfig(**options)), epath.Path(folder), rank)
+    return _Patient(Config(out_dir=str(folder), seed=seed, log=LogConfig(**options)), epath.Path(folder), rank)
 
 
 def start(folder, kept, new, sample=None, **options):

@@ -1,9 +1,14 @@
 """Weights & Biases and MLflow. Neither can take a row back, so each keeps the first that it got for a step."""
 
+import atexit
+import contextlib
+import functools
 import logging
 import os
+import threading
 import uuid
 
+import psutil
 from etils import epath
 
 from jaxlm.config import Config
@@ -24,6 +29,7 @@ class WandB(Tracker):
 
         options, name = config.log, config.log.name or folder.name
         defaults = wandb.setup().settings
+        _bound_the_wait_at_exit()
         host = options.host or defaults.base_url
         # `init` would ask for a key on the terminal, and `login` would rewrite the user's default host.
         if defaults.mode == "online" and not authenticate_session(host=host, source="jaxlm", prompt=False):
@@ -40,7 +46,7 @@ class WandB(Tracker):
             config=config_to_json(config),
             allow_val_change=True,
             dir=None if is_remote(folder) else str(folder),
-            settings=wandb.Settings(base_url=host, silent=True, console="off", init_timeout=20, finish_timeout=20),
+            settings=wandb.Settings(base_url=host, silent=True, console="off", finish_timeout=20),
         )
         # Offline there is no server to say how far the run has come.
         self._mark = folder / "trackers" / f"{run_id}.offline" if self._run.offline else None
@@ -59,6 +65,28 @@ class WandB(Tracker):
 
     def close(self, succeeded: bool) -> None:
         self._run.finish(exit_code=0 if succeeded else 1)
+
+
+@functools.cache
+def _bound_the_wait_at_exit() -> None:
+    """W&B's own exit hook waits for a silent server without end. This one runs first, and does that work instead."""
+    import wandb
+
+    def tear_down() -> None:
+        exiting.wait()
+        wandb.teardown()
+
+    def at_exit() -> None:
+        exiting.set()
+        thread.join(5)
+        for child in psutil.Process().children():  # it would outlive us, and hold our output open
+            with contextlib.suppress(psutil.Error):
+                if child.name() == "wandb-core":
+                    child.kill()
+
+    exiting, thread = threading.Event(), threading.Thread(target=tear_down, daemon=True)
+    thread.start()  # now, because Python starts no thread once it is exiting
+    atexit.register(at_exit)
 
 
 class MLflow(Tracker):
