@@ -12,6 +12,7 @@ from jaxlm.recovery.channel import RESCUE
 
 _POLL_SECONDS = 0.02
 _SILENCE_AT_START = 900  # a library can hold Python's lock for minutes, as it trains a tokenizer
+_SILENCE_MARGIN = 5  # for the workers' own watchdogs to come first, and show where they were stuck
 _SILENCE_AT_RESCUE = 5
 _LONGEST_RESCUE = 900
 
@@ -50,8 +51,8 @@ def watch(workers: Sequence[Worker], stall_seconds: float, stop_requests: Callab
             rescuing += _POLL_SECONDS
         for worker in alive:
             worker.silence += _POLL_SECONDS
-            # A little longer than the workers' own watchdogs, which show where they were stuck.
-            patience = stall_seconds + (_SILENCE_AT_START if worker.reported.get("phase", "start") == "start" else 5)
+            is_starting = worker.reported.get("phase", "start") == "start"
+            patience = stall_seconds + (_SILENCE_AT_START if is_starting else _SILENCE_MARGIN)
             if rescuing:
                 worker.signal(RESCUE)
                 patience = _SILENCE_AT_RESCUE

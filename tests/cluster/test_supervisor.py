@@ -1,0 +1,112 @@
+"""The supervisor's decisions, with workers that only act out their part."""
+
+import json
+import sys
+
+import psutil
+import pytest
+
+from jaxlm.cluster import attempt, local
+from jaxlm.cluster.local import LocalSlot
+from jaxlm.cluster.shrinking import Layout, shrunk
+from jaxlm.cluster.supervisor import Policy, Supervisor
+from jaxlm.config.fields import override
+from jaxlm.errors import InputError, Interrupted, JaxlmError
+from jaxlm.recovery.lock import locked
+from tests.training.runs import events
+
+PRELUDE = """
+import json, os, signal, subprocess, sys, time
+def report(**facts): os.write(1, b"\\x1ejaxlm " + json.dumps(facts).encode() + b"\\n")
+def wait():
+    while True: report(phase="training"); time.sleep(0.05)
+fault = json.loads(os.environ["JAXLM_SUPERVISOR"])["fault"]
+slot, step = int(os.environ["SLOT"]), fault["step"] if fault else 0
+signal.signal(signal.SIGUSR1, lambda *_: sys.exit(75))
+"""
+
+
+@pytest.fixture
+def supervise(config, monkeypatch):
+    def run(script, count=2, changes=None, **policy):
+        command = [sys.executable, "-S", "-c", PRELUDE + script]
+        slots = [LocalSlot(f"slot{n}", {"SLOT": str(n)}, command) for n in range(count)]
+        Supervisor(override(config, changes or {}), ["a b", "$(c)"], slots, Policy(**policy)).run()
+
+    run.pauses = []
+    monkeypatch.setattr(Supervisor, "_pause", lambda _, seconds: run.pauses.append(seconds))
+    run.events = lambda kind: events(config.out_dir, kind)
+    yield run
+    assert not any(psutil.pid_exists(event["pid"]) for event in run.events("worker_started"))
+
+
+@pytest.mark.parametrize("code", [2, 3, 4, 5])
+def test_a_fault_that_would_only_come_again_is_not_retried(supervise, tmp_path, code):
+    with pytest.raises(JaxlmError, match=r"worker 1 \(slot1\) stopped: why\n.*rank-1.log") as raised:
+        supervise(f"slot or wait(); report(error='why'); sys.exit({code})")
+    assert raised.value.exit_code == code
+    assert len(supervise.events("worker_started")) == 2
+    assert (tmp_path / "run/logs/rank-1.log").read_text() == "error: why\n"
+
+
+def test_a_kill_for_want_of_memory_is_not_retried(supervise, tmp_path, monkeypatch):
+    monkeypatch.setattr(local, "_MEMORY_EVENTS", counts := tmp_path / "vmstat")
+    with pytest.raises(JaxlmError, match="ran out of memory") as raised:
+        supervise(f"time.sleep(0.5); open({str(counts)!r}, 'w').write('oom_kill 1'); os.kill(os.getpid(), 9)", count=1)
+    assert raised.value.exit_code == 4
+
+
+def test_restarts_back_off_up_to_a_limit_that_progress_renews(supervise):
+    script = "report(step=min(step + 1, 3), stepped=step < 3); print('last words'); sys.exit(1)"
+    with pytest.raises(JaxlmError, match="exited with code 1: last words\nGave up after 3 restarts"):
+        supervise(script, count=1, restarts=3)
+    assert supervise.pauses == [0, 0, 0, 1, 2, 4]
+
+
+def test_a_silent_worker_is_killed_with_all_that_it_started(supervise, tmp_path, monkeypatch):
+    monkeypatch.setattr(attempt, "_SILENCE_MARGIN", 0.5)
+    child = f"open({str(tmp_path / 'child')!r}, 'w').write(str(subprocess.Popen(['sleep', '600']).pid))"
+    freeze = "report(phase='training'); os.kill(os.getpid(), signal.SIGSTOP)"
+    supervise(f"if not fault: {child}; {freeze}", count=1, changes={"recovery.stall_seconds": 0.1})
+    assert "was silent" in supervise.events("failed")[0]["cause"]
+    child = int((tmp_path / "child").read_text())
+    assert not psutil.pid_exists(child) or psutil.Process(child).status() == psutil.STATUS_ZOMBIE
+
+
+def test_a_worker_that_keeps_failing_is_dropped_and_the_mesh_follows(supervise, tmp_path):
+    script = (
+        "if os.environ['JAX_NUM_PROCESSES'] == '2': print(json.dumps([slot, *sys.argv[1:]])); sys.exit()\n"
+        "report(mesh=dict(data=2, fsdp=4, tensor=1)); slot == 1 or wait(); os.kill(os.getpid(), 9)"
+    )
+    supervise(script, count=4)
+    assert [event["rank"] for event in supervise.events("failed")] == [1, 1, 1]
+    said = json.loads((tmp_path / "run/logs/rank-1.log").read_text())
+    assert said == [2, "a b", "$(c)", "--mesh.data=1", "--mesh.fsdp=4"]
+
+
+@pytest.mark.parametrize(
+    ("before", "left", "batch", "after"),
+    [
+        ((4, 4, 1, 1), 3, 12, (3, 3, 1, 1)),
+        ((4, 2, 2, 1), 3, 12, (2, 1, 2, 1)),
+        ((8, 1, 8, 1), 7, 48, (4, 1, 4, 1)),
+        ((4, 2, 4, 4), 3, 8, (2, 1, 4, 4)),
+        ((2, 1, 1, 2), 1, 8, None),
+    ],
+)
+def test_shrinking_keeps_the_batch_whole_and_the_shards_as_small_as_it_can(before, left, batch, after):
+    assert shrunk(Layout(*before), left, batch) == after
+
+
+def test_a_signal_to_the_supervisor_reaches_every_worker_and_is_not_retried(supervise):
+    script = "signal.signal(15, lambda *_: sys.exit(75)); slot and os.kill(os.getppid(), 15); wait()"
+    with pytest.raises(Interrupted):
+        supervise(script)
+    assert len(supervise.events("worker_started")) == 2
+
+
+def test_a_folder_in_use_starts_no_worker(supervise, config):
+    supervise("", count=1)
+    with locked(config.out_dir), pytest.raises(InputError, match="in use by process"):
+        supervise("")
+    assert len(supervise.events("worker_started")) == 1
