@@ -37,6 +37,12 @@ class Policy:
     shrink_after: int = 3  # failures in a row of one worker, before the run goes on without it; 0 is never
 
 
+def logs_folder(config: Config) -> Path:
+    """In the run folder or, since a bucket's files cannot grow, in this machine's cache."""
+    folder = full_path(config.out_dir)
+    return default_cache_dir() / "logs" / folder.partition("://")[2] if is_remote(folder) else Path(folder, "logs")
+
+
 class Supervisor:
     """`config` is what `arguments`, those of `jaxlm train`, describe. Each rank's output is kept in `logs`."""
 
@@ -52,8 +58,7 @@ class Supervisor:
         self._config, self._policy, self._address = config, policy, address
         self._folder = full_path(config.out_dir)
         self._records = Records(epath.Path(self._folder))
-        in_cache = default_cache_dir() / "logs" / self._folder.partition("://")[2]
-        self._logs = logs or (in_cache if is_remote(self._folder) else Path(self._folder, "logs"))
+        self._logs = logs or logs_folder(config)
         self._arguments, self._changes = arguments, dict[str, object]()
         self._slots = list(slots)  # those not yet given up on, of which the layout uses the first
         mesh = config.mesh  # a guess of one device each, until a worker reports the truth
