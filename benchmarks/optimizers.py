@@ -2,8 +2,9 @@
 
     ./run python benchmarks/optimizers.py [--steps N] [--out FOLDER] [--section.field VALUE ...]
 
-Each optimizer's rate is doubled or halved until the best lies between two worse ones. AdamW's best final loss is the
-target. Muon then trains for other budgets, each with its whole schedule, until two of them lie around the target.
+A rate is doubled or halved until the best lies between two worse ones. Muon has one rate. AdamW has one at first, then
+a second for the embeddings and head, and then its first is swept again. Its best final loss is the target. Muon
+trains for other budgets, each with its whole schedule, until two of them lie around that target.
 Seconds are those tokens at each optimizer's speed, which is timed afterwards in short alternating runs.
 
 The model is `tiny` scaled down, with the same share of its work in the head and in Muon's iteration. Flags change it.
@@ -20,6 +21,7 @@ import sys
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 from trials import time_jaxlm
 
@@ -31,8 +33,18 @@ SCALED_DOWN = (
     "--data.seq_len 128 --eval.every 0 --eval.at_start false --eval.prompt none --eval.batches 64"
 )
 FIRST_RATE, BUDGET_FACTOR, MOST_RUNS = 4e-3, 0.75, 8
-DIVERGED = 3
-OPTIMIZERS = ("adamw", "muon")
+WARMUP = 10
+DIVERGED = 3  # the exit code
+
+
+class Recipe(NamedTuple):
+    name: str
+    lr: float
+    embedding_lr: float | None = None
+
+    def flags(self, steps: int) -> list[str]:
+        embedding = f" --optim.embedding_lr {self.embedding_lr}" if self.embedding_lr else ""
+        return f"--optim.name {self.name} --optim.lr {self.lr} --train.steps {steps}{embedding}".split()
 
 
 def final_row(out: Path, flags: list[str]) -> dict[str, float]:
@@ -48,9 +60,9 @@ def final_row(out: Path, flags: list[str]) -> dict[str, float]:
     return json.loads(result.read_text())
 
 
-def best_rate(loss_at: Callable[[float], float]) -> float:
+def best_rate(loss_at: Callable[[float], float], first: float) -> float:
     """A rate that does better than both its double and its half."""
-    losses = {FIRST_RATE: loss_at(FIRST_RATE)}
+    losses = {first: loss_at(first)}
     while len(losses) <= MOST_RUNS:
         best = min(losses, key=lambda rate: (losses[rate], rate))
         untried = [rate for rate in (best * 2, best / 2) if rate not in losses]
@@ -73,33 +85,33 @@ def steps_to(target: float, loss_after: Callable[[int], float], steps: int) -> f
 
 
 def compare(out: Path, flags: list[str], steps: int, pairs: int, timed_steps: int) -> None:
-    def settings(name: str, rate: float, steps: int) -> list[str]:
-        return [*flags, *f"--optim.name {name} --optim.lr {rate} --train.steps {steps}".split()]
-
-    def loss(name: str, rate: float, steps: int) -> float:
-        value = final_row(out, settings(name, rate, steps)).get("val_loss")
+    def loss(recipe: Recipe, steps: int = steps) -> float:
+        value = final_row(out, flags + recipe.flags(steps)).get("val_loss")
         value = value if value is not None and math.isfinite(value) else math.inf
-        print(f"{name:6} rate {rate:<7g}{steps:>6} steps  loss {value:.4f}", file=sys.stderr)
+        print(*recipe, f"for {steps} steps: {value:.4f}", file=sys.stderr)
         return value
 
-    rates = {name: best_rate(lambda rate, name=name: loss(name, rate, steps)) for name in OPTIMIZERS}
-    finals = {name: final_row(out, settings(name, rates[name], steps)) for name in OPTIMIZERS}
-    target, tokens = finals["adamw"]["val_loss"], finals["adamw"]["tokens"]
-    muon_steps = steps_to(target, lambda steps: loss("muon", rates["muon"], steps), steps)
-    needed = {"adamw": tokens, "muon": tokens * muon_steps / steps}
+    shared = best_rate(lambda rate: loss(Recipe("adamw", rate)), FIRST_RATE)
+    embedding = best_rate(lambda rate: loss(Recipe("adamw", shared, rate)), 4 * shared)
+    adamw = Recipe("adamw", best_rate(lambda rate: loss(Recipe("adamw", rate, embedding)), shared), embedding)
+    muon = Recipe("muon", best_rate(lambda rate: loss(Recipe("muon", rate)), FIRST_RATE))
+    target = loss(adamw)
+    share = steps_to(target, lambda steps: loss(muon, steps), steps) / steps
 
-    speeds: dict[str, list[float]] = {name: [] for name in OPTIMIZERS}
-    for name in OPTIMIZERS * pairs:
-        trial, _ = time_jaxlm(settings(name, rates[name], 10 + timed_steps + 1), 10, timed_steps)
-        speeds[name].append(trial["tokens_per_s"])
-    seconds = {name: needed[name] / statistics.median(speeds[name]) for name in OPTIMIZERS}
+    speeds: dict[Recipe, list[float]] = {adamw: [], muon: []}
+    for recipe in [adamw, muon] * pairs:
+        trial, _ = time_jaxlm(flags + recipe.flags(steps), WARMUP, timed_steps)
+        speeds[recipe].append(trial["tokens_per_s"])
+    slowdowns = [a / b for a, b in zip(speeds[adamw], speeds[muon], strict=True)]
 
-    print(f"{'':6}{'best rate':>10}{'final loss':>12}{'tokens/s':>10}{f'tokens to {target:.3f}':>17}{'seconds':>9}")
-    for name in OPTIMIZERS:
-        tuned = f"{name:6}{rates[name]:>10g}{finals[name]['val_loss']:>12.3f}"
-        print(f"{tuned}{statistics.median(speeds[name]):>10,.0f}{needed[name]:>17,.0f}{seconds[name]:>9.1f}")
-    print(f"Muon takes {muon_steps / steps:.2f} of the tokens and {seconds['muon'] / seconds['adamw']:.2f} of the time")
-    print("its step, in AdamW steps:", *(f"{a / b:.2f}" for a, b in zip(*speeds.values(), strict=True)))
+    print(f"{'':6}{'rate':>8}{'embedding':>11}{'final loss':>12}{'tokens/s':>10}{'tokens':>11}{'seconds':>9}")
+    for recipe, needed in ((adamw, 1), (muon, share)):
+        final, speed = final_row(out, flags + recipe.flags(steps)), statistics.median(speeds[recipe])
+        tuned = f"{recipe.name:6}{recipe.lr:>8g}{recipe.embedding_lr or recipe.lr:>11g}{final['val_loss']:>12.3f}"
+        print(f"{tuned}{speed:>10,.0f}{needed * final['tokens']:>11,.0f}{needed * final['tokens'] / speed:>9.1f}")
+    print("Muon's step, in AdamW steps:", *(f"{slowdown:.2f}" for slowdown in slowdowns))
+    time = share * statistics.median(slowdowns)
+    print(f"To a loss of {target:.3f}, Muon takes {share:.2f} of the tokens and {time:.2f} of the time")
 
 
 def main() -> None:

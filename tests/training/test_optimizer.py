@@ -212,5 +212,5 @@ def test_the_benchmark_runs(text_file):
     assert result.returncode == 0, result.stderr
     assert "of the tokens" in result.stdout
     for name, rate, *_ in map(str.split, result.stdout.splitlines()[1:3]):
-        swept = {float(line.split()[2]) for line in result.stderr.splitlines() if line.startswith(name)}
+        swept = {float(line.split()[1]) for line in result.stderr.splitlines() if line.startswith(name)}
         assert min(swept) < float(rate) < max(swept)
