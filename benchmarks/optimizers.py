@@ -2,9 +2,9 @@
 
     ./run python benchmarks/optimizers.py [--steps N] [--out FOLDER] [--section.field VALUE ...]
 
-A rate is doubled or halved until the best lies between two worse ones. Muon has one rate. AdamW has one at first, then
-a second for the embeddings and head, and then its first is swept again. Its best final loss is the target. Muon
-trains for other budgets, each with its whole schedule, until two of them lie around that target.
+A rate is doubled or halved until the best lies between two worse ones. Each optimizer is tuned so three times: one
+rate for all weights, then the rate of the embeddings and head, then the first again. AdamW's best final loss is the
+target. Muon trains for other budgets, each with its whole schedule, until two of them lie around that target.
 Seconds are those tokens at each optimizer's speed, which is timed afterwards in short alternating runs.
 
 The model is `tiny` scaled down, with the same share of its work in the head and in Muon's iteration. Flags change it.
@@ -23,17 +23,14 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-from trials import time_jaxlm
-
 import jaxlm
 from jaxlm.config.loading import load_config
 
 SCALED_DOWN = (
-    "--config tiny --model.layers 2 --model.width 128 --model.mlp_width 344 --model.vocab_size 2048 "
+    "--model.layers 2 --model.width 128 --model.mlp_width 344 --model.vocab_size 2048 "
     "--data.seq_len 128 --eval.every 0 --eval.at_start false --eval.prompt none --eval.batches 64"
 )
 FIRST_RATE, BUDGET_FACTOR, MOST_RUNS = 4e-3, 0.75, 8
-WARMUP = 10
 DIVERGED = 3  # the exit code
 
 
@@ -47,16 +44,21 @@ class Recipe(NamedTuple):
         return f"--optim.name {self.name} --optim.lr {self.lr} --train.steps {steps}{embedding}".split()
 
 
-def final_row(out: Path, flags: list[str]) -> dict[str, float]:
-    """The last metrics of a whole run. One that `out` already holds is not repeated."""
-    folder = out / hashlib.sha256(" ".join(flags).encode()).hexdigest()[:12]
-    if not (result := folder / "result.json").exists():
+def train(flags: list[str]) -> dict[str, float]:
+    """The last metrics of a run, or none if it diverged."""
+    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stderr(io.StringIO()):
         try:
-            with contextlib.redirect_stderr(io.StringIO()):
-                row = jaxlm.fit(load_config(flags[1], [*flags[2:], "--out_dir", str(folder)]))
+            return jaxlm.fit(load_config("tiny", [*flags, "--out_dir", folder]))
         except jaxlm.JaxlmError as error:
-            row = {} if error.exit_code == DIVERGED else sys.exit(str(error))
-        result.write_text(json.dumps(row))
+            return {} if error.exit_code == DIVERGED else sys.exit(str(error))
+
+
+def final_row(out: Path, flags: list[str]) -> dict[str, float]:
+    """As `train`, but a run whose result is in `out` is not repeated."""
+    result = out / f"{hashlib.sha256(' '.join(flags).encode()).hexdigest()[:12]}.json"
+    if not result.exists():
+        out.mkdir(parents=True, exist_ok=True)
+        result.write_text(json.dumps(train(flags)))
     return json.loads(result.read_text())
 
 
@@ -91,24 +93,26 @@ def compare(out: Path, flags: list[str], steps: int, pairs: int, timed_steps: in
         print(*recipe, f"for {steps} steps: {value:.4f}", file=sys.stderr)
         return value
 
-    shared = best_rate(lambda rate: loss(Recipe("adamw", rate)), FIRST_RATE)
-    embedding = best_rate(lambda rate: loss(Recipe("adamw", shared, rate)), 4 * shared)
-    adamw = Recipe("adamw", best_rate(lambda rate: loss(Recipe("adamw", rate, embedding)), shared), embedding)
-    muon = Recipe("muon", best_rate(lambda rate: loss(Recipe("muon", rate)), FIRST_RATE))
+    def tuned(name: str) -> Recipe:
+        shared = best_rate(lambda rate: loss(Recipe(name, rate)), FIRST_RATE)
+        embedding = best_rate(lambda rate: loss(Recipe(name, shared, rate)), 4 * shared)
+        return Recipe(name, best_rate(lambda rate: loss(Recipe(name, rate, embedding)), shared), embedding)
+
+    adamw, muon = tuned("adamw"), tuned("muon")
     target = loss(adamw)
     share = steps_to(target, lambda steps: loss(muon, steps), steps) / steps
 
     speeds: dict[Recipe, list[float]] = {adamw: [], muon: []}
+    one_lap = f"--train.stop_at {timed_steps} --log.every {timed_steps}".split()  # which starts after step 1
     for recipe in [adamw, muon] * pairs:
-        trial, _ = time_jaxlm(flags + recipe.flags(steps), WARMUP, timed_steps)
-        speeds[recipe].append(trial["tokens_per_s"])
+        speeds[recipe].append(train(flags + recipe.flags(steps) + one_lap)["tokens_per_s"])
     slowdowns = [a / b for a, b in zip(speeds[adamw], speeds[muon], strict=True)]
 
     print(f"{'':6}{'rate':>8}{'embedding':>11}{'final loss':>12}{'tokens/s':>10}{'tokens':>11}{'seconds':>9}")
     for recipe, needed in ((adamw, 1), (muon, share)):
         final, speed = final_row(out, flags + recipe.flags(steps)), statistics.median(speeds[recipe])
-        tuned = f"{recipe.name:6}{recipe.lr:>8g}{recipe.embedding_lr or recipe.lr:>11g}{final['val_loss']:>12.3f}"
-        print(f"{tuned}{speed:>10,.0f}{needed * final['tokens']:>11,.0f}{needed * final['tokens'] / speed:>9.1f}")
+        start = f"{recipe.name:6}{recipe.lr:>8g}{recipe.embedding_lr:>11g}{final['val_loss']:>12.3f}"
+        print(f"{start}{speed:>10,.0f}{needed * final['tokens']:>11,.0f}{needed * final['tokens'] / speed:>9.1f}")
     print("Muon's step, in AdamW steps:", *(f"{slowdown:.2f}" for slowdown in slowdowns))
     time = share * statistics.median(slowdowns)
     print(f"To a loss of {target:.3f}, Muon takes {share:.2f} of the tokens and {time:.2f} of the time")
@@ -119,7 +123,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=300, help="the budget at which the rates are tuned")
     parser.add_argument("--pairs", type=int, default=3, help="timed runs of each optimizer")
     parser.add_argument("--timed-steps", type=int, default=60)
-    parser.add_argument("--out", type=Path, help="keeps the runs, so that a second call only repeats the timing")
+    parser.add_argument("--out", type=Path, help="keeps the results, so that a second call only repeats the timing")
     options, flags = parser.parse_known_args()
     with tempfile.TemporaryDirectory() as scratch:
         flags = [*SCALED_DOWN.split(), *flags]

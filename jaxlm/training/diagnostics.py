@@ -1,5 +1,7 @@
 """What a step can tell about itself: summed on the device, at log steps only, and made readable on the host."""
 
+import functools
+import math
 from collections.abc import Callable, Mapping, Sequence
 
 import jax
@@ -8,7 +10,9 @@ import numpy as np
 
 from jaxlm.model.weights import Params, declared
 from jaxlm.monitor.records import Row
+from jaxlm.parallel.sharding import sharding, spec
 from jaxlm.training import noise_scale
+from jaxlm.training.on_demand import only_if
 from jaxlm.training.program import Program
 
 _SCALARS = ("loss", "grad_norm", "skipped_steps", "loss_scale")
@@ -25,18 +29,22 @@ def sums(
     """
     layers = program.config.model.layers if program.config.log.per_layer else 0
     weights, size = declared(program.model), float(sum(x.size for x in grads.values()))
+    specs = {name: sharding(program.mesh, weights[name].shape, weights[name].axes).spec for name in grads}
 
-    def measure() -> jax.Array:
+    # By hand, so that the devices exchange only the table.
+    @functools.partial(jax.shard_map, in_specs=(specs,) * 3, out_specs=spec(), check_vma=False)
+    def on_each_device(grads: Params, params: Params, updates: Params) -> jax.Array:
         whole, by_layer = jnp.zeros((1, 4)), jnp.zeros((layers, 4))
-        for name, update in updates().items():
+        for name, update in updates.items():
             grad, param = grads[name].astype(jnp.float32), params[name].astype(jnp.float32)
-            own = _sums_along_first_axis([grad**2, param**2, update**2, (grad == 0).astype(jnp.float32)])
+            copies = program.mesh.size * update.size / math.prod(weights[name].shape)
+            own = _sums_along_first_axis([grad**2, param**2, update**2, (grad == 0).astype(jnp.float32)]) / copies
             whole += own.sum(0)
             if layers and weights[name].axes[0] == "layers":
                 by_layer += own
-        return jnp.concatenate([whole, by_layer]) / jnp.array([1, 1, 1, size])
+        return jax.lax.psum(jnp.concatenate([whole, by_layer]), program.mesh.axis_names) / jnp.array([1, 1, 1, size])
 
-    return jax.lax.cond(diagnose, measure, lambda: jnp.full((1 + layers, 4), _NOT_MEASURED))
+    return only_if(diagnose, lambda: on_each_device(grads, params, updates()), (1 + layers, 4), _NOT_MEASURED)
 
 
 def readable(measures: Mapping[str, np.ndarray], previous: Row) -> Row:

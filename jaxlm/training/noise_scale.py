@@ -13,6 +13,7 @@ import optax
 
 from jaxlm.model.weights import Params
 from jaxlm.monitor.records import Row
+from jaxlm.training.on_demand import only_if
 
 _SMOOTHED = ("grad_signal", "grad_variance")
 _DECAY = 0.95  # for each estimate. Both averages start at 0, and that bias cancels in their ratio
@@ -24,7 +25,7 @@ def terms(diagnose: jax.Array, grads: Params, weights: jax.Array) -> jax.Array:
     def squared_norm() -> jax.Array:
         return jnp.asarray(optax.tree.norm(optax.tree.cast(grads, jnp.float32), squared=True))
 
-    square = jax.lax.cond(diagnose, squared_norm, lambda: jnp.float32(jnp.nan))
+    square = only_if(diagnose, squared_norm, (), math.nan)
     return jnp.stack([square, weights.sum() ** 2, (weights**2).sum()])
 
 

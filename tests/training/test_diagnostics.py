@@ -6,8 +6,10 @@ import numpy as np
 import pytest
 
 from jaxlm.errors import InputError
+from jaxlm.parallel.mesh import build_mesh
 from jaxlm.training import noise_scale
 from jaxlm.training.diagnostics import readable
+from jaxlm.training.program import Program
 from jaxlm.training.state import step_seed
 from jaxlm.training.step import lower_step
 from tests.support import assert_trees_equal, differentiator, random_batch, random_state, small_program
@@ -88,6 +90,15 @@ def test_a_step_that_gives_no_estimate_leaves_the_averages(weights):
     batch, previous = random_batch(0), {"grad_signal": 2.0, "grad_variance": 6.0}
     batch.weights[:] = np.tile(weights, 4)[:, None]
     assert readable(first_step()[1](batch)[1], previous).items() >= previous.items()
+
+
+@pytest.mark.gpu_compiler
+def test_the_gpu_compiler_keeps_diagnostics_off_other_steps():
+    from tests.accelerators import h100s
+
+    config = small_program(WATCHED | {"model.layers": 1, "train.attention": "xla"}).config
+    program = Program(config, build_mesh(config.mesh, h100s(2)))
+    assert lower_step(program).compile().as_text().count(" conditional(") == 2  # the norms, and the noise scale
 
 
 def test_the_noise_scale_needs_two_micro_batches():
