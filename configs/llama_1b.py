@@ -1,6 +1,13 @@
 """TinyLlama's shape and recipe: 1.1B parameters on 3 trillion tokens.
 
 It starts on demo data. Give it your own with --data.train, and its tokenizer with --data.tokenizer.
+
+What `jaxlm plan --search` chooses, each with the default mesh:
+    h100-1   --train.micro_batch_size 8 --train.remat matmuls
+    h100-8   --train.micro_batch_size 4 --train.remat matmuls
+    v5e-8    --train.micro_batch_size 2 --train.remat matmuls
+    v5p-128  --train.micro_batch_size 2 --train.remat matmuls
+    v6e-256  --train.micro_batch_size 2 --train.remat matmuls
 """
 
 from jaxlm import Config, DataConfig, EvalConfig, ModelConfig, OptimConfig, TrainConfig

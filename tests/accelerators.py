@@ -1,46 +1,58 @@
-"""Devices that the real TPU and GPU compilers accept, though they are not here."""
+"""Steps compiled for devices that are not here, and what must hold of them."""
 
-from jax.experimental import topologies
+import math
+import re
 
 from jaxlm.config.fields import override
-from jaxlm.config.loading import load_config
-from jaxlm.parallel.mesh import build_mesh
-from jaxlm.training.program import Program
-from jaxlm.training.step import lower_step
-
-H100_BYTES = 84_942_979_072
-V5E_BYTES = 16 * 2**30
-
-# An H100 SXM, as XLA's GpuTargetConfigProto.
-_H100 = f"""
-platform_name: "CUDA"
-device_description_str: "NVIDIA H100 80GB HBM3"
-dnn_version_info {{ major: 9 minor: 10 }}
-gpu_device_info {{
-  name: "NVIDIA H100 80GB HBM3" driver_version: "13.0.0" runtime_version: "13.0.0"
-  cuda_compute_capability {{ major: 9 feature_extension: ACCELERATED_FEATURES }}
-  core_count: 132 fpus_per_core: 128 clock_rate_ghz: 1.98
-  device_memory_size: {H100_BYTES} memory_bandwidth: 3352320000000 l2_cache_size: 52428800
-  shared_memory_per_core: 233472 shared_memory_per_block: 49152 shared_memory_per_block_optin: 232448
-  registers_per_core_limit: 65536 registers_per_block_limit: 65536
-  threads_per_warp: 32 threads_per_block_limit: 1024 threads_per_core_limit: 2048
-  thread_dim_limit_x: 1024 thread_dim_limit_y: 1024 thread_dim_limit_z: 64
-  block_dim_limit_x: 2147483647 block_dim_limit_y: 65535 block_dim_limit_z: 65535
-}}
-"""
+from jaxlm.config.loading import load_config, shipped_configs
+from jaxlm.model.weights import count_parameters
+from jaxlm.training.planner.collectives import collectives
+from jaxlm.training.planner.sketch import resolved, sketch
+from jaxlm.training.planner.targets import named_target
 
 
 def h100s(count):
-    return topologies.get_topology_desc("h100", "cuda", target_config=_H100, topology=f"1x1x{count}").devices
+    return named_target(f"h100-{count}").devices()
 
 
 def v5e_8():
-    return topologies.get_topology_desc("v5e:2x4", "tpu", chips_per_host_bounds=(2, 2, 1), num_slices=1).devices
+    return named_target("v5e-8").devices()
 
 
-def compile_step(name, flags, devices, preset=None):
-    """The real training step of a shipped config. `preset` stands in for the architecture of its `init_from`."""
-    config = override(load_config(name, flags.split()), {"model.preset": preset})
-    program = Program(override(config, {"model": config.model.resolved()}), build_mesh(config.mesh, devices))
-    assert program.precision == "bf16-mixed"
-    return lower_step(program).compile()
+def shipped_settings():
+    """(config, target, flags), from the tables in the shipped configs' docstrings."""
+    texts = {name: path.read_text() for name, path in shipped_configs().items()}
+    return [(name, *row) for name, text in texts.items() for row in re.findall(r"^ +(\w+-\d+) +(--.*)$", text, re.M)]
+
+
+def sketch_of(name, target, flags="", preset=None):
+    """Of a shipped config. `preset` stands in for the architecture of its `init_from`."""
+    config = load_config(name, flags.split())
+    if preset:
+        config = override(config, {"model.preset": preset, "init_from": None})
+    return sketch(resolved(config), named_target(target))
+
+
+def faults(plan, text, argument_bytes):
+    """What a step that trains every weight with AdamW holds or exchanges, and should not. `plan` is its sketch."""
+    model, length, (data, fsdp, tensor) = plan.config.model, plan.config.data.seq_len, plan.mesh.shape.values()
+    share = count_parameters(plan.model) / (fsdp * tensor)
+    # Float32 weights and two moments. Norms' scales are whole everywhere, and a TPU pads narrow shards.
+    if argument_bytes > 1.1 * 12 * share + 20 * plan.micro_batches * plan.tokens_at_once:
+        yield "state that is not sharded"
+
+    shapes = [[int(size) for size in sizes.split(",")] for sizes in set(re.findall(r"f(?:16|32)\[([\d,]+)\]", text))]
+    vocab, scores = model.vocab_size // tensor, plan.micro_batch_size * model.heads // tensor * length**2
+    assert plan.tokens_at_once > model.width, "the head would pass for logits"
+    if any(
+        {vocab, model.vocab_size} & {*shape} and math.prod(shape) >= plan.tokens_at_once * vocab for shape in shapes
+    ):
+        yield "full logits"
+    if any(shape.count(length) >= 2 and math.prod(shape) >= scores for shape in shapes):
+        yield "a score matrix"
+
+    # The head's gradient, one layer, a micro-batch's activations, or the gradients that replicas sum.
+    numbers = (vocab * model.width, plan.sizes.in_a_layer / tensor, plan.tokens_at_once * model.width)
+    for kind, found in collectives(text).items():
+        if found.largest_bytes > 1.1 * 4 * max(*numbers, share if data > 1 and kind == "all-reduce" else 0):
+            yield f"a large {kind}"

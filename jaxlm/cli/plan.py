@@ -1,5 +1,35 @@
+"""Say whether a run fits on a target, what it exchanges and how long it may take, without the target or the data."""
+
+import json
 from collections.abc import Sequence
+
+from jaxlm.cli.options import config_parser, parse_with_config
 
 
 def main(arguments: Sequence[str]) -> None:
-    raise SystemExit("not built yet")
+    parser = config_parser("plan", __doc__)
+    parser.add_argument("--target", help="v5e-8, v5p-128, v6e-256, h100-8 or another size (default: the devices here)")
+    parser.add_argument("--search", action="store_true", help="find the best mesh, micro-batch and remat that fit")
+    parser.add_argument("--json", action="store_true", help="print the plan as JSON")
+    options, config = parse_with_config(parser, arguments)
+
+    import jax
+
+    from jaxlm.monitor.console import messages_shown
+    from jaxlm.parallel.compile_cache import use_compile_cache
+    from jaxlm.training.planner.plan import make_plan
+    from jaxlm.training.planner.search import search
+    from jaxlm.training.planner.sketch import resolved, sketch
+    from jaxlm.training.planner.summary import as_data, as_text
+    from jaxlm.training.planner.targets import named_target, target_at_hand
+
+    if options.target is None:
+        target = target_at_hand()
+        use_compile_cache()
+    else:
+        target = named_target(options.target)
+        jax.config.update("jax_platforms", "cpu")  # leaves this machine's own accelerators to whoever has them
+    with messages_shown():
+        config = resolved(config)
+        plan = search(config, target) if options.search else make_plan(sketch(config, target))
+    print(json.dumps(as_data(plan)) if options.json else as_text(plan))

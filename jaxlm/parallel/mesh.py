@@ -15,12 +15,10 @@ AXES = ("data", "fsdp", "tensor")
 
 def build_mesh(config: MeshConfig, devices: Sequence[Any]) -> Mesh:
     """A mesh whose slow links, between TPU slices or GPU nodes, run along `data` as far as they can."""
-    slices = len({getattr(device, "slice_index", 0) for device in devices})
-    data, fsdp, tensor = _sizes(config, len(devices), slices)
+    slices = count_slices(devices)
+    data, fsdp, tensor = mesh_sizes(config, len(devices), slices)
     data_across = math.gcd(data, slices)
     fsdp_across = slices // data_across
-    if fsdp % fsdp_across:
-        raise InputError(f"mesh.tensor ({tensor}) must fit within each of the {slices} slices or nodes")
     within = (data // data_across, fsdp // fsdp_across, tensor)
     # In plain device order, a pod's all-gathers compile to all-reduces.
     if slices == 1:
@@ -31,7 +29,13 @@ def build_mesh(config: MeshConfig, devices: Sequence[Any]) -> Mesh:
     return Mesh(grid, AXES)
 
 
-def _sizes(config: MeshConfig, devices: int, slices: int) -> tuple[int, int, int]:
+def count_slices(devices: Sequence[Any]) -> int:
+    """TPU slices, or GPU nodes."""
+    return len({getattr(device, "slice_index", 0) for device in devices})
+
+
+def mesh_sizes(config: MeshConfig, devices: int, slices: int) -> tuple[int, int, int]:
+    """The size of each of `AXES`."""
     data = config.data or (devices // (config.fsdp * config.tensor) if config.fsdp else slices) or 1
     fsdp = config.fsdp or devices // (data * config.tensor) or 1
     if data * fsdp * config.tensor != devices:
@@ -39,6 +43,8 @@ def _sizes(config: MeshConfig, devices: int, slices: int) -> tuple[int, int, int
             f"mesh.data ({data}) x mesh.fsdp ({fsdp}) x mesh.tensor ({config.tensor}) "
             f"must equal the number of devices ({devices})"
         )
+    if data * fsdp % slices:
+        raise InputError(f"mesh.tensor ({config.tensor}) must fit within each of the {slices} slices or nodes")
     return data, fsdp, config.tensor
 
 

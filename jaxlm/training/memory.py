@@ -11,6 +11,7 @@ import jax
 from jaxlm.config.fields import override
 from jaxlm.errors import OutOfMemoryError
 from jaxlm.monitor.console import gibibytes
+from jaxlm.parallel.compiler_options import compile_with, deterministic_options, overlap_options
 from jaxlm.parallel.devices import is_out_of_memory
 from jaxlm.parallel.processes import largest
 from jaxlm.training.program import Program
@@ -39,6 +40,13 @@ def compile_within(program: Program, limit: int) -> jax.stages.Compiled:
     )
 
 
+def compile_step(program: Program) -> jax.stages.Compiled:
+    """As a run compiles it. The TPU compiler raises an error if it does not fit."""
+    train, mesh = program.config.train, program.mesh
+    required = deterministic_options(mesh) if train.deterministic else {}
+    return compile_with(lower_step(program), required, overlap_options(mesh, train.batch_size > program.rows_at_once))
+
+
 def peak_bytes(step: jax.stages.Compiled) -> int:
     """What one device holds while the step runs."""
     sizes: Any = step.memory_analysis()
@@ -49,7 +57,12 @@ def peak_bytes(step: jax.stages.Compiled) -> int:
 
 def state_bytes(program: Program) -> int:
     """One device's share of the weights and moments."""
-    leaves = jax.tree.leaves((abstract_state(program), abstract_frozen(program)))
+    return shard_bytes((abstract_state(program), abstract_frozen(program)))
+
+
+def shard_bytes(tree: Any) -> int:
+    """One device's share of some arrays."""
+    leaves = jax.tree.leaves(tree)
     return sum(math.prod(leaf.sharding.shard_shape(leaf.shape)) * leaf.dtype.itemsize for leaf in leaves)
 
 
@@ -58,9 +71,9 @@ def _compile(program: Program, limit: int) -> tuple[jax.stages.Compiled | None, 
     if largest(state_bytes(program) > limit):
         return None, f"over {gibibytes(state_bytes(program))}"
     try:
-        step = lower_step(program).compile()
+        step = compile_step(program)
     except jax.errors.JaxRuntimeError as error:
-        if not is_out_of_memory(error):  # the TPU compiler refuses a program that does not fit
+        if not is_out_of_memory(error):
             raise
         return None, f"over {gibibytes(limit)}"
     return None if largest(peak_bytes(step) > limit) else step, gibibytes(peak_bytes(step))
@@ -73,6 +86,7 @@ def _savings(program: Program) -> Iterator[dict[str, Any]]:
         ("train.micro_batch_size", rows // 4, rows >= 8),
         ("train.micro_batch_size", 1, rows > 1),
         ("train.remat", "matmuls", remat == "none"),
+        ("train.remat", "attention", remat in ("none", "matmuls")),
         ("train.remat", "full", remat != "full"),
         ("train.precision", "bf16-true", program.precision != "bf16-true"),
         (

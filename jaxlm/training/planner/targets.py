@@ -1,0 +1,144 @@
+"""The machines that a run can be planned for: their makers' figures, and devices that their real compilers accept."""
+
+import importlib.util
+import math
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+from jax.experimental import topologies
+
+from jaxlm.errors import InputError
+from jaxlm.parallel.devices import memory_limit
+from jaxlm.parallel.mesh import count_slices
+
+_GPUS_IN_A_NODE = 8
+
+
+@dataclass(frozen=True)
+class Chip:
+    """Stands in for a JAX device. Rates are in bytes a second."""
+
+    device_kind: str
+    platform: str
+    memory: int
+    memory_rate: float
+    link_rate: float  # one way, along one axis of a TPU's grid or through NVLink
+    network_rate: float  # its share of the links between slices or nodes
+
+
+CHIPS = {
+    "v5e": Chip("TPU v5 lite", "tpu", int(15.75 * 2**30), 820e9, 45e9, 3.1e9),
+    "v5p": Chip("TPU v5", "tpu", int(95.74 * 2**30), 2765e9, 90e9, 6.2e9),
+    "v6e": Chip("TPU v6 lite", "tpu", int(31.24 * 2**30), 1640e9, 90e9, 12.5e9),
+    "h100": Chip("NVIDIA H100 80GB HBM3", "gpu", 84_942_979_072, 3352e9, 450e9, 50e9),
+}
+
+# By the number in a target's name, which counts a v5p chip twice.
+_FLAT_GRIDS = {1: "1x1", 4: "2x2", 8: "2x4", 16: "4x4", 32: "4x8", 64: "8x8", 128: "8x16", 256: "16x16"}
+_V5P_GRIDS = {
+    **{8: "2x2x1", 16: "2x2x2", 32: "2x2x4", 64: "2x4x4", 128: "4x4x4", 256: "4x4x8", 512: "4x8x8"},
+    **{1024: "8x8x8", 2048: "8x8x16", 4096: "8x16x16", 8192: "16x16x16"},
+}
+_GRIDS = {"v5e": _FLAT_GRIDS, "v6e": _FLAT_GRIDS, "v5p": _V5P_GRIDS}
+
+# An H100 SXM, as XLA's GpuTargetConfigProto.
+_H100 = f"""
+platform_name: "CUDA"
+device_description_str: "NVIDIA H100 80GB HBM3"
+dnn_version_info {{ major: 9 minor: 10 }}
+gpu_device_info {{
+  name: "NVIDIA H100 80GB HBM3" driver_version: "13.0.0" runtime_version: "13.0.0"
+  cuda_compute_capability {{ major: 9 feature_extension: ACCELERATED_FEATURES }}
+  core_count: 132 fpus_per_core: 128 clock_rate_ghz: 1.98
+  device_memory_size: {CHIPS["h100"].memory} memory_bandwidth: 3352320000000 l2_cache_size: 52428800
+  shared_memory_per_core: 233472 shared_memory_per_block: 49152 shared_memory_per_block_optin: 232448
+  registers_per_core_limit: 65536 registers_per_block_limit: 65536
+  threads_per_warp: 32 threads_per_block_limit: 1024 threads_per_core_limit: 2048
+  thread_dim_limit_x: 1024 thread_dim_limit_y: 1024 thread_dim_limit_z: 64
+  block_dim_limit_x: 2147483647 block_dim_limit_y: 65535 block_dim_limit_z: 65535
+}}
+"""
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    chip: Chip
+    count: int  # of devices
+    limit: int  # bytes that a run may use on each
+    slices: int = 1  # or nodes
+    grid: tuple[int, ...] = ()  # of a TPU slice
+    present: Sequence[Any] = ()  # the devices themselves, if they are at hand
+
+    @property
+    def rings(self) -> tuple[bool, ...]:
+        """Whether each axis of the grid has its ends joined."""
+        if len(self.grid) == 3:
+            return (min(self.grid) >= 4,) * 3
+        return tuple(size == 16 for size in self.grid)
+
+    @property
+    def missing_extra(self) -> str | None:
+        """The extra that holds its compiler, unless that is installed."""
+        extra, modules = ("tpu", ["libtpu"]) if self.grid else ("cuda", ["jax_cuda13_plugin", "jax_cuda12_plugin"])
+        return None if self.present or any(map(importlib.util.find_spec, modules)) else extra
+
+    def devices(self) -> Sequence[Any]:
+        """Unless they are at hand, these can be compiled for and nothing more."""
+        if self.present:
+            return self.present
+        if not self.grid:
+            nodes = f"{self.slices}x1x{self.count // self.slices}"
+            return topologies.get_topology_desc("h100", "cuda", target_config=_H100, topology=nodes).devices
+        # libtpu would ask a cloud metadata server which machine this is, and complains if nobody tells it.
+        os.environ["TPU_SKIP_MDS_QUERY"] = "1"
+        os.environ.setdefault("TPU_ACCELERATOR_TYPE", "v5litepod-8")
+        os.environ.setdefault("TPU_WORKER_HOSTNAMES", "localhost")
+        family = self.name.partition("-")[0]
+        return topologies.get_topology_desc(
+            f"{family}:{'x'.join(map(str, self.grid))}",
+            "tpu",
+            chip_config_name="megacore" if family == "v5p" else "default",
+            chips_per_host_bounds=(2, 2, 1) if self.count > 1 else (1, 1, 1),
+            wrap=(*self.rings, False)[:3],
+            num_slices=1,
+        ).devices
+
+
+def named_target(name: str) -> Target:
+    parts = re.fullmatch(r"(\w+)-([1-9][0-9]{0,4})", name.lower().replace("v5litepod", "v5e"))
+    if not parts or parts[1] not in CHIPS:
+        raise InputError(f"unknown target {name!r}; give {', '.join(CHIPS)} and a size, as in v5e-8 or h100-8")
+    family, size, chip = parts[1], int(parts[2]), CHIPS[parts[1]]
+    if chip.platform == "gpu":
+        if size > _GPUS_IN_A_NODE and size % _GPUS_IN_A_NODE:
+            raise InputError(f"there is no {name}: give up to {_GPUS_IN_A_NODE} GPUs, or a multiple of that")
+        return Target(parts[0], chip, size, int(chip.memory * _gpu_share()), slices=math.ceil(size / _GPUS_IN_A_NODE))
+    if size not in _GRIDS[family]:
+        raise InputError(f"there is no {name}: the sizes of {family} are {', '.join(map(str, _GRIDS[family]))}")
+    grid = tuple(map(int, _GRIDS[family][size].split("x")))
+    return Target(parts[0], chip, math.prod(grid), chip.memory, grid=grid)
+
+
+def target_at_hand() -> Target:
+    """A device that is not in `CHIPS` borrows an H100's rates, which serve only to rank settings."""
+    devices = jax.devices()
+    kind, limit = devices[0].device_kind, memory_limit(jax.local_devices())
+    known = {chip.device_kind: chip for chip in CHIPS.values()}
+    chip = known.get(kind) or replace(CHIPS["h100"], device_kind=kind, platform=devices[0].platform, memory=limit)
+    if chip.platform == "cpu":  # whose memory is far faster for its arithmetic
+        chip = replace(chip, memory_rate=20 * chip.memory_rate)
+    return Target("the devices at hand", chip, len(devices), limit, count_slices(devices), present=devices)
+
+
+def _gpu_share() -> float:
+    """Of a GPU's memory, what JAX takes."""
+    share = os.environ.get("XLA_CLIENT_MEM_FRACTION") or os.environ.get("XLA_PYTHON_CLIENT_MEM_FRACTION") or "0.75"
+    try:
+        return float(share)
+    except ValueError:
+        raise InputError(f"XLA_CLIENT_MEM_FRACTION must be a number such as 0.9, not {share!r}") from None

@@ -1,0 +1,145 @@
+"""The planner's arithmetic against hand counts and the CPU's compiler, and its command."""
+
+import dataclasses
+import json
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+from jaxlm.cli import main
+from jaxlm.config import MeshConfig
+from jaxlm.config.loading import load_config
+from jaxlm.errors import InputError
+from jaxlm.parallel.mesh import build_mesh
+from jaxlm.parallel.sharding import sharding
+from jaxlm.training.planner import search as searching
+from jaxlm.training.planner.collectives import collectives
+from jaxlm.training.planner.footprint import footprint
+from jaxlm.training.planner.plan import Plan
+from jaxlm.training.planner.sketch import resolved
+from jaxlm.training.planner.targets import Target, named_target
+from jaxlm.training.planner.timing import timing
+from tests.accelerators import faults, shipped_settings, sketch_of
+from tests.support import config_file, small_config
+
+LLAMA_1B, LLAMA_8B = 1_100_048_384, 8_030_261_248  # as TinyLlama's and Llama 3's own weights count
+
+
+@pytest.fixture
+def plan(capsys, monkeypatch):
+    """The command's output, with no compiler for any named target."""
+    monkeypatch.setattr(Target, "missing_extra", property(lambda target: None if target.present else "tpu"))
+
+    def run(arguments, code=0):
+        assert main(["plan", *arguments.split()]) == code
+        out, err = capsys.readouterr()
+        return err if code else json.loads(out) if "--json" in arguments else out
+
+    return run
+
+
+def test_without_a_compiler_or_any_data_it_counts_and_says_so(plan):
+    arguments = "--config llama_8b --target v5p-128 --data.train nowhere.jsonl"
+    found = plan(f"{arguments} --json")
+    assert (found["fits"], found["compiled"], found["devices"], found["collectives"]) == (True, False, 64, None)
+    assert found["weights_bytes"] == pytest.approx(4 * LLAMA_8B / 64, rel=0.003)
+    assert found["optimizer_bytes"] == pytest.approx(8 * LLAMA_8B / 64, rel=0.003)
+    assert found["peak_bytes"] == found["weights_bytes"] + found["optimizer_bytes"] + found["activations_bytes"]
+    text = plan(arguments)
+    assert "by arithmetic alone: the compiler is not installed; pip install 'jaxlm[tpu]'" in text
+    assert "Not measured" in text
+
+
+@pytest.mark.parametrize("flags", ["", "--search"])
+def test_a_model_that_is_too_large_does_not_fit(plan, flags):
+    found = plan(f"--config llama_8b --target v5e-4 --json {flags}")
+    assert not found["fits"]
+    assert found["peak_bytes"] > 12 * LLAMA_8B / 4 > found["limit_bytes"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--target v9-8", "unknown target 'v9-8'"),
+        ("--target h100-0", "unknown target"),
+        ("--target v5e-12", "the sizes of v5e are 1, 4, 8"),
+        ("--target h100-12", "or a multiple of that"),
+        ("--target v5e-8 --mesh.tensor 8", "model.kv_heads (4) must be a multiple of mesh.tensor (8)"),
+        ("--target h100-16 --mesh.data 1 --mesh.tensor 16", "must fit within each of the 2 slices or nodes"),
+        ("--target v5e-8 --train.attention cudnn --search", "does not run on a TPU"),
+        ("--target v6e-256 --train.batch_size 6 --search", "no mesh of 256 devices"),
+    ],
+)
+def test_bad_input_is_refused(plan, flags, message):
+    assert message in plan(f"--config llama_1b {flags}", code=2)
+
+
+def test_the_devices_at_hand_are_compiled_for(plan, tmp_path):
+    found = plan(f"--config {config_file(small_config(), tmp_path / 'config.py')} --json")
+    assert (found["fits"], found["compiled"], found["devices"], found["estimate"]) == (True, True, 8, None)
+    matrices, scales = 2 * 257 * 32 + 2 * (2 * 32 * 32 + 2 * 32 * 16 + 3 * 32 * 48), 5 * 32
+    assert found["weights_bytes"] == 4 * (matrices // 8 + scales)
+    assert found["collectives"]["all-gather"]["largest_bytes"] >= 4 * 257 * 32
+
+
+def test_the_gpu_limit_is_the_share_that_jax_takes(monkeypatch):
+    assert named_target("h100-8").limit / 2**30 == pytest.approx(59.3, abs=0.1)
+    monkeypatch.setenv("XLA_CLIENT_MEM_FRACTION", "0.9")
+    assert named_target("h100-8").limit / 2**30 == pytest.approx(71.2, abs=0.1)
+    monkeypatch.setenv("XLA_CLIENT_MEM_FRACTION", "most")
+    with pytest.raises(InputError, match="must be a number"):
+        named_target("h100-8")
+
+
+def test_the_estimate_against_a_hand_count():
+    seconds = timing(sketch_of("llama_1b", "h100-16", "--train.remat none --train.micro_batch_size 8"))
+    multiplied = LLAMA_1B - 32_000 * 2048  # the embedding is looked up
+    per_token = 6 * multiplied + 12 * 22 * 2048 * 1024
+    assert seconds.products == pytest.approx(per_token * 512 * 2048 / (16 * 0.6 * 989e12), rel=0.01)
+    # Four micro-batches. A node gathers twice and scatters once; the two nodes sum an eighth on each GPU.
+    assert seconds.fsdp == pytest.approx(4 * 3 * 2 * multiplied * 7 / 8 / (0.8 * 450e9), rel=0.03)
+    assert seconds.data == pytest.approx(4 * 2 * LLAMA_1B / 8 / (0.8 * 50e9), rel=0.01)
+    assert seconds.tensor == 0
+
+
+@pytest.mark.parametrize(("name", "target", "flags"), shipped_settings())
+def test_the_shipped_settings_are_the_searchs(plan, name, target, flags):
+    assert plan(f"--config {name} --target {target} --search --json")["flags"] == sketch_of(name, target, flags).flags
+
+
+def test_the_search_goes_on_when_the_compiler_needs_more_than_arithmetic(monkeypatch):
+    tried = []
+
+    def three_times_as_much(sketch):
+        memory = footprint(sketch)._replace(activations=3 * footprint(sketch).activations)
+        tried.append(Plan(sketch, memory, memory.peak <= sketch.target.limit))
+        return tried[-1]
+
+    monkeypatch.setattr(searching, "make_plan", three_times_as_much)
+    target = dataclasses.replace(named_target("h100-8"), limit=20 * 2**30)
+    best = searching.search(resolved(load_config("llama_1b")), target)
+    assert [each.fits for each in tried] == [False, True]
+    assert best is tried[-1]
+
+
+def test_collectives_are_read_from_a_real_program():
+    mesh = build_mesh(MeshConfig(), jax.devices())
+
+    def exchange(x):
+        return jax.lax.all_gather(x, "fsdp", tiled=True), jax.lax.psum(x, "fsdp")
+
+    x = jax.ShapeDtypeStruct((16, 10), jnp.float32, sharding=sharding(mesh, (16, 10), ("width", None)))
+    program = jax.shard_map(exchange, mesh=mesh, in_specs=jax.P("fsdp"), out_specs=jax.P(), check_vma=False)
+    found = collectives(jax.jit(program).lower(x).compile().as_text())
+    assert found == {"all-gather": (1, 16 * 10 * 4), "all-reduce": (1, 2 * 10 * 4)}
+
+
+def test_each_fault_of_a_compiled_step_is_seen():
+    text = """
+      %logits = f32[4,2048,32000]{2,1,0} dot(%a, %b)
+      %scores = bf16[4,4,8,2048,2048]{4,3,2,1,0} dot(%q, %k)
+      %every_layer = bf16[22,2048,5632]{2,1,0} all-gather-done(%start)
+    """
+    found = list(faults(sketch_of("llama_1b", "h100-8"), text, argument_bytes=12 * LLAMA_1B / 4))
+    assert found == ["state that is not sharded", "full logits", "a score matrix", "a large all-gather"]
