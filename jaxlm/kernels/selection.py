@@ -1,7 +1,7 @@
 """Choosing an attention kernel, and checking it on the real device before it is trusted."""
 
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -10,16 +10,27 @@ import numpy as np
 
 from jaxlm.errors import InputError
 from jaxlm.kernels.attention import Kernel, reference
-from jaxlm.kernels.attention_cudnn import cudnn_attention
+from jaxlm.kernels.attention_cudnn import cudnn_attention, ragged_attention, takes_ragged_rows
+from jaxlm.kernels.attention_hopper import hopper_attention, refuse_unsupported
 from jaxlm.kernels.attention_splash import splash_attention
 from jaxlm.kernels.attention_xla import xla_attention
 from jaxlm.parallel.processes import largest
 
 log = logging.getLogger(__name__)
 
-KERNELS: dict[str, Kernel] = {"pallas": splash_attention, "cudnn": cudnn_attention, "xla": xla_attention}
+KERNELS: dict[str, Kernel] = {
+    "pallas": splash_attention,
+    "pallas-hopper": hopper_attention,
+    "cudnn": cudnn_attention,
+    "cudnn-ragged": ragged_attention,
+    "xla": xla_attention,
+}
 _FASTEST_FIRST = {"tpu": ("pallas", "xla"), "gpu": ("cudnn", "xla")}
 _LONGEST_CHECK = 2048  # the reference holds the whole score matrix
+
+# Where `auto` takes the Hopper kernel: shapes at which it was right, and the fastest, on the device itself.
+# `benchmarks/attention.py` prints the lines to add: (device kind, length, group, head size, window, packed).
+HOPPER_IS_FASTEST: list[tuple[str, int, int, int, int, bool]] = []
 
 
 class Workload(NamedTuple):
@@ -35,6 +46,8 @@ class Workload(NamedTuple):
 
 def candidates(asked: str, platform: str) -> tuple[str, ...]:
     """The kernels to try for `train.attention`, in order."""
+    if (asked, platform) == ("pallas", "gpu"):
+        return ("pallas-hopper",)
     available = _FASTEST_FIRST.get(platform, ("xla",))
     if asked not in ("auto", *available):
         raise InputError(f"train.attention={asked} does not run on a {platform.upper()}; use {' or '.join(available)}")
@@ -42,7 +55,10 @@ def candidates(asked: str, platform: str) -> tuple[str, ...]:
 
 
 def choose_kernel(names: Sequence[str], workload: Workload, device: Any) -> str:
-    """The first of the named kernels that is right on every host."""
+    """The first of the `candidates` that is right on every host, or a faster kernel that suits this workload."""
+    if "pallas-hopper" in names:
+        refuse_unsupported(workload.head_dim, workload.dtype, device)
+    names = [*_specialists(names, workload, device), *names]
     for name in names:
         fault = _fault(KERNELS[name], workload, device)
         if not largest(fault is not None):
@@ -53,16 +69,29 @@ def choose_kernel(names: Sequence[str], workload: Workload, device: Any) -> str:
     raise InputError(message)
 
 
+def _specialists(names: Sequence[str], workload: Workload, device: Any) -> Iterator[str]:
+    windows = (window if window < workload.length else 0 for window in workload.windows)
+    shape = (device.device_kind, workload.length, workload.group, workload.head_dim)
+    is_auto = len(names) > 1
+    is_measured = all((*shape, window, workload.packed) in HOPPER_IS_FASTEST for window in windows)
+    if is_auto and is_measured and workload.dtype == jnp.bfloat16:
+        yield "pallas-hopper"
+    if "cudnn" in names and workload.packed and takes_ragged_rows(device):
+        yield "cudnn-ragged"
+
+
 def _fault(kernel: Kernel, workload: Workload, device: Any) -> str | None:
     """How the kernel's output or gradients differ from the reference's, if they do."""
     length = min(workload.length, _LONGEST_CHECK - workload.length % 2)  # cuDNN refuses some odd lengths
+    rows = 1 if device.platform == "cpu" else 2  # an accelerator's kernels find each row's documents for themselves
     random = np.random.default_rng(0)
     q, k, v, d_out = (
-        random.standard_normal((1, length, 2 * heads, workload.head_dim)).astype(workload.dtype)
+        random.standard_normal((rows, length, 2 * heads, workload.head_dim)).astype(workload.dtype)
         for heads in (workload.group, 1, 1, workload.group)
     )
     # A long document and short ones, whose ends fall inside blocks.
-    segments = np.digitize(np.arange(length) / length, [0.1, 0.83])[None] if workload.packed else None
+    documents = np.digitize(np.arange(length) / length, [0.1, 0.83])
+    segments = np.stack([documents, documents[::-1]])[:rows] if workload.packed else None
     # Accelerators round the inputs of float32 products too.
     tolerance = 1e-4 if device.platform == "cpu" and workload.dtype == jnp.float32 else 3e-2
 
