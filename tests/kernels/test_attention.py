@@ -9,7 +9,7 @@ import pytest
 from jaxlm.errors import InputError
 from jaxlm.kernels import selection
 from jaxlm.kernels.attention import reference
-from jaxlm.kernels.attention_splash import splash_attention
+from jaxlm.kernels.attention_splash import block_size, splash_attention
 from jaxlm.kernels.attention_xla import xla_attention
 
 
@@ -95,3 +95,15 @@ def test_a_wrong_kernel_is_passed_over_by_auto_and_refused_by_name(monkeypatch, 
 def test_a_kernel_for_another_device_is_refused():
     with pytest.raises(InputError, match="pallas does not run on a CPU"):
         selection.candidates("pallas", "cpu")
+
+
+@pytest.mark.parametrize(
+    ("generation", "length", "head_dim", "window", "block"),
+    [
+        *[(5, 8192, 128, 0, 512), (6, 8192, 128, 0, 1024), (7, 8192, 128, 4096, 1024)],
+        *[(6, 2048, 64, 0, 512), (6, 8192, 256, 0, 512), (6, 8192, 128, 1024, 512)],
+        *[(5, 100, 64, 0, 128), (5, 640, 64, 0, 384), (5, 2176, 64, 0, 512)],
+    ],
+)
+def test_splash_block_sizes(generation, length, head_dim, window, block):
+    assert block_size(generation, length, head_dim, window) == block

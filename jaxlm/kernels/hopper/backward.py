@@ -42,10 +42,11 @@ def query_gradient(
             def _(turn: jax.Array) -> None:
                 head = jax.lax.axis_index("head_set") * own_heads + turn
                 own_lse, own_expected = (by_row(ref.at[tile.row, head, rows]) for ref in (lse, expected))
-                own_q, own_d_out = (ref.at[part(worker, ROWS)] for ref in queries.take(turn))
+                held = queries.take(turn)
 
                 def next_block(step: jax.Array, total: jax.Array) -> jax.Array:
                     item = turn * tile.blocks + step
+                    own_q, own_d_out = _own_rows(held, worker)
                     [block_k], [block_v] = keys.take(item), values.take(item)
                     weights, d_weights = _recompute(
                         (own_q, block_k), (own_d_out, block_v), mask, step, lambda x: across(own_lse, x)
@@ -101,8 +102,7 @@ def key_gradients(
 
             def next_block(turn: jax.Array, step: jax.Array, totals: list[jax.Array]) -> list[jax.Array]:
                 item = turn * tile.blocks + step
-                # Hoisted out of the loop, the addresses of these two would spill.
-                own_k, own_v = (ref.at[part(jax.lax.optimization_barrier(worker), ROWS)] for ref in held)
+                own_k, own_v = _own_rows(held, worker)
                 block_q, block_d_out, block_lse, block_expected = queries.take(item)
                 weights, d_weights = _recompute(
                     (own_k, block_q), (own_v, block_d_out), mask, step, lambda x: _down(block_lse, x)
@@ -130,6 +130,11 @@ def key_gradients(
         q, k, v, d_out, lse, expected, tiles, *spans
     )
     return [x.reshape(*k.shape[:3], -1, size).sum(3) for x in shares]  # over the programs that share a key head
+
+
+def _own_rows(held: list[Ref], worker: jax.Array) -> list[Ref]:
+    """The barrier keeps these addresses inside the loop over blocks. Hoisted out of it, they spill."""
+    return [ref.at[part(jax.lax.optimization_barrier(worker), ROWS)] for ref in held]
 
 
 def _recompute(

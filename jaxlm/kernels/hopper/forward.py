@@ -36,7 +36,7 @@ def forward(q: jax.Array, k: jax.Array, v: jax.Array, spans: Spans) -> tuple[jax
             rows = part(tile.number * WORKERS + worker, ROWS)
             mask = Mask(tile, rows, Spans(first, last))
 
-            # One permit passes to and fro. Both warpgroups issue equally often, and wait for no load while they hold it.
+            # One permit passes to and fro. Both warpgroups issue equally often, and take their operands first.
             def issue(*products: tuple[Ref, Any, Ref]) -> None:
                 plgpu.barrier_wait(may_issue.at[worker])
                 for product in products:

@@ -1,0 +1,86 @@
+"""The attention kernels through the real compilers. Compiled only: nothing here runs."""
+
+import re
+
+import jax
+import jax.numpy as jnp
+import pytest
+from jax._src.cudnn import fused_attention_stablehlo as cudnn
+from jax.experimental import topologies
+
+from jaxlm.config.sections import MeshConfig
+from jaxlm.kernels.attention import attend
+from jaxlm.kernels.attention_cudnn import MOST_DOCUMENTS, ragged_attention
+from jaxlm.kernels.attention_hopper import hopper_attention
+from jaxlm.kernels.attention_splash import splash_attention
+from jaxlm.model.transformer import _KEPT
+from jaxlm.parallel.mesh import build_mesh
+from tests.accelerators import h100s
+
+
+def compile_gradient(kernel, device, shape, window=0, dtype=jnp.bfloat16):
+    """Of packed rows, as a layer under `train.remat=attention` takes it."""
+    rows, length, heads, kv_heads, head_dim = shape
+    mesh = build_mesh(MeshConfig(), [device])
+    whole = jax.NamedSharding(mesh, jax.P())
+    qkv = [
+        jax.ShapeDtypeStruct((rows, length, n, head_dim), dtype, sharding=whole) for n in (heads, kv_heads, kv_heads)
+    ]
+    segments = jax.ShapeDtypeStruct((rows, length), jnp.int32, sharding=whole)
+
+    def loss(qkv, segments):
+        return jnp.square(attend(kernel, *qkv, segments, window)).sum()
+
+    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+        gradient = jax.value_and_grad(jax.checkpoint(loss, policy=_KEPT["attention"]))
+        return jax.jit(gradient).lower(qkv, segments).compile()
+
+
+@pytest.mark.gpu_compiler
+@pytest.mark.parametrize(
+    "shape",
+    [
+        (4, 2048, 32, 4, 64),
+        (1, 8192, 32, 8, 128),
+        # With a head to a program, the loop over heads is gone, and registers are given out differently.
+        *(pytest.param((1, 1000, 6, 6, size), marks=pytest.mark.full_size) for size in (64, 128)),
+    ],
+    ids=str,
+)
+def test_the_hopper_kernels_spill_nothing_and_keep_their_products_asynchronous(shape, tmp_path, monkeypatch):
+    monkeypatch.setenv("MOSAIC_GPU_DUMP_PTXAS", "1")
+    monkeypatch.setenv("MOSAIC_GPU_DUMP_TO", str(tmp_path))
+    program = compile_gradient(hopper_attention, h100s(1)[0], shape).as_text()
+    assert len(re.findall(r'custom_call_target="mosaic_gpu', program)) == 3
+    reports = {re.match(r"attention_([a-z]+)", file.name)[1]: file.read_text() for file in tmp_path.glob("*.ptxas")}
+    assert set(reports) == {"forward", "dq", "dkv"}
+    for report in reports.values():
+        assert "for 'sm_90a'" in report
+        assert " 0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads" in report
+        assert not re.search("Performance Loss|serialized|wait is injected|ignored", report), report
+
+
+@pytest.mark.gpu_compiler
+def test_ragged_cudnn_builds_a_mask_only_in_its_fallback(monkeypatch):
+    monkeypatch.setattr(cudnn, "check_compute_capability", lambda _: True)  # which asks the CPU here
+    program = compile_gradient(ragged_attention, h100s(1)[0], (2, 1024, 4, 2, 64), window=256).as_text()
+    calls = [line for line in program.splitlines() if f'"max_seg_per_batch":{MOST_DOCUMENTS}' in line]
+    assert sorted("Backward" in line for line in calls) == [False, True]
+    assert all('"sliding_window_length":256' in line for line in calls)
+    branches, _, always = program.partition("\nENTRY")
+    assert [bool(re.search(r"\[[\d,]*1024,1024\]", text)) for text in (branches, always)] == [True, False]
+
+
+@pytest.mark.tpu_compiler
+@pytest.mark.parametrize(
+    ("topology", "length", "head_dim", "dtype", "block"),
+    [
+        ("v6e:2x2", 8192, 128, jnp.float32, 1024),
+        ("v5p:2x2x1", 8192, 128, jnp.bfloat16, 512),
+        ("v5e:2x2", 700, 64, jnp.bfloat16, 384),
+    ],
+)
+def test_splash_blocks_suit_the_generation_and_fit(topology, length, head_dim, dtype, block):
+    device = topologies.get_topology_desc(topology, "tpu").devices[0]
+    program = compile_gradient(splash_attention, device, (1, length, 4, 2, head_dim), dtype=dtype).as_text()
+    assert set(re.findall(r'block_q\\*": (\d+)', program)) == {str(block)}
