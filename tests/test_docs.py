@@ -4,6 +4,7 @@ import argparse
 import importlib
 import json
 import re
+import runpy
 import shlex
 import shutil
 from pathlib import Path
@@ -126,6 +127,12 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"(?m)^#+ (.*)", BLOCK.sub("", target.read_text()))
             assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+
+
+def test_the_config_reference_is_current():
+    generator = runpy.run_path(str(ROOT / "docs/generate_config.py"))
+    is_current = generator["PAGE"].read_text("utf-8") == generator["page"]()
+    assert is_current, "docs/config.md is stale: run `./run python docs/generate_config.py`"
 
 
 # Every run gets one shape, so that few programs are compiled.
