@@ -115,6 +115,7 @@ def test_a_long_run_is_thinned_without_hiding_a_spike(report, tmp_path):
     ("change", "last_step", "warning"),
     [
         pytest.param(lambda text: text[:-20], 9, "", id="half a line"),
+        pytest.param(lambda text: '{"step": "1"}\n' + text, 10, "no number as their step", id="step as text"),
         pytest.param(lambda text: text[:-1], 10, "", id="no last newline"),
         pytest.param(lambda text: "\ufeff" + text.replace("\n", "\r\n\r\n"), 10, "", id="saved on Windows"),
         pytest.param(lambda text: text.replace("\n", "\n\0\0\n", 1), 10, "metrics.jsonl:2 is not", id="damaged"),

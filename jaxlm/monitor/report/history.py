@@ -70,7 +70,7 @@ def _columns(content: bytes, path: str, names: list[str]) -> dict[str, np.ndarra
     schema = pa.schema(dict.fromkeys(names, pa.float64()))
     options = pa.json.ParseOptions(explicit_schema=schema, unexpected_field_behavior="ignore")
     end = content.rfind(b"\n") + 1
-    try:  # ten times as fast as line by line
+    try:  # much faster than line by line
         table = pa.json.read_json(pa.BufferReader(memoryview(content)[:end]), parse_options=options)
         last = _objects(content[end:], path)
     except pa.ArrowInvalid:
@@ -79,18 +79,20 @@ def _columns(content: bytes, path: str, names: list[str]) -> dict[str, np.ndarra
     table = pa.concat_tables([table, pa.Table.from_pylist(numbers, schema)])
     columns = {name: table[name].to_numpy() for name in names}
     has_step = np.isfinite(columns["step"])
+    if not has_step.all():
+        log.warning(f"{path}: rows with no number as their step are left out ({np.sum(~has_step):,})")
     return {name: column[has_step] for name, column in columns.items()}
 
 
 def _objects(content: bytes, path: str) -> list[Row]:
     """A damaged line is left out with a warning, and an unfinished last one without."""
-    found, damaged, lines = [], [], content.split(b"\n")
+    found, damaged, lines = [], [], content.splitlines(keepends=True)
     for number, line in enumerate(lines, 1):
         with contextlib.suppress(ValueError):
             if isinstance(row := json.loads(line.decode()), dict):
                 found.append(row)
                 continue
-        if line.strip() and number < len(lines):
+        if line.strip() and line.endswith((b"\n", b"\r")):
             damaged.append(number)
     if damaged:
         more = f", with {len(damaged) - 1:,} more like it" if damaged[1:] else ""
