@@ -2,8 +2,9 @@
 
     python benchmarks/attention.py [--small] [--json]
 
-Packed rows hold four documents of random lengths. Every result is compared with a float32 reference. Each kernel has
-a process of its own, so one that fails or hangs costs only its own lines; the exit code is then 1.
+Packed rows hold four documents of random lengths. The backward time is that of both passes, less the forward's.
+Every result is compared with a float32 reference. Each kernel has a process of its own, so one that fails or hangs
+costs only its own lines; the exit code is then 1.
 """
 
 import argparse

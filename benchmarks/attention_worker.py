@@ -1,5 +1,6 @@
 """One kernel's part of `attention.py`: a line of JSON for each case. A process imports JAX or PyTorch, never both."""
 
+import functools
 import json
 import statistics
 import sys
@@ -12,7 +13,7 @@ import numpy as np
 
 Case = dict[str, Any]
 Passes = tuple[Callable[[], Any], Callable[[], Any], Callable[[Any], Any], list[np.ndarray]]
-"""The forward pass, the backward pass, a wait for either's result, and the output with its three gradients."""
+"""The forward pass, both passes, a wait for either's result, and the output with its three gradients."""
 
 
 def inputs(case: Case) -> tuple[list[np.ndarray], np.ndarray | None]:
@@ -30,18 +31,13 @@ def save_references(cases: list[Case], folder: str) -> dict[str, Any]:
     """Also says what this device can run, the baseline first."""
     import jax
 
-    from jaxlm.kernels.attention import reference
     from jaxlm.kernels.attention_cudnn import takes_ragged_rows
 
-    def results(q: Any, k: Any, v: Any, d_out: Any, segments: Any, window: int) -> Any:
-        out, backward = jax.vjp(lambda *qkv: reference(*qkv, segments, window), q, k, v)
-        return out, *backward(d_out)
-
-    compiled = jax.jit(results, static_argnums=5)
     for number, case in enumerate(cases):
         arrays, segments = inputs(case)
         by_key_head = zip(*(np.split(x, case["kv_heads"], 2) for x in arrays), strict=True)  # for less memory
-        parts = [jax.device_get(compiled(*share, segments, case["window"])) for share in by_key_head]
+        _, both = jax_functions("reference", case["window"])
+        parts = [jax.device_get(both(*share, segments)) for share in by_key_head]
         np.savez(Path(folder, f"{number}.npz"), *(np.concatenate(x, 2) for x in zip(*parts, strict=True)))
 
     device = jax.devices()[0]
@@ -52,24 +48,35 @@ def save_references(cases: list[Case], folder: str) -> dict[str, Any]:
     return {"device": device.device_kind, "platform": device.platform, "dtype": dtype, "kernels": kernels}
 
 
-def jax_passes(name: str, case: Case, dtype: str) -> Passes:
+@functools.cache
+def jax_functions(name: str, window: int) -> tuple[Any, Any]:
+    """The forward pass, and both passes."""
     import jax
-    import jax.numpy as jnp
 
+    from jaxlm.kernels.attention import reference
     from jaxlm.kernels.selection import KERNELS
 
-    arrays, segments = jax.device_put(inputs(case))
-    *qkv, d_out = (jnp.asarray(x, dtype) for x in arrays)
+    def forward(q: Any, k: Any, v: Any, segments: Any) -> Any:
+        return (KERNELS | {"reference": reference})[name](q, k, v, segments, window)
 
-    def attend(qkv: Any, segments: Any) -> Any:
-        return KERNELS[name](*qkv, segments, case["window"])
+    def both(q: Any, k: Any, v: Any, d_out: Any, segments: Any) -> Any:
+        out, backward = jax.vjp(lambda *qkv: forward(*qkv, segments), q, k, v)
+        return out, *backward(d_out)
 
-    # The timed forward pass returns only its output: returning what it saves would also time a copy of q, k and v.
-    forward = jax.jit(attend)
-    out, saved = jax.vjp(lambda qkv: forward(qkv, segments), qkv)
-    backward = jax.jit(lambda saved, d_out: saved(d_out)[0])
-    results = [np.asarray(x, np.float32) for x in (out, *backward(saved, d_out))]
-    return lambda: forward(qkv, segments), lambda: backward(saved, d_out), jax.block_until_ready, results
+    return jax.jit(forward), jax.jit(both)
+
+
+def jax_passes(name: str, case: Case, dtype: str) -> Passes:
+    import jax
+
+    arrays, segments = inputs(case)
+    if name == "pallas-hopper" and segments is None:  # the kernels are the same, and slow to compile twice
+        segments = np.ones(arrays[0].shape[:2], np.int32)
+    arrays, segments = jax.device_put((arrays, segments))
+    q, k, v, d_out = (x.astype(dtype) for x in arrays)
+    forward, both = jax_functions(name, case["window"])
+    results = [np.asarray(x, np.float32) for x in both(q, k, v, d_out, segments)]
+    return lambda: forward(q, k, v, segments), lambda: both(q, k, v, d_out, segments), jax.block_until_ready, results
 
 
 def torch_passes(case: Case, dtype: str, platform: str) -> Passes:
@@ -93,12 +100,12 @@ def torch_passes(case: Case, dtype: str, platform: str) -> Passes:
         repeated = (x.repeat_interleave(case["heads"] // case["kv_heads"], 1) for x in (k, v))
         return torch.nn.functional.scaled_dot_product_attention(q, *repeated, attn_mask=mask)
 
-    def backward() -> Any:
-        return torch.autograd.grad(out, (q, k, v), d_out, retain_graph=True)
+    def both() -> Any:
+        out = forward()
+        return out, *torch.autograd.grad(out, (q, k, v), d_out)
 
-    out = forward()
-    results = [x.detach().transpose(1, 2).float().cpu().numpy() for x in (out, *backward())]
-    return forward, backward, lambda _: getattr(torch, device).synchronize(), results
+    results = [x.detach().transpose(1, 2).float().cpu().numpy() for x in both()]
+    return forward, both, lambda _: getattr(torch, device).synchronize(), results
 
 
 def milliseconds(call: Callable[[], Any], wait: Callable[[Any], Any]) -> float:
@@ -123,14 +130,15 @@ def main(kernel: str, job: dict[str, Any]) -> None:
     for number, case in enumerate(job["cases"]):
         if kernel == "cudnn-ragged" and not case["packed"]:
             continue
-        forward, backward, wait, results = (
+        forward, both, wait, results = (
             torch_passes(case, job["dtype"], job["platform"])
             if kernel == "sdpa"
             else jax_passes(kernel, case, job["dtype"])
         )
         expected = np.load(Path(job["folder"], f"{number}.npz")).values()
         errors = [np.linalg.norm(x - y) / max(np.linalg.norm(y), 1) for x, y in zip(results, expected, strict=True)]
-        times = {"forward_ms": milliseconds(forward, wait), "backward_ms": milliseconds(backward, wait)}
+        forward_ms = milliseconds(forward, wait)
+        times = {"forward_ms": forward_ms, "backward_ms": milliseconds(both, wait) - forward_ms}
         print(json.dumps({"case": case, **times, "error": float(np.max(errors))}), flush=True)
 
 

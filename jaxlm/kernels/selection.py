@@ -54,11 +54,14 @@ def candidates(asked: str, platform: str) -> tuple[str, ...]:
     return available if asked == "auto" else (asked,)
 
 
-def choose_kernel(names: Sequence[str], workload: Workload, device: Any) -> str:
-    """The first of the `candidates` that is right on every host, or a faster kernel that suits this workload."""
+def choose_kernel(names: Sequence[str], workload: Workload, device: Any, used: str | None = None) -> str:
+    """The fastest kernel that is right on every host: one of the `candidates`, or one that suits this workload better.
+
+    Another kernel would round otherwise, so the one that a run has `used` so far comes first.
+    """
     if "pallas-hopper" in names:
         refuse_unsupported(workload.head_dim, workload.dtype, device)
-    names = [*_specialists(names, workload, device), *names]
+    names = sorted([*_specialists(names, workload, device), *names], key=lambda name: name != used)
     for name in names:
         fault = _fault(KERNELS[name], workload, device)
         if not largest(fault is not None):

@@ -9,7 +9,6 @@ import contextlib
 import itertools
 from unittest import mock
 
-import jax
 import numpy as np
 
 

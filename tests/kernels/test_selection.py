@@ -17,10 +17,10 @@ LLAMA = selection.Workload(length=2048, group=8, head_dim=64, dtype=jnp.bfloat16
 
 @pytest.fixture
 def choose(monkeypatch):
-    def choose(asked, device, wrong=(), **changes):
+    def choose(asked, device, wrong=(), used=None, **changes):
         failing = [selection.KERNELS[name] for name in wrong]
         monkeypatch.setattr(selection, "_fault", lambda kernel, *_: "it is wrong" if kernel in failing else None)
-        return selection.choose_kernel(selection.candidates(asked, "gpu"), LLAMA._replace(**changes), device)
+        return selection.choose_kernel(selection.candidates(asked, "gpu"), LLAMA._replace(**changes), device, used)
 
     return choose
 
@@ -41,6 +41,12 @@ def test_packed_documents_go_by_offsets_from_hopper_on(choose, monkeypatch):
     assert choose("cudnn", H100, wrong=["cudnn-ragged"], packed=True) == "cudnn"
     monkeypatch.setattr(jax, "__version_info__", (0, 10, 2))
     assert choose("auto", H100, packed=True) == "cudnn"
+
+
+def test_a_run_keeps_its_kernel_unless_another_is_asked_for(choose):
+    for used in ("cudnn-ragged", "cudnn", "xla"):
+        assert choose("auto", H100, used=used, packed=True) == used
+    assert choose("pallas", H100, used="cudnn") == "pallas-hopper"
 
 
 @pytest.mark.parametrize(
