@@ -33,7 +33,7 @@ def ragged_attention(q: jax.Array, k: jax.Array, v: jax.Array, segments: Any, wi
 
 def _forward(q: jax.Array, k: jax.Array, v: jax.Array, segments: jax.Array, window: int) -> Any:
     # JAX's own rule for `cond` would keep the mask for the backward pass, whichever branch ran.
-    out, backward = jax.vjp(lambda *qkv: _by_offsets(*qkv, segments, window), q, k, v)
+    out, backward = jax.vjp(lambda q, k, v: _by_offsets(q, k, v, segments, window), q, k, v)
     out = jax.lax.cond(_is_crowded(segments), lambda: cudnn_attention(q, k, v, segments, window), lambda: out)
     return out, (q, k, v, segments, backward)
 
@@ -42,7 +42,7 @@ def _backward(window: int, saved: Any, d_out: jax.Array) -> Any:
     q, k, v, segments, backward = saved
 
     def masked_backward(d_out: jax.Array) -> Any:
-        return jax.vjp(lambda *qkv: cudnn_attention(*qkv, segments, window), q, k, v)[1](d_out)
+        return jax.vjp(lambda q, k, v: cudnn_attention(q, k, v, segments, window), q, k, v)[1](d_out)
 
     return *jax.lax.cond(_is_crowded(segments), masked_backward, lambda d_out: backward(d_out), d_out), None
 

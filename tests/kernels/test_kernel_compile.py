@@ -64,9 +64,9 @@ def test_the_hopper_kernels_spill_nothing_and_keep_their_products_asynchronous(s
 def test_ragged_cudnn_builds_a_mask_only_in_its_fallback(monkeypatch):
     monkeypatch.setattr(cudnn, "check_compute_capability", lambda _: True)  # which asks the CPU here
     program = compile_gradient(ragged_attention, h100s(1)[0], (2, 1024, 4, 2, 64), window=256).as_text()
-    calls = [line for line in program.splitlines() if f'"max_seg_per_batch":{MOST_DOCUMENTS}' in line]
+    calls = [line for line in program.splitlines() if re.search(rf"max_seg_per_batch\W+{MOST_DOCUMENTS}\b", line)]
     assert sorted("Backward" in line for line in calls) == [False, True]
-    assert all('"sliding_window_length":256' in line for line in calls)
+    assert all(re.search(r"sliding_window_length\W+256\b", line) for line in calls)
     branches, _, always = program.partition("\nENTRY")
     assert [bool(re.search(r"\[[\d,]*1024,1024\]", text)) for text in (branches, always)] == [True, False]
 

@@ -74,7 +74,7 @@ def key_gradients(
     """dk and dv. Scores are transposed here, [keys, queries], so that they feed the next products from registers."""
     batch, length, heads, size = q.shape
     group = heads // k.shape[2]
-    block = 8192 // size  # two sums and two blocks of scores then take 192 registers
+    block = 64  # with two sums and two blocks of scores in registers, 128 spills
     tiles = schedule(spans, block)
     own_heads = heads_per_program(len(tiles), heads, dividing=group)
 
