@@ -71,7 +71,7 @@ def shared(count: int, shape: tuple[int, ...]) -> Any:
     """`count` float32 vectors, or bfloat16 matrices in the layout that the tensor cores read."""
     if len(shape) == 1:
         return plgpu.SMEM((count, *shape), jnp.float32)
-    layout = (plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransform(128))
+    layout = (plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransform(128))  # type: ignore[abstract]
     return plgpu.SMEM((count, *shape), jnp.bfloat16, transforms=layout)
 
 

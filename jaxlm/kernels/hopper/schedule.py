@@ -32,7 +32,7 @@ class Tile(NamedTuple):
     whole_to: Any
 
 
-def spans(shape: tuple[int, int], segments: jax.Array | None, window: int) -> tuple[Spans, Spans]:
+def spans(shape: tuple[int, ...], segments: jax.Array | None, window: int) -> tuple[Spans, Spans]:
     """The keys that each query sees, and the queries that see each key."""
     length = shape[1]
     places = jnp.broadcast_to(jnp.arange(length, dtype=jnp.int32), shape)
