@@ -2,9 +2,10 @@
 
     ./run python benchmarks/optimizers.py [--steps N] [--out FOLDER] [--section.field VALUE ...]
 
-A rate is doubled or halved until the best lies between two worse ones. Each optimizer is tuned so three times: one
-rate for all weights, then the rate of the embeddings and head, then the first again. AdamW's best final loss is the
-target. Muon trains for other budgets, each with its whole schedule, until two of them lie around that target.
+A rate is doubled or halved until the best lies between two worse ones. First comes AdamW's rate for all weights; then
+that of the embeddings and head, which are AdamW's under both optimizers; then each optimizer's rate for the rest.
+AdamW's best final loss is the target. Muon trains for other budgets, each with its whole schedule, until two of them
+lie around that target.
 Seconds are those tokens at each optimizer's speed, which is timed afterwards in short alternating runs.
 
 The model is `tiny` scaled down, with the same share of its work in the head and in Muon's iteration. Flags change it.
@@ -93,12 +94,12 @@ def compare(out: Path, flags: list[str], steps: int, pairs: int, timed_steps: in
         print(*recipe, f"for {steps} steps: {value:.4f}", file=sys.stderr)
         return value
 
-    def tuned(name: str) -> Recipe:
-        shared = best_rate(lambda rate: loss(Recipe(name, rate)), FIRST_RATE)
-        embedding = best_rate(lambda rate: loss(Recipe(name, shared, rate)), 4 * shared)
-        return Recipe(name, best_rate(lambda rate: loss(Recipe(name, rate, embedding)), shared), embedding)
+    def tuned(name: str, first: float) -> Recipe:
+        return Recipe(name, best_rate(lambda rate: loss(Recipe(name, rate, embedding)), first), embedding)
 
-    adamw, muon = tuned("adamw"), tuned("muon")
+    shared = best_rate(lambda rate: loss(Recipe("adamw", rate)), FIRST_RATE)
+    embedding = best_rate(lambda rate: loss(Recipe("adamw", shared, rate)), 4 * shared)
+    adamw, muon = tuned("adamw", shared), tuned("muon", 4 * shared)
     target = loss(adamw)
     share = steps_to(target, lambda steps: loss(muon, steps), steps) / steps
 
