@@ -1,0 +1,78 @@
+#!/usr/bin/env bash
+# Looks after one launch from a pod's first host: installs everywhere, trains, and deletes the pod.
+# It is shell, so that it can clean up after an install that failed. Runs in the launch's folder.
+. ./keeper.settings
+
+resource() { gcloud compute tpus queued-resources "$1" "$name" "${place[@]}" --quiet "${@:2}"; }
+
+# Copies the log's first and last lines to the bucket, numbered, with the exit code if one is given.
+publish() {
+  { grep -anm 1 '' log; grep -an '' log | tail -n 500; [ $# = 0 ] || echo "ended $1"; } >excerpt.new
+  cmp -s excerpt.new excerpt || { gcloud storage cp excerpt.new "$log_url" --no-user-output-enabled && mv excerpt.new excerpt; }
+}
+
+install() {
+  local host there="$home/$launch/shared" status=0
+  local -A jobs
+  for host in "${hosts[@]}"; do
+    tar cz -C shared . 2>/dev/null | "${ssh[@]}" "$host" \
+      "mkdir -p $there && cd $there && tar xzm --skip-old-files && bash ~/$there/jaxlm/cluster/tpu/install.sh" \
+      >"logs/install-$host.log" 2>&1 &
+    jobs[$host]=$!
+  done
+  for host in "${hosts[@]}"; do
+    wait "${jobs[$host]}" || { status=1; echo "The install failed on $host:"; tail -n 20 "logs/install-$host.log"; }
+  done
+  return $status
+}
+
+train() {
+  (cd shared && exec "$HOME/$home/venv/bin/python" -m jaxlm.cluster.tpu.on_pod) &
+  local supervisor=$!
+  while kill -0 $supervisor 2>/dev/null; do
+    if [ -e stop ]; then kill $supervisor; fi
+    publish
+    sleep "$poll_seconds"
+  done
+  wait $supervisor
+}
+
+keep() {
+  echo "Installing on ${#hosts[@]} hosts"
+  publish
+  code=1
+  if install || { echo "Trying once more"; install; }; then
+    code=75
+    while [[ $code = 75 || $code = 143 ]] && [ ! -e stop ]; do
+      train
+      code=$?
+    done
+  fi
+  [ $code != 143 ] || code=75
+  # Hosts that vanish in a preemption look like a lasting fault. The launcher will see to those.
+  if [ $code = 1 ] && [[ $(resource describe --format='value(state.state)') = SUSPEND* ]]; then exit; fi
+  cp log logs/keeper.log
+  gcloud storage cp logs/* "${log_url%/*}/$launch/" --no-user-output-enabled
+  publish $code || publish $code
+  if [ "$deletes" = True ]; then
+    for _ in 1 2 3 4 5; do resource delete --force --async && break || sleep 30; done
+  fi
+}
+
+# ssh may run this twice, and two launchers may race. The keeper inherits the lock, and holds it for life.
+start() {
+  exec 9>../lock
+  flock --wait 5 9 && [ ! -e started ] || return 0
+  mkdir -p logs
+  echo "Pod $token, launch $launch, config $digest" >log
+  if [ "$deletes" = True ] && ! resource describe >/dev/null; then
+    echo "The pod could not delete itself; give its service account roles/tpu.admin, or pass --keep" >&2
+    return 1
+  fi
+  publish || { echo "The pod's service account cannot write to $log_url" >&2; return 1; }
+  touch started
+  ln -sfn "$launch" ../current
+  setsid bash "$PWD/shared/jaxlm/cluster/tpu/keeper.sh" keep >>log 2>&1 </dev/null &
+}
+
+"$1"
