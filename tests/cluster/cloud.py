@@ -175,7 +175,6 @@ def serving_cloud(folder, bucket, path):
             "CORE_CHECK_GCE_METADATA": "false",
             "CORE_DISABLE_USAGE_REPORTING": "true",
             "COMPONENT_MANAGER_DISABLE_UPDATE_CHECK": "true",
-            "PYTHON": "/usr/bin/python3",
         }
         cloud.environment = bucket.environment | {f"CLOUDSDK_{name}": value for name, value in settings.items()}
         cloud.environment |= {"CLOUD": str(folder), "HOME": str(folder / "laptop"), "PATH": f"{folder}/bin:{path}"}

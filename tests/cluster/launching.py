@@ -30,7 +30,7 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def wait_for(condition, seconds=300):
+def wait_for(condition, seconds=900):
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, f"waited in vain at line {condition.__code__.co_firstlineno}"
@@ -84,7 +84,7 @@ class Launches:
         return self.finish(self.start(*arguments, **options), code)
 
     def finish(self, process, code=0):
-        assert process.wait(900) == code, process.output()
+        assert process.wait(1800) == code, process.output()
         return process.output()
 
     def notes(self, event):

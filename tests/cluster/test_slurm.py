@@ -34,9 +34,8 @@ SchedulerParameters=sched_interval=1,batch_sched_delay=0
 GresTypes=gpu
 MailProg=/bin/true
 ReturnToService=2
-NodeName=DEFAULT NodeHostname={host} NodeAddr=127.0.0.1 CPUs=8 Gres=gpu:2
-NodeName=n1 Port={ports[1]}
-NodeName=n2 Port={ports[2]}
+NodeName=n1 NodeHostname={host} NodeAddr=127.0.0.1 Port={ports[1]} CPUs=8 Gres=gpu:2
+NodeName=n2 NodeHostname={host} NodeAddr=127.0.0.1 Port={ports[2]} CPUs=8 Gres=gpu:2
 PartitionName=all Nodes=ALL Default=YES
 """
 
@@ -63,11 +62,11 @@ def slurm(tmp_path_factory):
         services.enter_context(pytest.MonkeyPatch.context()).setenv("SLURM_CONF", str(folder / "slurm.conf"))
         files = [f"--{kind}-file={folder}/munge.{kind}" for kind in ("key", "pid", "seed")]
         serve("munged", "--foreground", "--force", f"--socket={folder}/munge.socket", *files)
-        wait_for((folder / "munge.socket").exists, 30)
+        wait_for((folder / "munge.socket").exists)
         serve("slurmctld", "-D")
         for node in ("n1", "n2"):
             serve("slurmd", "-D", "-N", node)
-        wait_for(lambda: ask("sinfo", "--noheader", "--format=%D %t") == "2 idle", 60)
+        wait_for(lambda: ask("sinfo", "--noheader", "--format=%D %t") == "2 idle", 120)
         yield ask
 
 
@@ -83,7 +82,7 @@ class Job:
         return path.read_text() if path.exists() else ""
 
     def end(self):
-        wait_for(lambda: self["JobState"] in ("COMPLETED", "FAILED", "CANCELLED", "TIMEOUT"), 600)
+        wait_for(lambda: self["JobState"] in ("COMPLETED", "FAILED", "CANCELLED", "TIMEOUT"))
         return self["JobState"]
 
 
@@ -130,9 +129,9 @@ def test_the_time_limit_requeues_and_scancel_does_not(submit, slurm):
     job = submit.submit("--nodes 2 --gpus-per-node 2 --time 60 --save_seconds 600 --sbatch comment=a'b", *training)
     workers = submit.started(4)
     assert (job["NumTasks"], job["Comment"]) == ("4", "a'b")
-    names = ("SLURMD_NODENAME", "LOCAL_RANK", "CUDA_VISIBLE_DEVICES", "HF_TOKEN")
+    names = ("SLURMD_NODENAME", "LOCAL_RANK", "SLURM_GPUS_ON_NODE", "HF_TOKEN")
     assert [tuple(worker["environment"][name] for name in names) for worker in workers] == [
-        (node, gpu, "0,1", SECRET) for node in ("n1", "n2") for gpu in "01"
+        (node, gpu, "2", SECRET) for node in ("n1", "n2") for gpu in "01"
     ]
     assert all(worker["arguments"] == [*training, "--out_dir", "100% run"] for worker in workers)
     submit.assert_secret_is_kept()

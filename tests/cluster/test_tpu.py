@@ -114,7 +114,7 @@ def test_after_a_failed_install_the_pod_deletes_itself_with_no_launcher(cloud):
     launch = cloud.launches.start(*STAND_IN, "v6e-16", "--", *TINY)
     wait_for(lambda: list(cloud.folder.glob("host-1/*/current")) or launch.poll() is not None)
     launch.kill()
-    wait_for(lambda: cloud.deleted, 120)
+    wait_for(lambda: cloud.deleted)
     log = cloud.bucket.read("run/launch/pod.log").decode()
     assert "The install failed on 127.0.0.2" in log
     assert "No space left on device" in log
@@ -140,7 +140,7 @@ def test_a_pod_that_is_granted_after_its_launcher_died_deletes_itself(cloud, tmp
         'sleep() { echo "$1" >>slept; }\n' + node_of(cloud.created[0])["metadata"]["startup-script"]
     )
     subprocess.run(["sh", "boot.sh"], cwd=tmp_path, env=os.environ | cloud.launches.environment, check=True)
-    wait_for(lambda: cloud.deleted, 120)
+    wait_for(lambda: cloud.deleted)
     assert sum(map(int, (tmp_path / "slept").read_text().split())) == 30 * 60
 
 

@@ -25,7 +25,7 @@ def digest(config: Config) -> str:
 
 def shared_files(config: Config) -> dict[str, bytes]:
     """What every host gets, by path."""
-    code = (path for pattern in ("*.py", "*.jinja", "*.sh") for path in sorted(_PACKAGE.rglob(pattern)))
+    code = (path for path in sorted(_PACKAGE.rglob("*")) if path.is_file() and "__pycache__" not in path.parts)
     installed = {found.name.lower(): found.version for found in reversed(list(importlib.metadata.distributions()))}
     texts = {
         "config.py": _config_file(config),

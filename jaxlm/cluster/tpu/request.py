@@ -74,9 +74,9 @@ def _mesh_problems(config: Config, request: Request) -> Iterator[str]:
     from jax.sharding import AbstractMesh
 
     from jaxlm.config.fields import override
-    from jaxlm.parallel.mesh import AXES, _sizes, division_problems
+    from jaxlm.parallel.mesh import AXES, mesh_sizes, division_problems
 
-    mesh = AbstractMesh(_sizes(config.mesh, request.devices, request.slices), AXES)
+    mesh = AbstractMesh(mesh_sizes(config.mesh, request.devices, request.slices), AXES)
     # The sizes of a model that is still to be downloaded are checked on the pod.
     model = Config().model if config.init_from else config.model
     found = division_problems(override(config, {"model": model.resolved()}), mesh)  # type: ignore[arg-type]

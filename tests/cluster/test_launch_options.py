@@ -1,0 +1,148 @@
+"""What `jaxlm launch` decides with no cluster at hand: hostfiles, refusals, scripts and dry runs."""
+
+import os
+import shlex
+import subprocess
+import sys
+
+import pytest
+
+from jaxlm.cli import main
+from jaxlm.cluster.hostfile import filtered, read_hostfile
+from jaxlm.cluster.hosts import own_slots
+from jaxlm.cluster.remote import RemoteSlot
+from jaxlm.cluster.tpu.bundle import shared_files
+from jaxlm.config.loading import load_config, shipped_configs
+from jaxlm.errors import InputError
+from tests.support import ROOT
+
+TWO = {"node1": [0, 1, 2, 3], "me@node2": [0, 1]}
+TPU = "tpu --name pod --zone us-east5-b --accelerator v6e-8 --dry-run"
+ON_A_BUCKET = "-- --config tiny --out_dir gs://bucket/run"
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        b"node1 slots=4\nme@node2 slots=2",
+        b"\xef\xbb\xbfnode1 slots=4\r\n\r\nme@node2 slots=2\r\n",
+        b"# rack 1\n\n  node1\tslots = 4  # new\n#node3 slots=8\nme@node2\xc2\xa0slots=2 \n\n",
+    ],
+)
+def test_a_hostfile_as_people_save_it(tmp_path, content):
+    (tmp_path / "hosts").write_bytes(content)
+    assert read_hostfile(tmp_path / "hosts") == TWO
+
+
+@pytest.mark.parametrize(
+    ("content", "problem"),
+    [
+        (b"a slots=1\n\nb slots=eight", r"hosts:3: .* not 'b slots=eight'"),
+        (b"a", "hosts:1: "),
+        (b"a slots=0", "hosts:1: "),
+        (b"-v slots=1", "hosts:1: "),
+        (b"a slots=1\na slots=2", "hosts:2: a is listed twice"),
+        (b"# none", "lists no host"),
+        ("a slots=1".encode("utf-16"), "not UTF-8"),
+    ],
+)
+def test_a_bad_hostfile_is_located(tmp_path, content, problem):
+    (tmp_path / "hosts").write_bytes(content)
+    with pytest.raises(InputError, match=problem):
+        read_hostfile(tmp_path / "hosts")
+
+
+def test_filters():
+    assert filtered(TWO, "node2@node1:2,0", None) == {"node1": [0, 2], "me@node2": [0, 1]}
+    assert filtered(TWO, None, "node1:1@node2") == {"node1": [0, 2, 3]}
+    assert filtered(TWO, "node1", "node1:0") == {"node1": [1, 2, 3]}
+    for include, exclude, problem in [
+        ("nodee1", None, "--include names the unknown host 'nodee1'; did you mean node1"),
+        (None, "node2:2", "--exclude: node2 has no slot '2'"),
+        ("node1:", None, "has no slot ''"),
+        ("node1", "node1", "leave no slot"),
+    ]:
+        with pytest.raises(InputError, match=problem):
+            filtered(TWO, include, exclude)
+
+
+def test_without_a_hostfile_the_devices_are_this_machines(monkeypatch):
+    monkeypatch.setattr("glob.glob", lambda pattern: ["/dev/nvidia0", "/dev/nvidia1", "/dev/nvidia2"])
+    assert [slot.environment for slot in own_slots(None, None)] == [{}]
+    assert [slot.environment["LOCAL_RANK"] for slot in own_slots(None, "localhost:1")] == ["0", "2"]
+
+
+def test_the_code_of_a_command_that_reached_no_agent_is_not_the_workers():
+    process = RemoteSlot("far", ["sh", "-c", "echo no route; exit 2"]).start([], {})
+    with process.stdout as output:
+        assert (output.read(), process.wait(), process.has_started()) == (b"no route\n", 1, False)
+
+
+@pytest.mark.parametrize(
+    ("command", "problem"),
+    [
+        ("local --processes 0 -- --config tiny", "at least 1"),
+        ("local --restarts -1 -- --config tiny", "at least 0"),
+        ("local --config tiny", "go after a lone --"),
+        ("hosts --hostfile nowhere -- --config tiny", "cannot read the hostfile nowhere"),
+        ("hosts --env KEY=swordfish -- --config tiny", "export KEY first"),
+        ("slurm --time 4:00 -- --config tiny", "MINUTES or"),
+        ("slurm --time 5 --dry-run -- --config tiny", "leaves no time to train"),
+        ("slurm --dry-run -- --config tiny --optim.lr fast", "optim.lr must be"),
+        ("slurm --here -- --config tiny", "only in a batch script"),
+        (f"{TPU} -- --config tiny", "out_dir must be on gs://"),
+        (f"{TPU} --name My_Pod {ON_A_BUCKET}", "--name takes"),
+        (f"{TPU} --zone us-east5 {ON_A_BUCKET}", "--zone must be"),
+        (f"{TPU} --accelerator h100 {ON_A_BUCKET}", "--accelerator must be"),
+        (f"{TPU} {ON_A_BUCKET} --data.train text.jsonl", "text.jsonl, which the pod cannot see"),
+        (f"{TPU} {ON_A_BUCKET} --data.tokenizer ./mine.model", "data.tokenizer names"),
+        (f"{TPU} --slices 2 {ON_A_BUCKET}", "train.batch_size (8) must be a multiple of mesh.data x mesh.fsdp (16)"),
+        (f"{TPU} --accelerator v5p-8 {ON_A_BUCKET} --mesh.fsdp 8", "number of devices (4)"),
+    ],
+)
+def test_a_mistake_is_named_before_anything_starts(command, problem, capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("SLURM_JOB_ID", raising=False)
+    try:
+        code = main(["launch", *command.split()])
+    except SystemExit as leaving:
+        code = leaving.code
+    printed = capsys.readouterr()
+    assert (code, printed.out, list(tmp_path.iterdir())) == (2, "", [])
+    assert problem in printed.err
+    assert "swordfish" not in printed.err
+
+
+def example(name, tmp_path, **variables):
+    """The output of a dry run, where no program but jaxlm can be found."""
+    (tmp_path / "jaxlm").write_text(f'#!/bin/sh\nexec {shlex.quote(sys.executable)} -m jaxlm "$@"\n')
+    (tmp_path / "jaxlm").chmod(0o755)
+    environment = os.environ | variables | {"PATH": str(tmp_path), "DRY_RUN": "1", "HF_TOKEN": "swordfish"}
+    output = subprocess.check_output([ROOT / "launch" / name], cwd=ROOT, env=environment, text=True)
+    assert "swordfish" not in output
+    return output.splitlines()
+
+
+def test_the_examples_hold(tmp_path):
+    (create,) = (line for line in example("tpu.sh", tmp_path, BUCKET="gs://b") if " create " in line)
+    assert {"--accelerator-type=v6e-16", "--runtime-version=v2-alpha-tpuv6e", "--spot"} <= set(create.split())
+    wanted = ("nodes=2", "ntasks-per-node=8", "gpus-per-node=8", "time=240", "signal=B:USR1@300", "partition=p")
+    assert {f"#SBATCH --{option}" for option in wanted} <= set(example("slurm.sh", tmp_path, PARTITION="p"))
+    assert read_hostfile(ROOT / "launch/hostfile") == {"node1": [*range(8)], "node2": [*range(8)]}
+
+
+def test_a_pod_gets_the_same_config_and_this_environments_versions(tmp_path):
+    import jax
+
+    for name in shipped_configs():
+        config = load_config(name, ["--log.to", "wandb"])
+        files = shared_files(config)
+        (tmp_path / "config.py").write_bytes(files["config.py"])
+        assert load_config(str(tmp_path / "config.py")) == config
+    assert f"jax=={jax.__version__}" in files["constraints.txt"].decode().split()
+    requirements = files["requirements.txt"].decode()
+    assert [word in requirements for word in ("jax[tpu]", "wandb", "optax", "mlflow", "cuda", "extra")] == [
+        *(True, True, True, False, False, False)
+    ]
+    package = {path for path in (ROOT / "jaxlm").rglob("*.*") if "__pycache__" not in path.parts}
+    assert {ROOT / name for name in files if name.startswith("jaxlm/")} == package
