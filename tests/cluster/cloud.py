@@ -71,11 +71,11 @@ class Cloud:
 
     def answer(self, method, path, query, body):
         place, kind, name = re.fullmatch(r"/v2/(.*)/(\w+s)/?([\w:-]*)", path).groups() if "/v2/" in path else (0, 0, 0)
-        done = {"name": f"{place}/operations/1", "done": True}
+        done = {"name": f"{place}/operations/{name or 1}", "done": True}
         if not place:
             return 200, {"name": "project", "commonInstanceMetadata": {"items": []}}
         if kind == "operations" or (kind, method) == ("nodes", "PATCH"):
-            return 200, done | {"response": {}}
+            return 200, done | {"response": {"name": f"{place}/nodes/{name}"}}
         if kind == "nodes" and name in (nodes := self._nodes()):
             return 200, nodes[name] | {"name": f"{place}/nodes/{name}"}
         if (kind, method) == ("queuedResources", "POST"):

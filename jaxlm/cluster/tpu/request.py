@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from jaxlm.config import Config
 from jaxlm.config.data import listed
+from jaxlm.config.fields import override
 from jaxlm.errors import InputError
 from jaxlm.storage import is_remote
 
@@ -73,7 +74,6 @@ def _local_inputs(config: Config) -> Iterator[tuple[str, str]]:
 def _mesh_problems(config: Config, request: Request) -> Iterator[str]:
     from jax.sharding import AbstractMesh
 
-    from jaxlm.config.fields import override
     from jaxlm.parallel.mesh import AXES, mesh_sizes, division_problems
 
     mesh = AbstractMesh(mesh_sizes(config.mesh, request.devices, request.slices), AXES)
