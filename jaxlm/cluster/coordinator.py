@@ -22,7 +22,7 @@ class Address:
 def coordinating(address: Address, processes: int) -> Iterator[dict[str, str]]:
     """Serves one attempt's workers, and gives the variables that lead them here."""
     # The service would log every barrier. The level is read on import, and the workers must not inherit it.
-    with mock.patch.dict(os.environ, TF_CPP_MIN_LOG_LEVEL=os.environ.get("TF_CPP_MIN_LOG_LEVEL", "3")):
+    with mock.patch.dict(os.environ, TF_CPP_MIN_LOG_LEVEL="3"):
         from jaxlib._jax import get_distributed_runtime_service  # private: JAX starts it only inside process 0
 
     try:

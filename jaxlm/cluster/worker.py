@@ -102,7 +102,7 @@ class Worker:
         # Neither a full disk nor a closed terminal may stop the reading, or the worker would block.
         with contextlib.suppress(OSError), self.log_path.open("ab") as file:
             file.write(text)
-        if is_shown:
+        if is_shown and not text.startswith(b"[Gloo] Rank"):  # which says who it has connected to, each time
             with contextlib.suppress(OSError):
                 print(words, end="", file=sys.stderr, flush=True)
 
