@@ -76,6 +76,7 @@ class Checkpoint:
         alone, problem = ocp.Context(), None  # in Orbax's own barrier, the rest would wait for one that failed
         alone.multiprocessing.active_processes = {jax.process_index()}
         alone.multiprocessing.primary_host = jax.process_index()
+        alone.pytree.loading.partial_load = True  # a caller may take the arrays a few at a time
         try:
             with alone:
                 loaded = ocp.load_checkpointables(self.path, wanted)

@@ -3,7 +3,7 @@
 import functools
 import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from jaxlm.checkpoint.format import Checkpoint
@@ -16,6 +16,8 @@ from jaxlm.huggingface.config import read_config
 from jaxlm.huggingface.reading import Tensors, open_weights, read_weights
 from jaxlm.model.transformer import Transformer
 from jaxlm.model.weights import Params
+
+_ELEMENTS_AT_ONCE = 2**24  # of a checkpoint's weights, unless one of them is larger
 
 
 class SavedModel(ABC):
@@ -76,10 +78,25 @@ class CheckpointModel(SavedModel):
         """Nothing to do: a checkpoint's arrays are checked as they are read."""
 
     def load(self, abstract: Mapping[str, Any]) -> Params:
-        return dict(self.checkpoint.load(params=abstract)["params"])
+        """A few at a time, since each is read as it was saved, perhaps in float32, and only then cast."""
+        params: Params = {}
+        for some in _largest_first(abstract):
+            params |= self.checkpoint.load(params=some)["params"]
+        return params
 
     def identity(self) -> str:
         return self.checkpoint.digest("params")
+
+
+def _largest_first(abstract: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
+    """In portions. The largest go while there is most room."""
+    portion: dict[str, Any] = {}
+    for name in sorted(abstract, key=lambda name: (-abstract[name].size, name)):
+        if portion and abstract[name].size + sum(like.size for like in portion.values()) > _ELEMENTS_AT_ONCE:
+            yield portion
+            portion = {}
+        portion[name] = abstract[name]
+    yield portion
 
 
 class HuggingFaceModel(SavedModel):
