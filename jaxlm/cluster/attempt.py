@@ -51,7 +51,7 @@ def watch(workers: Sequence[Worker], stall_seconds: float, stop_requests: Callab
             rescuing += _POLL_SECONDS
         for worker in alive:
             worker.silence += _POLL_SECONDS
-            is_starting = worker.reported.get("phase", "start") == "start"
+            is_starting = worker.reported.get("phase", "data") in ("data", "setup")
             patience = stall_seconds + (_SILENCE_AT_START if is_starting else _SILENCE_MARGIN)
             if rescuing:
                 worker.signal(RESCUE)

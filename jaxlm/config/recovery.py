@@ -15,10 +15,10 @@ class RecoveryConfig(Section):
     rollback: bool = True
     """Answer a sustained loss spike, or a run of non-finite steps, by going back and skipping those batches."""
     spike: Positive = 0.5
-    """The least rise over the recent median loss, in nats, that can count as a spike."""
+    """The least rise over the recent losses, in nats, that can count as a spike."""
     max_rollbacks: Natural = 5
     """Exit with code 3 when more rollbacks than this are needed within 1,000 steps."""
     compare_replicas: bool = True
     """Check that the replicas along `mesh.data` hold the same bits: at each snapshot and save, and every 100 steps."""
     stall_seconds: Positive = 120.0
-    """A step has stalled after this long, or after ten times the slowest so far if that is longer."""
+    """A step has stalled after this long, or after ten times the slowest of late if that is longer."""

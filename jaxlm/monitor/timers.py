@@ -10,6 +10,7 @@ from typing import Any, Self
 import jax
 
 PHASES = ("step", "data", "eval", "checkpoint", "compile", "protection", "other", "lost")
+_STAYS_KEPT = 20
 _LOWERED = "/jax/core/compile/jaxpr_to_mlir_module_duration"
 _COMPILED = "/jax/core/compile/backend_compile_duration"
 
@@ -20,7 +21,7 @@ class Timers:
     def __init__(self) -> None:
         self.phase = "other"
         self.moves = 0  # grows with every sign of progress
-        self.longest: dict[str, float] = {}  # stay in a phase, not counting the first, which sets things up
+        self.stays: dict[str, list[float]] = {phase: [] for phase in PHASES}  # the lengths of the latest few
         self.compiles: collections.Counter[str] = collections.Counter()  # by the phase that they interrupted
         self._seconds, self._since = dict.fromkeys(PHASES, 0.0), time.perf_counter()
         self._thread = threading.current_thread()
@@ -39,7 +40,7 @@ class Timers:
             yield
         finally:
             self._switch(outer)
-            self.longest[phase] = max(self.longest[phase], self._since - began) if phase in self.longest else 0.0
+            self.stays[phase] = [*self.stays[phase], self._since - began][-_STAYS_KEPT:]
 
     def seconds(self) -> dict[str, float]:
         """The total of each phase, up to now."""

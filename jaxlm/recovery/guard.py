@@ -7,26 +7,28 @@ interrupted at any moment still skips the very same batches.
 import itertools
 import math
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from jaxlm.config import RecoveryConfig
 from jaxlm.errors import Diverged
 
+_REMEDY = "lower optim.lr or mend the data, and resume with --allow_changes; or give --recovery.rollback false"
+
 _WINDOW = 32  # losses that say what is normal
 _FEWEST = 16  # before which only a non-finite step is abnormal
-_NOISES = 4  # a spike stands this many times the usual step-to-step change above the median
+_NOISES = 4  # a spike stands this many times the usual step-to-step change above all but one of them
 _PATIENCE = 5  # abnormal steps in a row that make a rollback
 _MOST_IDLE = 50  # steps in a row without an update
 _MEMORY = 1000  # steps for which a rollback counts against the limit
 
 
 class Setback(Exception):
-    """The state is not to be trusted. With `batches`, the first and last steps whose data is to blame."""
+    """The steps from `first` on are not to be trusted. If their data is to blame, `last` is the last such batch."""
 
-    def __init__(self, cause: str, batches: tuple[int, int] | None = None) -> None:
+    def __init__(self, cause: str, first: int, last: int | None = None) -> None:
         super().__init__(cause)
-        self.batches = batches
+        self.first, self.last = first, last
 
 
 @dataclass
@@ -36,6 +38,7 @@ class Guard:
     config: RecoveryConfig
     recent: list[float] = field(default_factory=list)  # the latest normal losses
     suspect_from: int = 0  # where the present run of abnormal steps began; 0 if there is none
+    suspects: list[float] = field(default_factory=list)  # their finite losses
     idle: int = 0
     skipped: list[list[int]] = field(default_factory=list)  # [first, last] for each rollback
     is_probing: bool = False  # whether the last of those may still grow
@@ -50,43 +53,50 @@ class Guard:
         self._count_idle(step, not updated)
         if not self.config.rollback:
             return
-        if (updated or overflowed) and self._is_normal(loss):
-            self.recent, self.suspect_from = [*self.recent, loss][-_WINDOW:], 0
+        if (updated or overflowed) and self._is_normal(loss, is_wary=len(self.suspects) > 1):
+            # A spike that ends by itself was noise, and shows how high noise goes.
+            self.recent, self.suspect_from, self.suspects = [*self.recent, *self.suspects, loss][-_WINDOW:], 0, []
             return
         self.suspect_from = self.suspect_from or step
+        self.suspects += [loss] * math.isfinite(loss)
         if step - self.suspect_from + 1 >= _PATIENCE:
             usual = f" from about {statistics.median(self.recent):.2f}" if self.recent else ""
             sign = f"the loss went{usual} to {loss:.2f}" if updated else "the gradient was not finite"
+            # A replay that is not deterministic can spike before it reaches a range, which then means nothing.
+            self.skipped = [batches for batches in self.skipped if batches[1] < step]
             first = max(self.suspect_from - 1, self.skipped[-1][1] + 1 if self.skipped else 1)
-            raise Setback(f"{sign} in steps {self.suspect_from:,} to {step:,}", (first, step))
+            raise Setback(f"{sign} in steps {self.suspect_from:,} to {step:,}", first, step)
 
     def skips(self, step: int, score: Callable[[], float]) -> bool:
         """Whether this step's batch is left out. Bad data can go on, so a range grows while `score` finds more."""
         if self.is_probing and step == self.skipped[-1][1] + 1:
-            self.is_probing = not self._is_normal(score(), wary=True)
+            self.is_probing = self.config.rollback and not self._is_normal(score(), is_wary=True)
             self.skipped[-1][1] += self.is_probing
         if is_skipped := any(first <= step <= last for first, last in self.skipped):
-            self.suspect_from = 0
+            self.suspect_from, self.suspects = 0, []
             self._count_idle(step, True)
         return is_skipped
 
     def skipped_up_to(self, step: int) -> int:
         return sum(max(min(last, step) - first + 1, 0) for first, last in self.skipped)
 
-    def is_out_of_rollbacks(self, step: int) -> bool:
-        return sum(last > step - _MEMORY for _, last in self.skipped) >= self.config.max_rollbacks
+    def allow_rollback(self, setback: Setback, earlier: Iterable[int]) -> None:
+        """Raises if there have been too many of late. `earlier` are the steps of those of its kind."""
+        if sum(step > setback.first - _MEMORY for step in earlier) >= self.config.max_rollbacks:
+            remedy = _REMEDY if setback.last else "replace the faulty host"
+            raise Diverged(f"{setback}, after {self.config.max_rollbacks} rollbacks; {remedy}")
 
-    def _is_normal(self, loss: float, wary: bool = False) -> bool:
+    def _is_normal(self, loss: float, is_wary: bool) -> bool:
         if not math.isfinite(loss) or len(self.recent) < _FEWEST:
             return math.isfinite(loss)
         # From differences, which a falling loss hardly widens.
         noise = statistics.median(abs(after - before) for before, after in itertools.pairwise(self.recent))
         margin = max(self.config.spike, _NOISES * noise)
         # Repetitive junk is learnt in a few steps, and its loss then falls far below that of real text.
-        too_low = (wary or self.suspect_from) and loss < min(self.recent) - margin
-        return loss <= statistics.median(self.recent) + margin and not too_low
+        too_low = is_wary and loss < min(self.recent) - margin
+        return loss <= sorted(self.recent)[-2] + margin and not too_low
 
     def _count_idle(self, step: int, is_idle: bool) -> None:
         self.idle = self.idle + 1 if is_idle else 0
         if self.idle >= _MOST_IDLE:
-            raise Diverged(f"steps {step - self.idle + 1:,} to {step:,} were all skipped")
+            raise Diverged(f"steps {step - self.idle + 1:,} to {step:,} were all skipped; {_REMEDY}")

@@ -37,6 +37,8 @@ class SnapshotKeeper:
         size = state_bytes * sum(me in holders for holders in self._holders)
         self.held: dict[int, Snapshot] = {}  # by step. Replaced and never changed, since `rescue` may read it any time
         self._every, self._costs, self._latest = config.snapshot_every, [size / _BYTES_A_SECOND], 0
+        if len(grid) > 1 and jax.process_count() > 1 and min(map(len, self._holders)) == 1:
+            log.warning("some shards have all their replicas in one process, whose death would mean a checkpoint")
         need = _MOST_HELD * size * hosts.count(hosts[me])
         if self._every is None and largest(need > 0.8 * free_host_memory()):
             log.warning(f"snapshots are off: they would need up to {gibibytes(need)} of a host's memory")
@@ -49,11 +51,11 @@ class SnapshotKeeper:
         share = _SHARE if jax.process_count() > 1 else _LONE_SHARE
         return (step - self._latest) * step_seconds * share >= statistics.median_low(self._costs)
 
-    def compare(self, trees: Any) -> None:
-        """Raises a `Setback` if replicas differ."""
+    def compare(self, trees: Any, first: int) -> None:
+        """Raises a `Setback` for the steps from `first` on, if replicas differ."""
         if self._config.compare_replicas and len(self._mesh.devices) > 1:
             arrays = named(trees)
-            compare_replicas(self._mesh, list(arrays), device_checksums(arrays), self._hosts)
+            compare_replicas(self._mesh, list(arrays), device_checksums(arrays), self._hosts, first)
 
     def take(self, step: int, trees: Any, facts: dict[str, Any], last_good_step: float) -> None:
         """Compares the replicas first, so that whatever is held is known to be sound.
@@ -63,7 +65,7 @@ class SnapshotKeeper:
         began, arrays = time.perf_counter(), named(trees)
         checksums = device_checksums(arrays)
         if self._config.compare_replicas:
-            compare_replicas(self._mesh, list(arrays), checksums, self._hosts)
+            compare_replicas(self._mesh, list(arrays), checksums, self._hosts, step)
         kept = {max(self.held, default=0), max((old for old in self.held if old <= last_good_step), default=0)}
         self.held = {old: snapshot for old, snapshot in self.held.items() if old in kept}
         self.held = self.held | {step: Snapshot.take(self._mesh, trees, checksums, facts)}

@@ -34,8 +34,10 @@ def device_checksums(arrays: Mapping[str, jax.Array]) -> dict[Any, np.ndarray]:
     return dict(zip(held, jax.device_get(queued), strict=True))
 
 
-def compare_replicas(mesh: Mesh, names: Sequence[str], sums: Mapping[Any, np.ndarray], hosts: Sequence[str]) -> None:
-    """Raises in every process if any replicas differ. `hosts` are by process."""
+def compare_replicas(
+    mesh: Mesh, names: Sequence[str], sums: Mapping[Any, np.ndarray], hosts: Sequence[str], first: int
+) -> None:
+    """If any differ, raises in every process that the steps from `first` on are tainted. `hosts` are by process."""
     grid = replica_grid(mesh)
     if len(grid) == 1:
         return
@@ -47,4 +49,4 @@ def compare_replicas(mesh: Mesh, names: Sequence[str], sums: Mapping[Any, np.nda
         odd = grid[:, column][np.array(values) != usual] if has_majority else grid[:, column]
         places = (f"{hosts[d.process_index]} (process {d.process_index}, device {d.id})" for d in odd)
         others = "from the other replicas " if has_majority else ""
-        raise Setback(f"{names[array]} differs {others}on {' and '.join(places)}")
+        raise Setback(f"{names[array]} differs {others}on {' and '.join(places)}", first)

@@ -44,7 +44,7 @@ class Snapshot:
     path: str
     facts: dict[str, Any]
     parts: Sequence[Part]
-    damage: list[DamagedCheckpoint] = field(default_factory=list)  # found by this process
+    damage: dict[str, str] = field(default_factory=dict)  # what this process has found, by path
 
     @classmethod
     def take(cls, mesh: Mesh, trees: Any, checksums: Mapping[Any, np.ndarray], facts: dict[str, Any]) -> "Snapshot":
@@ -67,16 +67,16 @@ class Snapshot:
     def load(self, **abstract: Any) -> dict[str, Any]:
         """The named trees, verified. Each process reads only the parts that it needs, and all fail together."""
         opened: dict[int, dict[str, np.ndarray]] = {}
-        loaded, failure = {}, None
+        loaded, has_failed = {}, False
         try:
             # Largest first, so that a small array which every part holds comes from one that is open already.
             for name, like in sorted(named(abstract).items(), key=lambda item: -item[1].size):
                 assemble = functools.partial(self._assemble, name, like, opened)
                 loaded[name] = jax.make_array_from_callback(like.shape, like.sharding, assemble)
         except DamagedCheckpoint as error:
-            failure = error
-        if largest(failure is not None):
-            raise failure or DamagedCheckpoint(self.path, "another process cannot read it", kind="snapshot")
+            self.damage[error.path], has_failed = str(error), True
+        if largest(has_failed):
+            raise DamagedCheckpoint(self.path, "some shard has no sound copy", kind="snapshot")
         return dict(jax.tree.map_with_path(lambda path, _: loaded[array_name(path)], abstract))
 
     def _assemble(self, name: str, like: Any, opened: dict[int, dict[str, np.ndarray]], index: Any) -> np.ndarray:
@@ -98,13 +98,13 @@ class Snapshot:
         return shard
 
     def _sound_copy(self, column: int) -> dict[str, np.ndarray]:
-        for part in self.parts:
-            if part.column == column:
-                try:
-                    return part.verified()
-                except DamagedCheckpoint as error:
-                    self.damage.append(error)
-        raise self.damage[-1]
+        *others, last = (part for part in self.parts if part.column == column)
+        for part in others:
+            try:
+                return part.verified()
+            except DamagedCheckpoint as error:
+                self.damage[error.path] = str(error)
+        return last.verified()
 
 
 def _box(index: Sequence[slice], shape: Sequence[int]) -> Box:

@@ -44,7 +44,7 @@ class SnapshotFolder:
         manifest = {"format": FORMAT, "facts": facts, "column": part.column, "columns": columns, "shards": shards}
         write_bytes(f"{place}/{_MANIFEST}", sealed(manifest))
 
-    def open(self, step: int, damage: list[DamagedCheckpoint]) -> Snapshot | None:
+    def open(self, step: int, damage: dict[str, str]) -> Snapshot | None:
         """The snapshot of `step`, if its parts cover the state. Adds to `damage` what it cannot read."""
         folder = self.folder / str(step)
         with ThreadPoolExecutor(16) as pool:  # in a bucket, each is a request
@@ -61,13 +61,13 @@ class SnapshotFolder:
         (self.folder / str(step)).rmtree(missing_ok=True)
 
 
-def _read_manifest(damage: list[DamagedCheckpoint], place: str) -> dict[str, Any] | None:
+def _read_manifest(damage: dict[str, str], place: str) -> dict[str, Any] | None:
     try:
         manifest = unsealed(read_bytes(f"{place}/{_MANIFEST}"))
     except (FileNotFoundError, NotADirectoryError):  # its writer died first
         return None
     if manifest is None:
-        damage.append(DamagedCheckpoint(place, f"{_MANIFEST} does not match its checksum", kind="snapshot"))
+        damage[place] = str(DamagedCheckpoint(place, f"{_MANIFEST} does not match its checksum", kind="snapshot"))
     elif manifest["format"] > FORMAT:
         raise InputError(f"{place} has format {manifest['format']}, from a newer jaxlm; upgrade to open it")
     return manifest

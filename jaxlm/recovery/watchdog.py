@@ -13,13 +13,14 @@ from typing import Any, ClassVar, NoReturn, Self
 
 import jax
 
-from jaxlm.errors import Diverged, Interrupted, JaxlmError, StorageError
+from jaxlm.errors import Interrupted, JaxlmError, StorageError
 from jaxlm.monitor.timers import Timers
 from jaxlm.recovery.channel import RESCUE, briefing, report
 from jaxlm.recovery.signals import handling
 
 _TICK_SECONDS = 0.25
 _SLOW_PHASES = 30  # compiling, validating and saving may take this many times `stall_seconds`
+_WARM_UP = 3  # steps, before which nobody knows how long one takes
 _STOPS = {signal.SIGTERM, signal.SIGINT}
 
 
@@ -29,7 +30,7 @@ class Watchdog:
     current: ClassVar["Watchdog | None"] = None
 
     def __init__(self, timers: Timers, stall_seconds: float) -> None:
-        self.phase = "start"  # then "training" and "end". Only training can stall
+        self.phase = "data"  # which may take any time; then "setup", "training" and "end"
         self.step, self.has_stepped = 0, False
         self.is_in_cluster = False
         self.rescue: Callable[[], None] = lambda: None
@@ -73,9 +74,8 @@ class Watchdog:
     def __exit__(self, kind: Any, error: BaseException | None, trace: Any) -> None:
         with self._undo:
             Watchdog.current = None
-            is_agreed = isinstance(error, Diverged | Interrupted | KeyboardInterrupt) and self.phase == "end"
             # Nothing orderly is left for a cluster to do when one of its processes fails alone.
-            if error and (self._is_supervised or (self.is_in_cluster and self.phase != "start" and not is_agreed)):
+            if error and (self._is_supervised or (self.is_in_cluster and self.phase == "training")):
                 self._leave(error)
             if isinstance(error, Exception) and self.phase == "training":
                 self._try_rescue()
@@ -104,7 +104,7 @@ class Watchdog:
                         return
                     self._heard |= set(numbers)
                 # Counted in ticks, so that a process that was suspended does not think itself stuck.
-                is_waiting = self.phase == "training" and moves == self._timers.moves
+                is_waiting = self.phase in ("setup", "training") and moves == self._timers.moves
                 moves, self._waited = self._timers.moves, self._waited + _TICK_SECONDS if is_waiting else 0.0
                 if (has_stalled := self._waited > self._allowance()) and stalled_at != moves:
                     stalled_at = moves
@@ -114,9 +114,10 @@ class Watchdog:
                     threading.Thread(target=self._leave, args=[Interrupted(cause)], daemon=True).start()
 
     def _allowance(self) -> float:
-        phase, longest = self._timers.phase, self._timers.longest
-        is_brief = phase in ("step", "data") and phase in longest
-        return max(self._stall_seconds * (1 if is_brief else _SLOW_PHASES), 10 * longest.get(phase, 0))
+        phase = self._timers.phase
+        stays = self._timers.stays[phase]
+        is_brief = phase in ("step", "data") and len(stays) >= _WARM_UP
+        return max([self._stall_seconds * (1 if is_brief else _SLOW_PHASES), *(10 * stay for stay in stays)])
 
     def _cause_to_leave(self, has_supervisor: bool, has_stalled: bool) -> str | None:
         if self._is_supervised and RESCUE in self._heard:
@@ -135,8 +136,6 @@ class Watchdog:
         self._leaving.acquire()  # for good: whoever else has a reason waits here for the end
         code = Interrupted.exit_code
         try:
-            if self.phase != "end":
-                self._try_rescue()
             is_expected = isinstance(error, JaxlmError | OSError | KeyboardInterrupt)
             message = str(error) or "interrupted" if is_expected else f"{type(error).__name__}: {error}"
             if self._follows_from_another(error):
@@ -147,6 +146,8 @@ class Watchdog:
                 code = 1
                 traceback.print_exception(error)
             self._report(error=message[:3000])
+            if self.phase != "end":
+                self._try_rescue()
             if not self._is_supervised:
                 print(f"error: {message}", file=sys.stderr)
             sys.stderr.flush()

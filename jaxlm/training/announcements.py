@@ -32,7 +32,7 @@ def announce_start(run: Run) -> None:
         "attention": f"{program.kernel}, checked against the reference",
         "data": f"{corpus.tokens:,} tokens, {corpus.tokenizer.vocab_size:,} in the vocabulary",
         "budget": f"{run.steps:,} steps, {run.steps * program.tokens_per_step:,} tokens, {epochs:,.2f} epochs",
-        "step": f"{config.train.batch_size} rows of {config.data.seq_len:,}, {program.micro_batch_size} at once "
+        "step": f"{config.train.batch_size} x {config.data.seq_len:,} tokens, {program.micro_batch_size} at once "
         f"on a device, in {gibibytes(peak_bytes(run.train_step))}",
         "folder": run.folder.path,
     }

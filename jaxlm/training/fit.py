@@ -27,13 +27,19 @@ from jaxlm.training.run import prepare_run
 
 def fit(config: Config) -> Row:
     config = checked(config)
-    with Timers() as timers, Watchdog(timers, config.recovery.stall_seconds) as watchdog:
+    # The lock outlives the watchdog, whose last act may be to write snapshots.
+    with (
+        contextlib.ExitStack() as lock,
+        Timers() as timers,
+        Watchdog(timers, config.recovery.stall_seconds) as watchdog,
+    ):
         run_on_the_calling_thread()
         join_cluster()
         watchdog.is_in_cluster = jax.process_count() > 1
-        with messages_shown(is_leader()), _holding(full_path(config.out_dir)):
+        with messages_shown(is_leader()):
+            lock.enter_context(_holding(full_path(config.out_dir)))
             check_cluster(config)
-            run = prepare_run(config)
+            run = prepare_run(config, on_data_ready=lambda: setattr(watchdog, "phase", "setup"))
             announce_start(run)
             report(mesh=dict(run.program.mesh.shape))
             reuse_scratch_memory(peak_bytes(run.train_step))

@@ -1,26 +1,27 @@
-"""The training loop."""
+"""The training loop. `take_steps` is its heart."""
 
 import logging
+import statistics
 import time
 
 import jax
 import numpy as np
 
-from jaxlm.data.batch import Batch
 from jaxlm.errors import Diverged
-from jaxlm.inference.scoring import total
 from jaxlm.monitor.profiler import Profiler
 from jaxlm.monitor.records import Row
 from jaxlm.monitor.timers import Timers
 from jaxlm.parallel.processes import barrier
 from jaxlm.parallel.sharding import local_rows, shard_rows
 from jaxlm.recovery.ballot import Wish, cast
+from jaxlm.recovery.channel import briefing
 from jaxlm.recovery.guard import Setback
 from jaxlm.recovery.watchdog import Watchdog
 from jaxlm.training.announcements import announce_end
 from jaxlm.training.chat_tokens import warn_of_unlearned_chat_tokens
 from jaxlm.training.logbook import Logbook
 from jaxlm.training.optimizer import learning_rate
+from jaxlm.training.referee import Referee
 from jaxlm.training.run import Run
 from jaxlm.training.state import step_seed
 from jaxlm.training.timeline import Timeline
@@ -39,76 +40,71 @@ class Loop:
         self.now = Timeline(run, timers, self.logbook)
         self.last_step = min(run.steps, self.config.train.stop_at or run.steps)
         self.agreed = Wish.NONE  # what the processes last decided together
-        self.unjudged: list[tuple[int, dict[str, jax.Array]]] = []  # measures that the guard has yet to see
-        self.step_seconds = 0.0
 
     def train(self) -> Row:
         """Returns the last row of metrics."""
-        run, now, watchdog = self.run, self.now, self.watchdog
         with self.logbook, self.profiler:
-            now.resume()
-            watchdog.phase, watchdog.step, watchdog.rescue = "training", now.step, now.rescue
-            if now.step == 0:
-                warn_of_unlearned_chat_tokens(run.program, run.corpus, run.validation.scorer, now.weights)
+            self.now.resume()
+            self.watchdog.phase, self.watchdog.step, self.watchdog.rescue = "training", self.now.step, self.now.rescue
+            if self.now.step == 0:
+                run = self.run
+                warn_of_unlearned_chat_tokens(run.program, run.corpus, run.validation.scorer, self.now.weights)
             try:
                 while setback := self.take_steps():
-                    self.unjudged.clear()
-                    now.roll_back(setback)
+                    self.now.roll_back(setback)
             except Diverged as error:
-                now.give_up(error)
-                self.end()
+                self.now.give_up(error)
+                self.part()
                 raise
-            with self.timers("checkpoint"):
-                run.folder.states.finish_saving(now.is_suspect)
-            interrupted = Wish.INTERRUPT in self.agreed
-            outcome = "interrupted" if interrupted else "finished" if now.step >= run.steps else "paused"
-            announce_end(run, outcome, now.step, now.tokens, self.logbook.throughput, self.timers)
-        self.end()
-        if interrupted:
-            raise watchdog.interruption(f"interrupted, and saved at step {now.step:,}; the same command continues it")
-        return (self.logbook.latest_rows() or [{"step": now.step, "tokens": now.tokens}])[-1]
+            self.conclude()
+        self.part()
+        # A program that called us must also hear of a signal that came too late for a vote.
+        if Wish.INTERRUPT in self.agreed or (self.watchdog.is_told_to_stop and not briefing()):
+            raise self.watchdog.interruption(f"stopped, and saved at step {self.now.step:,}; run it again to resume")
+        return (self.logbook.latest_rows() or [{"step": self.now.step, "tokens": self.now.tokens}])[-1]
 
     def take_steps(self) -> Setback | None:
         """From wherever the run is, until it ends, is told to stop, or has to go back."""
-        run, now, timers, program = self.run, self.now, self.timers, self.run.program
-        steps, rows = range(now.step + 1, self.last_step + 1), self.config.train.batch_size
-        batches, self.agreed = run.corpus.batches(steps, local_rows(program.mesh, rows)), Wish.NONE
+        run, now, timers, program, config = self.run, self.now, self.timers, self.run.program, self.config
+        steps, referee = range(now.step + 1, self.last_step + 1), Referee(run, now, self.watchdog)
+        batches = run.corpus.batches(steps, local_rows(program.mesh, config.train.batch_size))
+        self.agreed = Wish.NONE
         try:
-            self.save_and_validate()  # whatever a fault cut short
+            self.save_and_validate()  # at step 0, or where a fault cut that short
             for step in steps:
                 if self.agreed & _STOP:
                     break
                 self.profiler.before(step, now.state)
                 with timers("data"):
-                    batch = shard_rows(program.mesh, next(batches), rows)
+                    batch = shard_rows(program.mesh, next(batches), config.train.batch_size)
                 with timers("protection"):
-                    skips = self.skips(step)
+                    skips = referee.skips(step)
                     ballot = cast(program.mesh, self.wishes(step))
 
-                lr = learning_rate(self.config.optim, step, run.steps)
-                logs, measures, began = step == 1 or step % self.config.log.every == 0, None, time.perf_counter()
+                lr = learning_rate(config.optim, step, run.steps)
+                diagnoses, measures = step == 1 or step % config.log.every == 0, None
                 with timers("step"):
                     if not skips:
-                        inputs = (batch, np.float32(lr), step_seed(program, step), np.bool_(logs))
+                        inputs = (batch, np.float32(lr), step_seed(program, step), np.bool_(diagnoses))
                         now.state, measures = run.train_step(now.state, now.frozen, *inputs)
-                        self.unjudged.append((step, measures))
+                        referee.add(step, measures)
                         self.logbook.throughput.count(program.tokens_per_step)
                     now.step, now.tokens = step, now.tokens + program.tokens_per_step
-                    # The host stays one step behind, so that the devices always have the next one queued.
+
                     self.agreed = ballot()
+                    logs = diagnoses or self.save_is_due() or run.validation.is_due(step, run.steps)
+                    compares = self.save_is_due() or step % _STEPS_BETWEEN_COMPARISONS == 0
                     snapshots = Wish.NO_SNAPSHOT not in self.agreed
-                    logs = logs or self.save_is_due() or run.validation.is_due(step, run.steps)
-                    compares = step % _STEPS_BETWEEN_COMPARISONS == 0
-                    self.judge(step if logs or snapshots or compares else step - 1)
-                self.step_seconds += (time.perf_counter() - began - self.step_seconds) / 4
+                    # Otherwise the host stays a step behind, so that the devices always have the next one queued.
+                    referee.judge_up_to(step if logs or compares or snapshots else step - 1)
 
                 if logs:
                     self.logbook.open(step, now.tokens, lr, jax.device_get(measures), now.skipped_steps)
                 with timers("protection"):
+                    if compares:
+                        now.compare_replicas()
                     if snapshots:
                         now.take_snapshot()
-                    elif compares or self.save_is_due():
-                        now.compare_replicas()
                 self.save_and_validate()
         except Setback as setback:
             return setback.with_traceback(None)  # whose frames would keep the bad state's arrays alive
@@ -117,39 +113,13 @@ class Loop:
     def wishes(self, step: int) -> Wish:
         """This process's, for when `step` is done. Clocks and signals differ, so none acts on its own alone."""
         max_time, every_seconds = self.config.train.max_time, self.config.checkpoint.every_seconds
+        step_seconds = statistics.fmean(self.timers.stays["step"] or [0.0])
         return Wish(
             Wish.INTERRUPT * self.watchdog.is_told_to_stop
             + Wish.PAUSE * (max_time is not None and time.time() - self.now.launched_at > max_time)
             + Wish.SAVE * (every_seconds is not None and time.monotonic() - self.now.saved_at > every_seconds)
-            + Wish.NO_SNAPSHOT * (not self.now.snapshots.is_due(step, self.step_seconds))
+            + Wish.NO_SNAPSHOT * (not self.now.snapshots.is_due(step, step_seconds))
         )
-
-    def judge(self, last: int) -> None:
-        """Shows the guard every step up to `last`, waiting for the devices if need be. It may raise a `Setback`."""
-        while self.unjudged and self.unjudged[0][0] <= last:
-            step, measures = self.unjudged.pop(0)
-            loss, norm, overflowed = jax.device_get(
-                [measures.get(name) for name in ("loss", "grad_norm", "overflowed")]
-            )
-            self.watchdog.step, self.watchdog.has_stepped = step, True
-            self.now.guard.observe(step, float(loss), bool(np.isfinite(norm)), bool(overflowed))
-
-    def skips(self, step: int) -> bool:
-        guard = self.now.guard
-        if not guard.skipped or step > guard.skipped[-1][1] + 1:
-            return False
-        self.judge(step - 1)
-
-        def score() -> float:
-            rows = list(map(Batch._make, zip(*self.run.corpus.batch(step), strict=True)))
-            return total(self.run.validation.scorer(self.now.weights, rows, range(len(rows)))).loss
-
-        was_probing, skips = guard.is_probing, guard.skips(step, score)
-        if was_probing and not guard.is_probing:
-            first, last = guard.skipped[-1]
-            self.run.folder.records.add_event("skipped", first=first, last=last)
-            log.warning(f"skipped the batches of steps {first} to {last}; see each with `jaxlm inspect --step {first}`")
-        return skips
 
     def save_is_due(self) -> bool:
         step, saved, every = self.now.step, self.now.saved_step, self.config.checkpoint.every
@@ -184,7 +154,17 @@ class Loop:
         self.agreed |= cast(self.run.program.mesh, Wish(Wish.INTERRUPT * self.watchdog.is_told_to_stop))()
         return Wish.INTERRUPT in self.agreed
 
-    def end(self) -> None:
+    def conclude(self) -> None:
+        run, now = self.run, self.now
+        with self.timers("checkpoint"):
+            run.folder.states.finish_saving(now.is_suspect)
+        if now.is_suspect:
+            since = now.guard.suspect_from or now.guard.skipped[-1][0]
+            log.warning(f"the steps from {since:,} on have looked abnormal; older checkpoints are kept")
+        outcome = "interrupted" if Wish.INTERRUPT in self.agreed else "finished" if now.step >= run.steps else "paused"
+        announce_end(run, outcome, now.step, now.tokens, self.logbook.throughput, self.timers)
+
+    def part(self) -> None:
         """After this, no process needs another, and none has anything left to write."""
         barrier("end")
         self.watchdog.phase = "end"

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import math
 import socket
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -55,7 +56,7 @@ class Run:
         return {"config": config_to_json(config), "data": self.fingerprints, "attention": self.program.kernel, **base}
 
 
-def prepare_run(config: Config) -> Run:
+def prepare_run(config: Config, on_data_ready: Callable[[], None] = lambda: None) -> Run:
     device = jax.local_devices()[0]
     with accessing(full_path(config.out_dir)):
         folder = RunFolder(config)
@@ -75,6 +76,7 @@ def prepare_run(config: Config) -> Run:
     if folder.states.newest and (reached := step_of(folder.states.newest)) > steps:
         raise InputError(f"{folder.states.newest.path} is at step {reached:,}, past the budget of {steps:,} steps")
 
+    on_data_ready()
     use_compile_cache()
     check_links(mesh)
     program = Program(config, mesh, has_conversations=sources.has_conversations)
@@ -82,7 +84,7 @@ def prepare_run(config: Config) -> Run:
     validation = Validation(program, corpus)
     sampler = None if config.eval.prompt is None else Sampler(program, corpus.tokenizer, config.eval.prompt)
     train_step = compile_within(program, memory_limit(mesh.local_devices))
-    hosts = gathered(socket.gethostname())
+    hosts = [host for _, host in sorted(gathered([jax.process_index(), socket.gethostname()]))]
     return Run(program, corpus, folder, base, validation, sampler, train_step, steps, fingerprints, hosts)
 
 

@@ -33,7 +33,7 @@ class SavedStates:
         self.checkpoints = CheckpointSeries(folder / "checkpoints", config.checkpoint.keep)
         self.snapshots = SnapshotFolder(folder / "snapshots")
         self._folder = folder
-        self._damage: list[DamagedCheckpoint] = []
+        self._damage: dict[str, str] = {}  # causes by path; an exception would keep the loaded arrays alive
 
         own = next(self._own(), None)
         self.has_own = bool(own or self._damage)
@@ -75,11 +75,11 @@ class SavedStates:
         """Notes that a state did not load. One that the user named has no stand-in."""
         if isinstance(saved, Checkpoint) and (not self.owns(saved) or (self._goes_back and saved is self.newest)):
             raise error
-        self._damage.append(error)
+        self._damage[error.path] = str(error)
 
     def refuse_to_start_over(self) -> None:
         """When no state is sound. Storage that is out of reach looks the same, so nothing is set aside."""
-        causes = {str(error) for error in self._damage if error.path.startswith(str(self.checkpoints.folder))}
+        causes = [cause for path, cause in self._damage.items() if path.startswith(f"{self.checkpoints.folder}/")]
         if causes:
             raise StorageError(f"{'; '.join(sorted(causes))}. No sound checkpoint is left, so nothing was changed")
 
@@ -107,8 +107,7 @@ class SavedStates:
 
     def rewind(self, step: int) -> dict[str, str]:
         """Clears away all that comes after `step`, and sets aside what is damaged. Returns that, with its cause."""
-        found = gathered({error.path: str(error) for error in self._damage})
-        damaged = {path: cause for each in reversed(found) for path, cause in each.items()}
+        damaged = {path: cause for found in gathered(self._damage) for path, cause in found.items()}
         self._damage.clear()
         with accessing(self._folder):
             if is_leader():
@@ -137,7 +136,7 @@ class SavedStates:
             checkpoint = Checkpoint(path)
             checkpoint.files()
         except DamagedCheckpoint as error:
-            self._damage.append(error)
+            self._damage[error.path] = str(error)
             return None
         return checkpoint
 

@@ -39,7 +39,8 @@ class Timeline:
         self._states = run.folder.states
         self.snapshots = SnapshotKeeper(self._config.recovery, run.program.mesh, state_bytes(run.program), run.hosts)
         self.saved_step, self.saved_at = 0, time.monotonic()  # of the newest checkpoint
-        self._briefing, self._corruptions = briefing(), 0
+        self._briefing, self._corruptions = briefing(), list[int]()
+        self._frozen_compared_at = 0
         self.launched_at = (
             self._briefing.launched_at if self._briefing else time.time() - sum(timers.seconds().values())
         )
@@ -76,16 +77,15 @@ class Timeline:
         try:
             self.compare_replicas()  # a bad byte can look like a bad batch
         except Setback as mismatch:
-            setback = mismatch
-        began, reached, skipped = time.time(), self.step, self.guard.skipped
-        first, last = setback.batches or (reached, None)
-        self._corruptions += not last
-        if self.guard.is_out_of_rollbacks(reached) if last else self._corruptions > self._config.recovery.max_rollbacks:
-            raise Diverged(f"{setback}, after {self._config.recovery.max_rollbacks} rollbacks")
-        is_probing = self.guard.is_probing
+            setback = mismatch.with_traceback(None)
+        began, reached, skipped, is_probing = time.time(), self.step, self.guard.skipped, self.guard.is_probing
+        self.guard.allow_rollback(setback, [last for _, last in skipped] if setback.last else self._corruptions)
+        if not setback.last:
+            self._corruptions.append(reached)
+            self.frozen = {}  # the bad bit may be there
         del self.state  # so that the devices never hold two
-        saved = self._go_to(self._states.before(first, self.snapshots.held.values()), is_setback=True)
-        batches = last and [max(first, self.step + 1), last]
+        saved = self._go_to(self._states.before(setback.first, self.snapshots.held.values()), is_setback=True)
+        batches = [max(setback.first, self.step + 1), setback.last] if setback.last else None
         self.guard.skipped, self.guard.is_probing = ([*skipped, batches], True) if batches else (skipped, is_probing)
         log.warning(f"{setback}; going back to step {self.step:,}")
         self._tell("rolled_back", str(setback), saved, reached, {}, began, from_step=reached, skipped=batches)
@@ -102,7 +102,10 @@ class Timeline:
         self.snapshots.take(self.step, self.state._asdict(), self._facts(), self.guard.last_good_step)
 
     def compare_replicas(self) -> None:
-        self.snapshots.compare(self.state._asdict())
+        self.snapshots.compare(self.state._asdict(), self.step)
+        if self.frozen:  # a bad bit there taints every replica's state alike, from the moment that it flips
+            self.snapshots.compare(self.frozen, self._frozen_compared_at + 1)
+            self._frozen_compared_at = self.step
 
     def save(self) -> None:
         self._states.save(
@@ -132,13 +135,18 @@ class Timeline:
         if saved and (
             facts["data"] != run.fingerprints or differences(config_from_json(facts["config"]), self._config)
         ):
-            self.guard.recent, self.guard.suspect_from = [], 0  # another kind of loss is normal now
+            self.guard.recent, self.guard.suspects, self.guard.suspect_from = (
+                [],
+                [],
+                0,
+            )  # another kind of loss is normal now
 
         run.folder.describe(self._config, run.fingerprints)
         for path, cause in self._states.rewind(self.step).items():
             log.warning(f"{cause}; it is set aside")
             run.folder.records.add_event("damaged", path=path, cause=cause)
         self.snapshots.rewind(self.step)
+        self._frozen_compared_at = self.step
         self.saved_step = self._states.newest_checkpoint_step() if isinstance(saved, Snapshot) else self.step
         if is_setback:
             self._timers.go_back(facts.get("seconds", {}), time.time() - max(facts.get("time", 0), self.launched_at))

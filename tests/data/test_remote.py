@@ -3,6 +3,9 @@
 import collections
 import gzip
 import json
+import os
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -11,7 +14,7 @@ from jaxlm.config.fields import flatten, override
 from jaxlm.config.loading import load_config
 from tests.data.servers import serving_bucket, serving_hub
 from tests.data.support import batches, corpus_of, data_config, make_texts, write_jsonl, write_megatron, write_parquet
-from tests.support import config_file, read_jsonl, run_jaxlm
+from tests.support import config_file, finish, read_jsonl, run_jaxlm
 
 pytestmark = pytest.mark.slow
 
@@ -131,3 +134,21 @@ def test_the_fineweb_recipe_trains_on_a_hub_data_set_of_its_schema(tmp_path):
     assert [row["step"] for row in read_jsonl(tmp_path / "run/metrics.jsonl")] == [0, 1, 2]
     assert shown.stdout == local.stdout != "", shown.stderr
     assert flatten(load_config("llama_1b_fineweb").model) == flatten(load_config("llama_1b").model)
+
+
+def test_a_lease_in_a_bucket_refuses_a_second_run_until_its_holder_is_dead(bucket):
+    code = (
+        "import sys; from jaxlm.recovery import lock; lock._RENEWAL_SECONDS, lock._RENEWALS_MISSED = 0.2, 25\n"
+        "with lock.locked('gs://bucket/run'): print('held', flush=True); sys.stdin.read()"
+    )
+    pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
+
+    def start():
+        return subprocess.Popen([sys.executable, "-c", code], env=os.environ | bucket.environment, text=True, **pipes)
+
+    with start() as first:
+        assert first.stdout.readline() == "held\n"
+        assert f"in use by process {first.pid} on" in finish(start()).stderr
+        first.kill()
+    assert finish(start()).stdout == "held\n"
+    assert bucket.names() == []

@@ -47,7 +47,7 @@ def folder(tmp_path):
 
 @pytest.mark.parametrize("shape", [(1, 1), (2, 2), (1, 4)])
 def test_a_written_snapshot_loads_on_any_mesh(folder, shape):
-    snapshot = folder.open(5, [])
+    snapshot = folder.open(5, {})
     assert snapshot.facts == {"note": "é"}
     assert_trees_equal(load(snapshot, mesh_of(*shape)), TREE)
 
@@ -63,8 +63,8 @@ def test_a_snapshot_outlives_its_donated_state_and_its_donated_copy():
 
 def test_one_that_lacks_a_column_is_not_offered(folder, tmp_path):
     (tmp_path / "5/1-0/manifest.json").unlink()
-    assert folder.open(5, damage := []) is None
-    assert damage == []
+    assert folder.open(5, damage := {}) is None
+    assert not damage
 
 
 def test_every_flipped_bit_is_noticed_and_another_replica_stands_in(folder, tmp_path):
@@ -73,12 +73,13 @@ def test_every_flipped_bit_is_noticed_and_another_replica_stands_in(folder, tmp_
         content = file.read_bytes()
         for place in [len(content) * n // 7 for n in (0, 2, 4, 6)]:
             file.write_bytes(content[:place] + bytes([content[place] ^ 4]) + content[place + 1 :])
-            assert_trees_equal(load(folder.open(5, damage := []), mesh_of(1, 1)), TREE)
-            assert [error.path for error in damage] == [str(file.parent)]
+            assert_trees_equal(load(folder.open(5, damage := {}), mesh_of(1, 1)), TREE)
+            assert list(damage) == [str(file.parent)]
         file.write_bytes(content)
     (tmp_path / "5/1-0/arrays.bin").write_bytes(b"short")
-    with pytest.raises(DamagedCheckpoint, match=r"snapshot .*5/1-0 is damaged: arrays.bin is missing or cut short"):
-        load(folder.open(5, []), mesh_of(1, 1))
+    with pytest.raises(DamagedCheckpoint, match="some shard has no sound copy"):
+        load(folder.open(5, damage := {}), mesh_of(1, 1))
+    assert damage[str(tmp_path / "5/1-0")].endswith("arrays.bin is missing or cut short")
 
 
 def test_two_generations_are_held_and_a_third_from_before_suspect_steps():
@@ -117,4 +118,4 @@ def test_replicas_that_differ_are_named_and_never_held(replicas, named):
         keeper.take(1, tree, {}, np.inf)
     assert [device for device in range(6) if f"here (process 0, device {device})" in str(raised.value)] == named
     assert not keeper.held
-    keeper_on(mesh, compare_replicas=False).compare(tree)
+    keeper_on(mesh, compare_replicas=False).compare(tree, 1)

@@ -45,8 +45,8 @@ def wrap_step(monkeypatch, wrapper):
         def __call__(self, *arguments):
             return self._call(*arguments)
 
-    def prepare(config):
-        run = prepare_run(config)
+    def prepare(*given, **named):
+        run = prepare_run(*given, **named)
         return dataclasses.replace(run, train_step=Wrapped(run.train_step))
 
     monkeypatch.setattr(fit_module, "prepare_run", prepare)

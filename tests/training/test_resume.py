@@ -1,15 +1,17 @@
+import gc
 import re
 import shutil
 from pathlib import Path
 
+import jax
 import pytest
 
-from jaxlm.checkpoint.format import sealed, unsealed
+from jaxlm.checkpoint.format import Checkpoint, sealed, unsealed
 from jaxlm.config.fields import override
 from jaxlm.errors import InputError, StorageError
 from jaxlm.training import run as run_module
 from jaxlm.training.validation import Validation
-from tests.support import assert_trees_close, read_jsonl, saved_arrays, snapshot
+from tests.support import assert_trees_close, config_file, read_jsonl, run_jaxlm, saved_arrays, snapshot
 from tests.training.runs import assert_same_run, events, fit, history
 
 
@@ -149,6 +151,30 @@ def test_a_damaged_checkpoint_is_named_and_set_aside_and_the_one_before_is_used(
     assert [event["step"] for event in events(run, "resumed")] == [4]
     assert sorted(content for content, _ in snapshot(run / "checkpoints/set-aside/6").values()) == contents
     assert_same_run(run, unbroken, 6)
+
+
+def test_falling_back_never_holds_two_states(config, unbroken, monkeypatch):
+    run, alive, load = Path(shutil.copytree(unbroken, config.out_dir)), [], Checkpoint.load
+    damage(run / "checkpoints/6", "flip")
+
+    def counting(checkpoint, **abstract):
+        gc.collect()
+        alive.append(sum(array.nbytes for array in jax.live_arrays()))
+        return load(checkpoint, **abstract)
+
+    monkeypatch.setattr(Checkpoint, "load", counting)
+    fit(config)
+    assert alive[1] - alive[0] < 31_968  # a twelfth of the state
+
+
+@pytest.mark.slow
+def test_a_resumed_run_needs_no_more_memory_than_a_fresh_one(config, tmp_path):
+    wide = {"model.width": 1024, "model.mlp_width": 2048, "train.batch_size": 1, "eval.at_start": False}
+    path = config_file(override(config, wide), tmp_path / "config.py")
+    for stop in (2, 4):
+        assert run_jaxlm("train", "--config", path, "--train.stop_at", stop).returncode == 0
+    fresh, resumed = (event["peak_bytes"] for event in events(config.out_dir, "paused"))
+    assert resumed < 1.1 * fresh
 
 
 def test_with_no_sound_checkpoint_the_run_does_not_start_over_and_nothing_is_lost(config, unbroken):

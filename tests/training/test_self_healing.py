@@ -1,7 +1,9 @@
 """Faults within one process: bad data, bad bits, signals and full disks."""
 
 import errno
+import functools
 import io
+import itertools
 import os
 import re
 import signal
@@ -22,8 +24,8 @@ from jaxlm.errors import Diverged, InputError, Interrupted
 from jaxlm.inference.scoring import Scorer
 from jaxlm.monitor.records import Records
 from jaxlm.recovery.lock import locked
-from tests.support import ROOT, config_file, read_jsonl, saved_arrays, snapshot
-from tests.training.runs import assert_same_run, before_step, events, fit, flip_a_bit, history
+from tests.support import ROOT, config_file, lora_config, read_jsonl, saved_arrays, snapshot
+from tests.training.runs import assert_same_run, before_step, events, fit, flip_a_bit, history, wrap_step
 
 
 def poison(monkeypatch, steps, weight=1.0):
@@ -61,6 +63,7 @@ def test_a_poisoned_stretch_costs_under_2_percent_where_it_ruins_an_unguarded_ru
     assert not events(tmp_path / "clean", "rolled_back")
 
 
+@pytest.mark.slow
 def test_the_same_batches_are_skipped_whatever_the_rollback_starts_from(longer, tmp_path, monkeypatch, capsys):
     poison(monkeypatch, range(41, 53))
     fit(longer)
@@ -95,6 +98,7 @@ def test_a_run_that_cannot_be_healed_exits_3_with_its_last_good_checkpoint(longe
     assert cause in events(longer.out_dir, "diverged")[0]["cause"]
 
 
+@pytest.mark.slow
 def test_a_corrupted_replica_is_named_and_undone(config, tmp_path, use_devices, monkeypatch):
     use_devices(4)
     config = override(config, {"mesh.data": 2, "recovery.snapshot_every": 2})
@@ -104,6 +108,25 @@ def test_a_corrupted_replica_is_named_and_undone(config, tmp_path, use_devices, 
     (event,) = events(config.out_dir, "rolled_back")
     assert (event["from_step"], event["step"], event["skipped"]) == (4, 2, None)
     assert "(process 0, device 3)" in event["cause"]
+    assert_same_run(config.out_dir, tmp_path / "unbroken", 6)
+
+
+@pytest.mark.slow
+def test_a_corrupted_copy_of_loras_base_is_loaded_again(config, tmp_path, text_file, use_devices, monkeypatch):
+    fit(config, {"out_dir": tmp_path / "base", "train.steps": 1})
+    use_devices(2)
+    config = lora_config(tmp_path, text_file, {"mesh.data": 2, "checkpoint.every": 3, "recovery.snapshot_every": 1})
+    fit(config, {"out_dir": tmp_path / "unbroken"})
+    calls = itertools.count(1)
+
+    def flipping(step, state, frozen, *rest):
+        if next(calls) == 4:
+            frozen |= flip_a_bit(state._replace(params=frozen), jax.devices()[1]).params
+        return step(state, frozen, *rest)
+
+    wrap_step(monkeypatch, lambda step: functools.partial(flipping, step))
+    fit(config)
+    assert [(event["from_step"], event["step"]) for event in events(config.out_dir, "rolled_back")] == [(6, 3)]
     assert_same_run(config.out_dir, tmp_path / "unbroken", 6)
 
 
@@ -140,6 +163,7 @@ def test_a_signal_saves_and_stops(config, unbroken, monkeypatch, number, raised)
     assert history(config.out_dir)[3:] == history(unbroken)[3:]
 
 
+@pytest.mark.slow
 def test_a_signal_cuts_a_validation_short_and_the_next_start_completes_it(config, tmp_path, monkeypatch):
     config = override(config, {"eval.at_start": False, "eval.every": 2, "eval.batches": 0})
     fit(config, {"out_dir": tmp_path / "unbroken"})
@@ -181,6 +205,7 @@ def test_two_runs_cannot_write_to_one_folder(config, monkeypatch):
         assert Path(config.out_dir, "run.lock").exists()
 
 
+@pytest.mark.slow
 def test_a_full_disk_exits_5_with_earlier_checkpoints_whole(config, unbroken, tmp_path, monkeypatch, capsys):
     config = override(config, {"eval.every": 2})
     fit(config, {"train.stop_at": 2})
@@ -200,12 +225,17 @@ def test_a_full_disk_exits_5_with_earlier_checkpoints_whole(config, unbroken, tm
 
 def test_a_lone_process_that_stalls_shows_where_but_not_while_in_the_debugger(config, monkeypatch, capfd):
     def look(state):
+        capfd.readouterr()
         jaxlm.breakpoint()
-        assert "no progress" not in (shown := "".join(capfd.readouterr()))
+        shown = "".join(capfd.readouterr())
+        assert "no progress" not in shown
         assert "['skipped_steps']" in shown
-        time.sleep(1.5)
+        deadline = time.monotonic() + 120
+        while not re.search(r"no progress for \d+ s.*in look\n", shown, re.DOTALL):
+            assert time.monotonic() < deadline
+            time.sleep(0.1)
+            shown += capfd.readouterr().err
 
     monkeypatch.setattr(sys, "stdin", io.StringIO("import time; time.sleep(1.5)\np list(state.counters)\ncontinue\n"))
-    before_step(monkeypatch, 2, look)
-    assert fit(config, {"recovery.stall_seconds": 0.5, "train.steps": 2, "eval.at_start": False})["step"] == 2
-    assert re.search(r"no progress for \d+ s.*in look\n", capfd.readouterr().err, re.DOTALL)
+    before_step(monkeypatch, 25, look)
+    assert fit(config, {"recovery.stall_seconds": 0.5, "train.steps": 25, "eval.at_start": False})["step"] == 25
