@@ -54,4 +54,6 @@ def _loss_scratch(sketch: Sketch) -> float:
     """The gathered head with its float32 gradient, and one chunk of logits with theirs."""
     vocab = sketch.config.model.vocab_size / sketch.mesh.shape["tensor"]
     logits = min(sketch.tokens_at_once * vocab / _FEWEST_CHUNKS, _MOST_LOGITS)
-    return (sketch.number_bytes + 4) * (vocab * sketch.config.model.width + logits)
+    head = vocab * sketch.config.model.width
+    exchanged = 4 * head if sketch.mesh.shape["fsdp"] > 1 else 0  # a copy of the gradient, laid out for its collective
+    return (sketch.number_bytes + 4) * (head + logits) + exchanged
