@@ -41,7 +41,7 @@ def as_text(plan: Plan) -> str:
         "fits": [f"{'yes' if plan.fits else 'no'}: {gibibytes(memory.peak)} of {gibibytes(target.limit)} a device"],
         "memory": [source, *(f"{part:<12}{gibibytes(size):>12}" for part, size in memory._asdict().items())],
         "collectives": [
-            f"{kind:<20}{places:>4} in the program, of up to {size / 2**20:,.1f} MiB"
+            f"{kind:<20}{places:>4} in the program, of up to {size / 2**20:,.2f} MiB"
             for kind, (places, size) in (plan.collectives or {}).items()
         ]
         or ["not compiled" if plan.not_compiled else "none"],
