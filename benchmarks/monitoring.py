@@ -1,4 +1,4 @@
-"""What the default tracker costs beside `metrics.jsonl` alone, and how long the report of a long run takes."""
+"""What default logging and diagnostics cost beside a step, and how long the report of a long run takes."""
 
 import argparse
 import json
@@ -7,13 +7,22 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+import jax
 import numpy as np
 from etils import epath
 
 from jaxlm import Config
+from jaxlm.config.loading import load_config
 from jaxlm.monitor.records import Records, Row
 from jaxlm.monitor.report.page import render_report
+from jaxlm.monitor.timers import Timers
 from jaxlm.monitor.trackers import Trackers
+from jaxlm.parallel.cpu import reuse_scratch_memory, run_on_the_calling_thread
+from jaxlm.parallel.sharding import shard_rows
+from jaxlm.training.logbook import Logbook
+from jaxlm.training.memory import peak_bytes
+from jaxlm.training.run import prepare_run
+from jaxlm.training.state import initial_state, step_seed
 
 NAMES = ["loss", "lr", "grad_norm", "tokens_per_s", "mfu", *(f"other_{index}" for index in range(19))]
 
@@ -31,10 +40,35 @@ def cpu_seconds(work: Callable[[], object]) -> float:
     return time.process_time() - started
 
 
+def logging_share(scratch: str, pairs: int) -> float:
+    """Of `tiny`'s time: a diagnosed step's extra time and a row's, over the plain steps between two rows."""
+    run_on_the_calling_thread()
+    run = prepare_run(load_config("tiny", ["--out_dir", scratch]))
+    reuse_scratch_memory(peak_bytes(run.train_step))
+    program, state = run.program, initial_state(run.program)
+    inputs = ({}, shard_rows(program.mesh, run.corpus.batch(1), program.config.train.batch_size), np.float32(1e-4))
+    seconds: dict[bool, list[float]] = {False: [], True: []}
+    with Logbook(run, Timers()) as logbook:
+        logbook.rewind(0, [])
+        for step, logs in enumerate([False, True] * (1 + pairs)):
+            started = time.perf_counter()
+            state, measures = run.train_step(state, *inputs, step_seed(program, step), np.bool_(logs))
+            measures = jax.device_get(measures)
+            logbook.throughput.count(program.tokens_per_step)
+            if logs:
+                logbook.open(step, 0, 1e-4, measures, 0)
+                logbook.close({})
+            seconds[logs].append(time.perf_counter() - started)
+    extra = np.median(np.divide(seconds[True], seconds[False])[1:]) - 1
+    return float(extra / program.config.log.every)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, default=100_000, help="for the report; a row is 10 steps")
-    count = parser.parse_args().rows
+    parser.add_argument("--pairs", type=int, default=30, help="of a plain step and a logged one")
+    options = parser.parse_args()
+    count = options.rows
     with tempfile.TemporaryDirectory() as scratch:
         folder, logged = epath.Path(scratch), list(rows(5000))
         records = Records(folder)
@@ -55,6 +89,8 @@ def main() -> None:
         started = time.perf_counter()
         cpu = cpu_seconds(lambda: render_report([scratch]))
         print(f"the report of {count:,} rows: {time.perf_counter() - started:.1f} s, {cpu:.1f} CPU-s")
+    with tempfile.TemporaryDirectory() as scratch:
+        print(f"default logging and diagnostics take {logging_share(scratch, options.pairs):.2%} of tiny's time")
 
 
 if __name__ == "__main__":

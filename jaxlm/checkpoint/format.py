@@ -68,6 +68,13 @@ class Checkpoint:
         from orbax.checkpoint import v1 as ocp
 
         records = self._manifest["arrays"]
+        for tree, likes in abstract.items():
+            for name, like in named(likes).items():
+                if records[tree].get(name, {}).get("shape") != list(like.shape):
+                    raise InputError(
+                        f"{self.path} holds no {tree} {name} of shape {like.shape}, so it is of another optimizer, "
+                        "precision or model; to keep only its weights, start a new run with --init_from"
+                    )
         # Read as saved, since that is what the checksums describe.
         wanted = {
             tree: {name: like.update(dtype=records[tree][name]["dtype"]) for name, like in named(likes).items()}

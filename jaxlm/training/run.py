@@ -29,6 +29,7 @@ from jaxlm.training.base import starting_point
 from jaxlm.training.memory import compile_within
 from jaxlm.training.preflight import check_data, check_links
 from jaxlm.training.program import Program, precision_on
+from jaxlm.training.refusals import check_step
 from jaxlm.training.run_folder import RunFolder
 from jaxlm.training.samples import Sampler
 from jaxlm.training.saved_states import step_of
@@ -65,6 +66,7 @@ def prepare_run(config: Config, on_data_ready: Callable[[], None] = lambda: None
     config = override(config, {"train.precision": precision_on(config, device)})
     mesh = build_mesh(config.mesh, jax.devices())
     refuse(division_problems(config, mesh))
+    check_step(Program(config, mesh))
     # Another kernel would round otherwise, so the one that the run has used comes first.
     used = folder.states.newest and folder.states.newest.facts.get("attention")
     kernels = sorted(candidates(config.train.attention, device.platform), key=lambda name: name != used)

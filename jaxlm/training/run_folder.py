@@ -44,8 +44,9 @@ class RunFolder:
         for place, earlier in self._earlier.items():
             changes = differences(config_from_json(earlier["config"]), config)
             changes |= {name: (was, now) for name, now in data.items() if (was := earlier["data"].get(name)) != now}
-            # Weights mean nothing in another model, on another base, or to another tokenizer.
-            if any(name.startswith(("model.", "lora.", "base", "tokenizer")) for name in changes):
+            # Weights mean nothing in another model, on another base, or to another tokenizer; nor moments to
+            # another optimizer.
+            if any(name.startswith(("model.", "lora.", "base", "tokenizer", "optim.name")) for name in changes):
                 refuse_changes(place, changes, "Choose another out_dir.")
             if not config.allow_changes:
                 refuse_changes(place, changes, "Choose another out_dir, or continue this one with --allow_changes.")

@@ -103,6 +103,10 @@ def test_changes_are_listed_and_then_applied_whole_if_asked_for(config):
         fit(config, {"allow_changes": True})
     with pytest.raises(InputError, match=r"model.layers: was 2, now 3"):
         fit(config, changes | {"allow_changes": True, "model.layers": 3})
+    with pytest.raises(InputError, match=r"optim.name: was adamw, now sgd"):
+        fit(config, changes | {"allow_changes": True, "optim.name": "sgd"})
+    with pytest.raises(InputError, match=r"holds no counters .*--init_from"):
+        fit(config, changes | {"allow_changes": True, "train.precision": "fp16-mixed"})
 
 
 def test_data_edited_in_place_is_noticed(config, tmp_path):

@@ -74,7 +74,7 @@ def _local_inputs(config: Config) -> Iterator[tuple[str, str]]:
 def _mesh_problems(config: Config, request: Request) -> Iterator[str]:
     from jax.sharding import AbstractMesh
 
-    from jaxlm.parallel.mesh import AXES, mesh_sizes, division_problems
+    from jaxlm.parallel.mesh import AXES, division_problems, mesh_sizes
 
     mesh = AbstractMesh(mesh_sizes(config.mesh, request.devices, request.slices), AXES)
     # The sizes of a model that is still to be downloaded are checked on the pod.
