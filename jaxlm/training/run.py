@@ -67,9 +67,7 @@ def prepare_run(config: Config, on_data_ready: Callable[[], None] = lambda: None
     mesh = build_mesh(config.mesh, jax.devices())
     refuse(division_problems(config, mesh))
     check_step(Program(config, mesh))
-    # Another kernel would round otherwise, so the one that the run has used comes first.
-    used = folder.states.newest and folder.states.newest.facts.get("attention")
-    kernels = sorted(candidates(config.train.attention, device.platform), key=lambda name: name != used)
+    kernels = candidates(config.train.attention, device.platform)
 
     sources = find_sources(config.data)
     config, corpus, fingerprints = _open_data(config, sources, tokenizer, base, folder)
@@ -82,7 +80,8 @@ def prepare_run(config: Config, on_data_ready: Callable[[], None] = lambda: None
     use_compile_cache()
     check_links(mesh)
     program = Program(config, mesh, has_conversations=sources.has_conversations)
-    program = dataclasses.replace(program, kernel=choose_kernel(kernels, program.workload, device))
+    used = folder.states.newest.facts.get("attention") if folder.states.newest else None  # another rounds otherwise
+    program = dataclasses.replace(program, kernel=choose_kernel(kernels, program.workload, device, used))
     validation = Validation(program, corpus)
     sampler = None if config.eval.prompt is None else Sampler(program, corpus.tokenizer, config.eval.prompt)
     train_step = compile_within(program, memory_limit(mesh.local_devices))
