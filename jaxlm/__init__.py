@@ -35,7 +35,7 @@ __all__ = [
     "OptimConfig",
     "RecoveryConfig",
     "TrainConfig",
-    "breakpoint",
+    "debug",
     "fit",
     "load",
 ]
@@ -48,11 +48,11 @@ def fit(config: Config) -> dict[str, Any]:
     return training.fit(config)
 
 
-def breakpoint(rank: int = 0) -> None:
+def debug(rank: int = 0) -> None:
     """Opens a debugger where it is called, in process `rank`. Every process must call it; the others wait."""
-    from jaxlm.recovery.debugger import debug
+    from jaxlm.recovery.debugger import open_debugger
 
-    debug(rank, sys._getframe(1))
+    open_debugger(rank, sys._getframe(1))
 
 
 def load(

@@ -28,8 +28,8 @@ def main(arguments: Sequence[str]) -> None:
     if any(count is not None and count < 1 for count in (options.limit, options.seq_len)):
         parser.error("--limit and --seq_len must be at least 1")
     skips_bad_rows = options.bad_rows == "skip"
-    if (options.text_field or options.rename or skips_bad_rows) if options.tasks else options.shots is not None:
-        parser.error("--shots goes with --tasks, and --text_field, --rename and --bad_rows with --data")
+    if (options.text_field or options.rename) if options.tasks else options.shots is not None:
+        parser.error("--shots goes with --tasks, and --text_field and --rename with --data")
     refuse(rename_problems("--rename", options.rename))
     if options.tasks and not importlib.util.find_spec("lm_eval"):
         raise InputError("--tasks needs lm-evaluation-harness: pip install lm-eval")

@@ -24,7 +24,7 @@ from jaxlm.errors import InputError, StorageError, refuse
 
 log = logging.getLogger(__name__)
 
-_TRAINED_VOCAB_SIZE = 8192
+TRAINED_VOCAB_SIZE = 8192
 
 Rows = TextRows | ChatRows
 
@@ -144,7 +144,7 @@ def choose_tokenizer(config: Config, sources: Sources, fallback: Tokenizer | Non
     """The one that the config names, or else `fallback`, or else one that is trained on the data."""
     data, vocab_size = config.data, config.model.vocab_size
     tokenizer = open_tokenizer(data.tokenizer) if data.tokenizer else fallback
-    tokenizer = tokenizer or Cache(data).trained_tokenizer(sources.train, vocab_size or _TRAINED_VOCAB_SIZE)
+    tokenizer = tokenizer or Cache(data).trained_tokenizer(sources.train, vocab_size or TRAINED_VOCAB_SIZE)
     if (vocab_size or tokenizer.vocab_size) < tokenizer.vocab_size:
         raise InputError(
             f"the tokenizer has {tokenizer.vocab_size:,} tokens, more than the {vocab_size:,} rows "

@@ -11,7 +11,7 @@ from jaxlm.parallel.processes import barrier
 from jaxlm.recovery.watchdog import Watchdog
 
 
-def debug(rank: int, frame: FrameType) -> None:
+def open_debugger(rank: int, frame: FrameType) -> None:
     if not 0 <= rank < jax.process_count():
         raise InputError(f"there is no rank {rank}: this run has {jax.process_count()} processes, counted from 0")
     with Watchdog.current.held_off() if Watchdog.current else contextlib.nullcontext():

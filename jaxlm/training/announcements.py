@@ -44,6 +44,11 @@ def announce_start(run: Run) -> None:
             log.info(f"{'source':<10} {name}: {shares[name]:.2%} of the tokens, {passes:,.2f} epochs")
     if run.steps < config.optim.warmup_steps:
         log.warning(f"the budget ends within optim.warmup_steps ({config.optim.warmup_steps:,}), below the peak rate")
+    if config.log.profile and config.log.profile[0] > run.steps:
+        log.warning(f"log.profile begins after the budget's last step ({run.steps:,}), so nothing will be traced")
+    named = [name for name in ("name", "group", "entity", "host") if getattr(config.log, name)]
+    if named and not {"wandb", "mlflow"} & set(config.log.to or ()):
+        log.warning(f"log.{named[0]} is for wandb or mlflow, and log.to has neither")
     if config.data.train in (BUILTIN, (BUILTIN,)):
         log.info("This is demo data, Python's standard library. Train on your own with --data.train FILE")
 

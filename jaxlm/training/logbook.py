@@ -9,6 +9,7 @@ from typing import Any, Self
 
 import jax
 
+from jaxlm.errors import Diverged
 from jaxlm.model.flops import flops_per_token
 from jaxlm.monitor.console import Progress
 from jaxlm.monitor.records import Row, strict
@@ -50,7 +51,9 @@ class Logbook:
         return self
 
     def __exit__(self, kind: Any, error: BaseException | None, trace: Any) -> None:
-        if error:  # a restart should not wait for a tracker, which catches up afterwards
+        if error and not isinstance(
+            error, Diverged
+        ):  # a restart should not wait for a tracker, which catches up afterwards
             self._trackers.close(seconds=1)
         self._outputs.__exit__(kind, error, trace)
 
@@ -77,8 +80,8 @@ class Logbook:
     def open(self, step: int, tokens: int, lr: float, measures: Mapping[str, Any] | None, skipped_steps: int) -> None:
         """`measures` are None for a step that was skipped on purpose."""
         run, device = self._run, jax.local_devices()[0]
-        previous = {name: value for name, value in (self._rows or [{}])[-1].items() if value is not None}
-        measured = readable(measures, previous) if measures else {"loss": None, "grad_norm": None, "skipped": True}
+        previous = {name: value for row in self._rows for name, value in row.items() if value is not None}
+        measured = readable(measures, previous) if measures else {"loss": None, "grad_norm": None, "skipped": 1}
         row = {
             "step": step,
             "tokens": tokens,
@@ -101,7 +104,8 @@ class Logbook:
         row = self._rows[-1] = strict(self._rows[-1] | validation | self._times())
         self.is_open = False
         self._records.add_metrics(row)
-        self._trackers.add(row)
+        if validation or not self._run.validation.is_due(row["step"], self._run.steps):
+            self._trackers.add(row)  # otherwise the next start completes it, and a service takes a step only once
         self._progress.show({"step": row["step"], **validation})
 
     def add_sample(self, step: int, text: str) -> None:

@@ -47,7 +47,7 @@ def test_without_a_compiler_or_any_data_it_counts_and_says_so(plan):
     assert found["optimizer_bytes"] == pytest.approx(8 * LLAMA_8B / 64, rel=0.003)
     assert found["peak_bytes"] == found["weights_bytes"] + found["optimizer_bytes"] + found["activations_bytes"]
     text = plan(arguments)
-    assert "by arithmetic alone: the compiler is not installed; pip install 'jaxlm[tpu]'" in text
+    assert "by arithmetic alone: the compiler is not installed; install the extra [tpu]" in text
     assert "Not measured" in text
 
 

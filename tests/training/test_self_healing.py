@@ -65,6 +65,8 @@ def test_a_poisoned_stretch_costs_under_2_percent_where_it_ruins_an_unguarded_ru
 
 @pytest.mark.slow
 def test_the_same_batches_are_skipped_whatever_the_rollback_starts_from(longer, tmp_path, monkeypatch, capsys):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
     poison(monkeypatch, range(41, 53))
     fit(longer)
     assert "skipped the batches of steps 40 to 52; see each with `jaxlm inspect --step 40`" in capsys.readouterr().err
@@ -75,6 +77,13 @@ def test_the_same_batches_are_skipped_whatever_the_rollback_starts_from(longer, 
     assert [row["step"] for row in rows if row.get("skipped")] == list(range(40, 53))
     assert (rows[-1]["skipped_steps"], rows[39]["time/lost"]) == (13, 0)
     assert rows[40]["time/lost"] > 0
+
+    scalars = EventAccumulator(f"{longer.out_dir}/tensorboard").Reload().Scalars("loss")
+    kept = [(row["step"], pytest.approx(row["loss"])) for row in rows if row.get("loss")]
+    assert [(scalar.step, scalar.value) for scalar in scalars] == kept
+    assert main(["report", longer.out_dir, "--out", str(tmp_path / "report.html")]) == 0
+    page = (tmp_path / "report.html").read_text()
+    assert ("steps 40 to 52" in page, "the loss is not finite" in page) == (True, False)
 
     # With no snapshots, and paused inside the spike and inside the skipped range.
     for stop in (30, 43, 48, None):
@@ -226,7 +235,7 @@ def test_a_full_disk_exits_5_with_earlier_checkpoints_whole(config, unbroken, tm
 def test_a_lone_process_that_stalls_shows_where_but_not_while_in_the_debugger(config, monkeypatch, capfd):
     def look(state):
         capfd.readouterr()
-        jaxlm.breakpoint()
+        jaxlm.debug()
         shown = "".join(capfd.readouterr())
         assert "no progress" not in shown
         assert "['skipped_steps']" in shown

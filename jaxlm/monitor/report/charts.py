@@ -105,7 +105,9 @@ def _trace(steps: np.ndarray, values: np.ndarray, label: str, **style: Any) -> J
 
 def _not_finite(run: History, label: str) -> Iterator[Json]:
     """Such a loss is null, and would otherwise be the one spike that does not show. Only a training row has a rate."""
-    steps = run.metrics["step"][np.isfinite(run.metrics["lr"]) & ~np.isfinite(run.metrics["loss"])]
+    steps = run.metrics["step"][
+        np.isfinite(run.metrics["lr"]) & (run.metrics["skipped"] != 1) & ~np.isfinite(run.metrics["loss"])
+    ]
     if steps.size:
         _, firsts = np.unique(steps * _STRETCHES // max(steps.max(), 1), return_index=True)
         marker = {"symbol": "x", "color": _MARKS["rollback"][0], "size": 8}

@@ -3,6 +3,7 @@
 import datetime
 from typing import NamedTuple
 
+from jaxlm.errors import Diverged
 from jaxlm.monitor.records import Row
 from jaxlm.monitor.report.history import History
 
@@ -34,7 +35,7 @@ def incidents(run: History) -> list[Incident]:
 
 def status(run: History) -> str:
     """A folder cannot tell a live run from one that was killed."""
-    kinds = (event["event"] for event in reversed(run.events))
+    kinds = (event["event"] for event in reversed(run.events) if event.get("code") != Diverged.exit_code)
     last = next((kind for kind in kinds if kind in (*_ENDS, *_MARKS, "started", "worker_started")), None)
     return last if last in _ENDS else "in progress"
 
@@ -47,8 +48,10 @@ def _incident(event: Row) -> Incident:
         details.append(f"from step {event['from_step']:,}")
     if (lost := event.get("steps_lost")) is not None:
         details.append(f"{lost:,} step{'' if lost == 1 else 's'} lost")
-    if event.get("skipped"):
-        details.append("skipped the batches of steps {:,} to {:,}".format(*event["skipped"]))
+    if span := event.get("skipped") or ("first" in event and (event["first"], event["last"])):
+        details.append("skipped the batches of steps {:,} to {:,}".format(*span))
+    if event.get("without"):
+        details.append(f"without {event['without']}")
     if event.get("processes"):
         details.append(f"processes left: {event['processes']}")
     if event.get("path"):

@@ -25,7 +25,7 @@ _TIMES = {
     "time/other": ("other", "#cbd5e1"),
     "time/lost": ("lost to faults", "#dc2626"),
 }
-_METRICS = (*(chart.metric for chart in CHARTS), "val_loss", "tokens", "epoch", "peak_memory_bytes", *_TIMES)
+_METRICS = (*(chart.metric for chart in CHARTS), "val_loss", "skipped", "tokens", "epoch", "peak_memory_bytes", *_TIMES)
 
 
 class _Part(NamedTuple):

@@ -5,6 +5,8 @@ import contextlib
 import functools
 import logging
 import os
+import posixpath
+import re
 import threading
 import uuid
 
@@ -121,7 +123,7 @@ class MLflow(Tracker):
         for start in range(0, len(points), rows):
             some = points[start : start + rows]
             metrics = [
-                Metric(name, x, int(point.time * 1000), point.step)
+                Metric(_mlflow_name(name), x, int(point.time * 1000), point.step)
                 for point in some
                 for name, x in point.numbers.items()
             ]
@@ -150,3 +152,8 @@ def _read(path: epath.Path) -> str:
         return read_bytes(str(path)).decode().strip()
     except FileNotFoundError:
         return ""
+
+
+def _mlflow_name(name: str) -> str:
+    """A column can be named after a source's path, and MLflow refuses a whole request for one odd name."""
+    return posixpath.normpath(re.sub(r"[^\w./ -]|\.\.", "_", name))

@@ -35,7 +35,7 @@ def make_plan(sketch: Sketch) -> Plan:
     target, counted = sketch.target, footprint(sketch)
     state = counted.weights + counted.optimizer
     if extra := target.missing_extra:
-        return by_arithmetic(sketch, f"the compiler is not installed; pip install 'jaxlm[{extra}]', on Linux")
+        return by_arithmetic(sketch, f"the compiler is not installed; install the extra [{extra}], on Linux")
     if state > target.limit:
         return by_arithmetic(sketch, "the state alone does not fit")
 

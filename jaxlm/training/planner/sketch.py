@@ -10,7 +10,7 @@ from jax.sharding import AbstractMesh
 
 from jaxlm.config import Config, MeshConfig
 from jaxlm.config.fields import override
-from jaxlm.data.corpus import _TRAINED_VOCAB_SIZE
+from jaxlm.data.corpus import TRAINED_VOCAB_SIZE
 from jaxlm.data.tokenizer import open_tokenizer
 from jaxlm.errors import refuse
 from jaxlm.kernels.selection import candidates
@@ -100,7 +100,7 @@ def resolved(config: Config) -> Config:
     config = starting_point(config).config
     if config.model.vocab_size:
         return config
-    vocab_size = open_tokenizer(config.data.tokenizer).vocab_size if config.data.tokenizer else _TRAINED_VOCAB_SIZE
+    vocab_size = open_tokenizer(config.data.tokenizer).vocab_size if config.data.tokenizer else TRAINED_VOCAB_SIZE
     return override(config, {"model.vocab_size": vocab_size})
 
 
