@@ -116,11 +116,12 @@ def protection_share(rows: list[Any]) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--faults", type=int, default=30, help="one in ten is a freeze, and the rest are kills")
-    parser.add_argument("--steps", type=int, default=600)
+    parser.add_argument("--steps", type=int, default=400)
     parser.add_argument("--processes", type=int, default=2, help="in two replicas")
     parser.add_argument("--snapshot_every", default="none", help="by default, the trainer's own choice")
     parser.add_argument("--pairs", type=int, default=3, help="of short runs with and without protection")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--out", type=Path, help="a new folder in which to keep the runs")
     options = parser.parse_args()
     chance, protected = random.Random(options.seed), f"--recovery.snapshot_every {options.snapshot_every}"
     moments = sorted(chance.sample(range(2, options.steps * 9 // 10), options.faults))
@@ -128,7 +129,7 @@ def main() -> None:
     strikes = [Strike(at, chance.uniform(0, 0.1), chance.randrange(options.processes), next(signals)) for at in moments]
 
     with tempfile.TemporaryDirectory() as scratch:
-        folders = (Path(scratch, str(number)) for number in itertools.count())
+        folders = (Path(options.out or scratch, str(number)) for number in itertools.count())
         result: dict[str, Any] = {}
         unbroken = Run(next(folders), options, protected)
         result["seconds_to_step_1_with_nothing_compiled"] = unbroken.seconds_to_step_1()

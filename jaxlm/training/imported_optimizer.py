@@ -46,6 +46,8 @@ def check_imported_optimizer(config: OptimConfig) -> None:
     except Exception as error:  # it is someone else's code, which can fail in any way
         given = f" with optim.args {config.args}" if config.args else ""
         raise InputError(f"optim.name: {config.name}{given} cannot make an update: {_in_a_line(error)}") from None
+    if optax.tree.get_all_with_path(state, "ScheduleFreeState"):
+        raise InputError(f"optim.name: {config.name} is schedule-free, and the schedule would corrupt its average")
     refuse(
         f"optim.name: {config.name} keeps {leaf.dtype} values, and a checkpoint holds only real numbers"
         for leaf in jax.tree.leaves(state)

@@ -71,12 +71,13 @@ def _compile(program: Program, limit: int) -> tuple[jax.stages.Compiled | None, 
     if largest(state_bytes(program) > limit):
         return None, f"over {gibibytes(state_bytes(program))}"
     try:
-        step = compile_step(program)
+        step: jax.stages.Compiled | None = compile_step(program)
     except jax.errors.JaxRuntimeError as error:
         if not is_out_of_memory(error):
             raise
-        return None, f"over {gibibytes(limit)}"
-    return None if largest(peak_bytes(step) > limit) else step, gibibytes(peak_bytes(step))
+        step = None  # perhaps on this host alone, so it must still meet the others
+    fits = not largest(step is None or peak_bytes(step) > limit)
+    return step if fits else None, gibibytes(peak_bytes(step)) if step else f"over {gibibytes(limit)}"
 
 
 def _savings(program: Program) -> Iterator[dict[str, Any]]:

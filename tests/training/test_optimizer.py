@@ -154,6 +154,7 @@ def test_arguments_come_from_flags_and_survive_json(words):
         ({"name": "no_such_module.lion"}, "cannot import no_such_module.lion"),
         ({"name": "optax.clip"}, "must take a learning_rate"),
         ({"name": "math.pi"}, "not a callable"),
+        ({"name": "optax.contrib.schedule_free_adamw"}, "is schedule-free"),
         ({"name": "optax.lbfgs"}, "cannot make an update"),
         ({"name": "optax.noisy_sgd", "args": {"key": 0}}, "only real numbers"),
         ({"schedule": "constant", "min_lr": 0.0}, "never falls"),

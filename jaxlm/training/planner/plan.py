@@ -7,12 +7,14 @@ from dataclasses import dataclass
 import jax
 
 from jaxlm.config.fields import override
+from jaxlm.errors import InputError
 from jaxlm.monitor.console import gibibytes
 from jaxlm.parallel.devices import is_out_of_memory
 from jaxlm.training.memory import compile_step, peak_bytes
 from jaxlm.training.planner.collectives import Collectives, collectives
 from jaxlm.training.planner.footprint import Footprint, footprint
 from jaxlm.training.planner.sketch import Sketch
+from jaxlm.training.program import Program
 
 log = logging.getLogger(__name__)
 
@@ -45,7 +47,7 @@ def make_plan(sketch: Sketch) -> Plan:
         log.warning("train.deterministic needs cuBLAS, which needs a GPU; compiling without it")
         program = dataclasses.replace(program, config=override(program.config, {"train.deterministic": False}))
     try:
-        step = compile_step(program)
+        step = _compile(program)
     except jax.errors.JaxRuntimeError as error:
         cause = " ".join(str(error).partition("\n")[0].split())[:300]
         if is_out_of_memory(error):
@@ -55,3 +57,14 @@ def make_plan(sketch: Sketch) -> Plan:
         return by_arithmetic(sketch, f"jax {jax.__version__} failed to compile it without the devices: {cause}")
     memory = counted._replace(activations=peak_bytes(step) - state)
     return Plan(sketch, memory, memory.peak <= target.limit, collectives(step.as_text() or ""))
+
+
+def _compile(program: Program) -> jax.stages.Compiled:
+    """As a run does, `auto` falls back on XLA's attention where the device's own kernel refuses a dtype or a shape."""
+    try:
+        return compile_step(program)
+    except NotImplementedError as error:
+        if program.config.train.attention != "auto":
+            raise InputError(f"train.attention={program.config.train.attention} cannot run this: {error}") from None
+        log.warning(f"compiling with XLA's attention: {error}")
+        return compile_step(dataclasses.replace(program, kernel="xla"))
