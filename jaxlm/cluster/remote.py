@@ -16,7 +16,8 @@ from jaxlm.cluster.agent import MARK, PULSE_SECONDS
 from jaxlm.errors import JaxlmError
 
 AGENT = ("-m", "jaxlm.cluster.agent")
-_SSH_OPTIONS = ("-T", "-oBatchMode=yes", "-oConnectTimeout=30", "-oServerAliveInterval=15")
+# IPv4, because workers reach the coordinator at the address that they see ssh come from.
+_SSH_OPTIONS = ("-T", "-oAddressFamily=inet", "-oBatchMode=yes", "-oConnectTimeout=30", "-oServerAliveInterval=15")
 _GREETING_SECONDS = 60
 _DYING_SECONDS = 20
 

@@ -37,7 +37,9 @@ destination=${*: -1} && address=${destination%%:*}
 cp "${*: -2:1}" "$CLOUD/host-${address##*.}/${destination#*:}"
 """
 # `python3 -m pip install --quiet --target FOLDER uv`, and then uv, which lends out the tests' own environment.
-_PYTHON = """#!/bin/bash
+# Any other use, such as gcloud's search for a Python, gets the real one.
+_PYTHON = f"""#!/bin/bash
+[ "$1 $2" = "-m pip" ] || exec {sys.executable} "$@"
 mkdir -p "$6/bin" && cp "$CLOUD/bin/fake-uv" "$6/bin/uv"
 """
 _UV = f"""#!/bin/bash

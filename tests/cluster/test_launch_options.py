@@ -94,6 +94,8 @@ def test_the_code_of_a_command_that_reached_no_agent_is_not_the_workers():
         (f"{TPU} --name My_Pod {ON_A_BUCKET}", "--name takes"),
         (f"{TPU} --zone us-east5 {ON_A_BUCKET}", "--zone must be"),
         (f"{TPU} --accelerator h100 {ON_A_BUCKET}", "--accelerator must be"),
+        (f"{TPU} --gcloud network=mine labels=team=a {ON_A_BUCKET}", "--gcloud cannot take labels,"),
+        (f"{TPU} --gcloud metadata=startup-script=true {ON_A_BUCKET}", "cannot take metadata=startup-script,"),
         (f"{TPU} {ON_A_BUCKET} --data.train text.jsonl", "text.jsonl, which the pod cannot see"),
         (f"{TPU} {ON_A_BUCKET} --data.tokenizer ./mine.model", "data.tokenizer names"),
         (f"{TPU} --slices 2 {ON_A_BUCKET}", "train.batch_size (8) must be a multiple of mesh.data x mesh.fsdp (16)"),

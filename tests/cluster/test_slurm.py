@@ -2,6 +2,7 @@
 
 import contextlib
 import getpass
+import ipaddress
 import os
 import socket
 import subprocess
@@ -16,7 +17,7 @@ pytestmark = pytest.mark.services
 
 SETTINGS = """
 ClusterName=test
-SlurmctldHost={host}(127.0.0.1)
+SlurmctldHost={host}({address})
 SlurmctldPort={ports[0]}
 CommunicationParameters=NoCtldInAddrAny,NoInAddrAny
 SlurmUser={user}
@@ -34,8 +35,8 @@ SchedulerParameters=sched_interval=1,batch_sched_delay=0
 GresTypes=gpu
 MailProg=/bin/true
 ReturnToService=2
-NodeName=n1 NodeHostname={host} NodeAddr=127.0.0.1 Port={ports[1]} CPUs=8 Gres=gpu:2
-NodeName=n2 NodeHostname={host} NodeAddr=127.0.0.1 Port={ports[2]} CPUs=8 Gres=gpu:2
+NodeName=n1 NodeHostname={host} NodeAddr={address} Port={ports[1]} CPUs=8 Gres=gpu:2
+NodeName=n2 NodeHostname={host} NodeAddr={address} Port={ports[2]} CPUs=8 Gres=gpu:2
 PartitionName=all Nodes=ALL Default=YES
 """
 
@@ -43,8 +44,11 @@ PartitionName=all Nodes=ALL Default=YES
 @pytest.fixture(scope="module")
 def slurm(tmp_path_factory):
     """A function that runs one of Slurm's commands."""
+    address = socket.gethostbyname(socket.gethostname())  # where NoInAddrAny makes the daemons listen
+    if not ipaddress.ip_address(address).is_loopback:
+        pytest.fail(f"Slurm would listen on {address}; map {socket.gethostname()} to a loopback address in /etc/hosts")
     folder = tmp_path_factory.mktemp("slurm")
-    facts = {"host": socket.gethostname().partition(".")[0], "user": getpass.getuser()}
+    facts = {"host": socket.gethostname().partition(".")[0], "address": address, "user": getpass.getuser()}
     (folder / "slurm.conf").write_text(SETTINGS.format(folder=folder, ports=[free_port() for _ in range(3)], **facts))
     (folder / "gres.conf").write_text(f"Name=gpu File={folder}/gpu[0-1] Flags=nvidia_gpu_env\n")
     for name, content in {"gpu0": b"", "gpu1": b"", "munge.key": os.urandom(64)}.items():

@@ -5,10 +5,14 @@ import os
 import signal
 import stat
 import subprocess
+import uuid
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
+from jaxlm.cluster.tpu import on_pod
+from jaxlm.cluster.tpu.pod import _IDLE_WATCH
 from jaxlm.config.fields import override
 from jaxlm.config.loading import load_config
 from tests.cluster.cloud import serving_cloud
@@ -129,6 +133,7 @@ def test_a_kept_pod_outlives_its_run_and_out_of_memory_is_not_retried(cloud):
     assert "is kept" in cloud.launches.run(*STAND_IN, "v6e-8", "--keep", "--", *TINY, code=4)
     assert (len(cloud.created), len(cloud.launches.notes("started")), cloud.deleted) == (1, 1, [])
     assert "startup-script" not in json.dumps(cloud.created)
+    assert "created with --keep" in cloud.launches.run(*STAND_IN, "v6e-8", "--", *TINY, code=2)
 
 
 def test_a_pod_that_is_granted_after_its_launcher_died_deletes_itself(cloud, tmp_path):
@@ -142,6 +147,33 @@ def test_a_pod_that_is_granted_after_its_launcher_died_deletes_itself(cloud, tmp
     subprocess.run(["sh", "boot.sh"], cwd=tmp_path, env=os.environ | cloud.launches.environment, check=True)
     wait_for(lambda: cloud.deleted)
     assert sum(map(int, (tmp_path / "slept").read_text().split())) == 30 * 60
+
+
+def test_the_idle_watch_spares_a_host_that_runs_only_an_agent(tmp_path, monkeypatch):
+    token = uuid.uuid4().hex
+    shared, python = tmp_path / f"jaxlm-{token}/launch/shared", tmp_path / f"jaxlm-{token}/venv/bin/python"
+    shared.mkdir(parents=True)
+    python.parent.mkdir(parents=True)
+    python.write_text("#!/bin/sh\necho up\nread order\n")
+    python.chmod(0o755)
+    config_file(load_config("tiny"), shared / "config.py")
+    monkeypatch.chdir(shared)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setattr(on_pod, "Supervisor", supervisor := Mock())
+    on_pod.supervise([["127.0.0.1"]], ["ssh"], {}, 0, False)
+    (counted,) = supervisor.call_args.args[2]
+
+    def is_deleted_within_three_minutes():
+        watch = _IDLE_WATCH.format(token=token, minutes=2, delete="touch deleted")
+        script = f"sleep() {{ [ $((ticks += 1)) -le 3 ]; }}\n{watch}wait\n"
+        subprocess.run(["sh"], input=script, text=True, cwd=tmp_path, check=True)
+        return (tmp_path / "deleted").exists()
+
+    on_the_host = ["sh", "-c", counted.slot.command[-1]]
+    with subprocess.Popen(on_the_host, cwd=tmp_path, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as agent:
+        assert agent.stdout.readline() == b"up\n"
+        assert not is_deleted_within_three_minutes()
+    assert is_deleted_within_three_minutes()
 
 
 def test_nothing_is_left_behind_without_quota_or_capacity(cloud):

@@ -37,6 +37,13 @@ train() {
   wait $supervisor
 }
 
+all_hosts_answer() {
+  local host
+  for host in "${hosts[@]}"; do
+    "${ssh[@]}" -oConnectTimeout=30 -oServerAliveInterval=15 "$host" true || { echo "Cannot reach $host"; return 1; }
+  done
+}
+
 keep() {
   echo "Installing on ${#hosts[@]} hosts"
   publish
@@ -47,6 +54,8 @@ keep() {
       train
       code=$?
     done
+    # A lost host does not end the run: the launcher starts it again, or else the idle watch deletes the pod.
+    if [ $code = 1 ] && ! all_hosts_answer; then publish; exit; fi
   fi
   [ $code != 143 ] || code=75
   # Hosts that vanish in a preemption look like a lasting fault. The launcher will see to those.
@@ -55,7 +64,9 @@ keep() {
   gcloud storage cp logs/* "${log_url%/*}/$launch/" --no-user-output-enabled
   publish $code || publish $code
   if [ "$deletes" = True ]; then
-    for _ in 1 2 3 4 5; do resource delete --force --async && break || sleep 30; done
+    for _ in 1 2 3 4 5; do resource delete --force --async && exit; sleep 30; done
+    echo "The pod could not delete itself, and is still billed; run: jaxlm launch tpu stop --name=$name ${place[*]}"
+    publish $code
   fi
 }
 
@@ -65,8 +76,10 @@ start() {
   flock --wait 5 9 && [ ! -e started ] || return 0
   mkdir -p logs
   echo "Pod $token, launch $launch, config $digest" >log
+  # This proves only read access: the right to delete cannot be tried out.
   if [ "$deletes" = True ] && ! resource describe >/dev/null; then
-    echo "The pod could not delete itself; give its service account roles/tpu.admin, or pass --keep" >&2
+    echo "The pod cannot read its queued resource, let alone delete it; give its service account roles/tpu.admin," \
+      "or pass --keep" >&2
     return 1
   fi
   publish || { echo "The pod's service account cannot write to $log_url" >&2; return 1; }

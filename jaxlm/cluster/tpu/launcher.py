@@ -23,6 +23,8 @@ T = TypeVar("T")
 _POLL_SECONDS = 15.0
 _QUIET_POLLS = 40  # without a new line, before the pod is asked whether its keeper lives
 _FAILED_REQUESTS = 5  # in a row, for a run that has had a pod before
+_DEPLOY_TRIES = 3
+_SAVE_MINUTES = 20  # that `stop` waits
 _WAITING = ("CREATING", "ACCEPTED", "WAITING_FOR_RESOURCES", "PROVISIONING")
 _LOST = ("SUSPENDING", "SUSPENDED", "FAILED")
 _IN_TRANSIT = ("CREATING", "PROVISIONING", "SUSPENDING", "DELETING")  # in which a resource cannot be deleted
@@ -69,7 +71,7 @@ class Launcher:
             resource = None
         failures = 0
         while True:
-            resource = self._follow(resource or self._create())
+            resource = self._follow(resource or self._request_pod())
             if self._is_running(resource) and (code := self._log.code) is not None:
                 self._release(resource)
                 if code:
@@ -90,6 +92,32 @@ class Launcher:
                 f"{self._pod.name} was launched with other settings, as {len(resource.nodes)} x {resource.accelerator} "
                 f"for {resource.out_dir}; end it with `jaxlm launch tpu stop`, or choose another --name"
             )
+        if resource.is_kept != self._request.keep:
+            made, remedy = ("with", "add") if resource.is_kept else ("without", "drop")
+            raise InputError(
+                f"{self._pod.name} was created {made} --keep, which holds for its life; {remedy} --keep, "
+                "or end it with `jaxlm launch tpu stop`"
+            )
+
+    def _request_pod(self) -> Resource:
+        """A run that has had a pod before outlasts a few errors of the API."""
+        failures = 0
+        try:
+            while True:
+                try:
+                    return self._create()
+                except GcloudError as error:
+                    if (failures := failures + 1) > (_FAILED_REQUESTS if self._is_resuming() else 0):
+                        raise
+                    log.warning(f"{error}\nAsking for {self._pod.name} again")
+                time.sleep(_POLL_SECONDS)
+                if found := _patiently(self._pod.find):  # only the answer was lost
+                    self._refuse_other_run(found, self._log)
+                    return found
+        except KeyboardInterrupt:
+            stopping = " ".join(["jaxlm launch tpu stop", f"--name={self._pod.name}", *self._pod.place])
+            log.warning(f"{self._pod.name} may be queued, and is billed once granted; cancel it with `{stopping}`")
+            raise
 
     def _create(self) -> Resource:
         return self._pod.create(self._request, uuid.uuid4().hex[:12], self._out_dir)
@@ -163,14 +191,19 @@ class Launcher:
         return True
 
     def _deploy_or_give_up(self, resource: Resource) -> None:
-        try:
-            self._deploy(resource)
-        except GcloudError as error:
+        """The install comes later, so its failure is the keeper's to report, and is not retried here."""
+        for _ in range(_DEPLOY_TRIES):
+            try:
+                return self._deploy(resource)
+            except GcloudError as error:
+                log.warning(f"cannot start the run on {self._pod.name}: {error}")
+            time.sleep(_POLL_SECONDS)
             found = _patiently(self._pod.find)
             self._show_log(resource)
-            if found and found.state == "ACTIVE" and not self._is_running(resource):
-                self._release(resource)
-                raise JaxlmError(f"cannot start the run on {self._pod.name}: {error}") from None
+            if not found or (found.token, found.state) != (resource.token, "ACTIVE") or self._is_running(resource):
+                return None
+        self._release(resource)
+        raise JaxlmError(f"the run did not start on {self._pod.name} in {_DEPLOY_TRIES} tries")
 
     def _deploy(self, resource: Resource) -> None:
         nodes = [self._pod.describe_node(node) for node in resource.nodes]
@@ -208,11 +241,18 @@ def stop(pod: Pod, resource: Resource) -> None:
         found, latest = _patiently(pod.find), _patiently(lambda: pod.log(resource.out_dir))
         return bool(found and found.state == "ACTIVE" and latest.token == found.token and latest.code is None)
 
-    order = f"touch {resource.home}/current/stop; flock -n {resource.home}/lock echo idle || true"
-    if is_training() and "idle" not in pod.run(resource, order).split():
-        log.info("Saving")
-        while is_training():
-            time.sleep(_POLL_SECONDS)
+    order = f"touch {resource.home}/current/stop && {{ flock -n {resource.home}/lock echo idle || true; }}"
+    try:
+        if is_training() and "idle" not in pod.run(resource, order).split():
+            log.info("Saving")
+            deadline = time.monotonic() + 60 * _SAVE_MINUTES
+            while is_training():
+                if time.monotonic() > deadline:
+                    log.warning(f"the run has not saved in {_SAVE_MINUTES} minutes; its last checkpoint stands")
+                    break
+                time.sleep(_POLL_SECONDS)
+    except GcloudError as error:
+        log.warning(f"could not tell the run to save, so its last checkpoint stands: {error}")
     delete(pod, resource)
 
 

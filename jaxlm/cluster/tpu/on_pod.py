@@ -38,12 +38,14 @@ class _CountedSlot:
 def supervise(slices: list[list[str]], ssh: list[str], variables: dict[str, str], restarts: int, resumed: bool) -> None:
     """`slices` holds each slice's hosts. A host runs one worker, and the pod cannot do without any."""
     here, folder = slices[0][0], os.path.relpath(os.getcwd(), Path.home().resolve())
+    # By way of the pod's folder, whose name the idle watch looks for in command lines.
+    python = f"../../../{Path.cwd().parents[1].name}/venv/bin/python"
     slots, processes = list[_CountedSlot](), list[RemoteProcess]()
     for number, hosts in enumerate(slices):
         multislice = {"COORDINATOR_ADDRESS": here, "PORT": 8081, "NUM_SLICES": len(slices), "SLICE_ID": number}
         own = {f"MEGASCALE_{name}": str(value) for name, value in multislice.items() if len(slices) > 1}
         for host in hosts:
-            slot = RemoteSlot(host, over_ssh(ssh, host, folder, ["../../venv/bin/python", *AGENT]), variables | own)
+            slot = RemoteSlot(host, over_ssh(ssh, host, folder, [python, *AGENT]), variables | own)
             slots.append(_CountedSlot(host, slot, sum(map(len, slices)), processes))
     config, arguments, begun = load_config("config.py"), ["--config", "config.py"], Path("../begun")
     if config.resume == "never" and (resumed or begun.exists()):

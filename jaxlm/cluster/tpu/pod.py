@@ -12,7 +12,7 @@ from typing import Any, Self
 from jaxlm.cluster.tpu.request import Request
 from jaxlm.errors import InputError, JaxlmError
 
-_LABEL = "jaxlm-pod"
+_LABEL, _KEPT_LABEL = "jaxlm-pod", "jaxlm-kept"
 _RESOURCES, _NODES = ("compute", "tpus", "queued-resources"), ("compute", "tpus", "tpu-vm")
 _ABSENT = re.compile(r"NOT_FOUND|not found: 404|matched no objects")
 _IDLE_MINUTES = 30
@@ -41,6 +41,7 @@ class Resource:
     accelerator: str
     nodes: Sequence[str]  # one for each slice
     has_external_ips: bool
+    is_kept: bool  # so it has no idle watch
     state: str
     by_user: bool = False  # a person, and not Google, took its nodes away
     failure: str = ""
@@ -102,23 +103,27 @@ class Pod:
             node["acceleratorType"],
             self._nodes(spec.get("multisliceParams", {}).get("nodeCount", 1)),
             node.get("networkConfig", {}).get("enableExternalIps", False),
+            _KEPT_LABEL in node["labels"],
             state.get("state", "CREATING"),
             state.get("stateInitiator") == "USER",
             state.get("failedData", {}).get("error", {}).get("message", ""),
         )
 
     def create(self, request: Request, token: str, out_dir: str) -> Resource:
-        flags = [f"--accelerator-type={request.accelerator}", f"--runtime-version={request.runtime}"]
+        labels = f"{_LABEL}={token}" + (f",{_KEPT_LABEL}=true" if request.keep else "")
+        # The last of a repeated option wins: the user may choose another runtime, and override nothing else.
+        flags = [f"--runtime-version={request.runtime}", *(f"--{option}" for option in request.options)]
+        flags += [f"--accelerator-type={request.accelerator}"]
         flags += [f"--node-count={request.slices}" if request.slices > 1 else f"--node-id={self.name}"]
-        flags += [f"--labels={_LABEL}={token}", f"--description={out_dir}", *(["--spot"] if request.spot else [])]
+        flags += [f"--labels={labels}", f"--description={out_dir}", *(["--spot"] if request.spot else [])]
         with tempfile.NamedTemporaryFile("w", suffix=".sh") as script:
             if not request.keep:
                 delete = shlex.join(["gcloud", *self._deletion, "--async", "--quiet"])
                 print(_IDLE_WATCH.format(token=token, minutes=_IDLE_MINUTES, delete=delete), file=script, flush=True)
                 flags.append(f"--metadata-from-file=startup-script={script.name}")
-            self._gcloud(*_RESOURCES, "create", self.name, *self.place, *flags, *(f"--{o}" for o in request.options))
+            self._gcloud(*_RESOURCES, "create", self.name, *flags, *self.place)
         nodes, is_public = self._nodes(request.slices), "internal-ips" not in request.options
-        return Resource(token, out_dir, request.accelerator, nodes, is_public, "CREATING")
+        return Resource(token, out_dir, request.accelerator, nodes, is_public, request.keep, "CREATING")
 
     def delete(self) -> None:
         self._gcloud(*self._deletion, absent="")

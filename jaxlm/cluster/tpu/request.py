@@ -18,6 +18,10 @@ _FAMILIES = {
     "v5p": ("v2-alpha-tpuv5", 2),
     "v6e": ("v2-alpha-tpuv6e", 1),
 }
+# jaxlm finds its pod, knows it for its own and cleans it up by these options.
+_OWN_OPTION = re.compile(
+    r"(labels|description|metadata-from-file|node-(id|count|prefix)|zone|project|accelerator-type)(=|$)|.*startup-script"
+)
 
 
 @dataclass(frozen=True)
@@ -50,6 +54,8 @@ def problems(config: Config, request: Request) -> Iterator[str]:
         yield f"out_dir must be on gs://, which outlives the pod, and free of *?#[]; it is {config.out_dir}"
     for setting, name in _local_inputs(config):
         yield f"{setting} names {name}, which the pod cannot see; copy it to gs://"
+    for found in filter(None, map(_OWN_OPTION.match, request.options)):
+        yield f"--gcloud cannot take {found[0].rstrip('=')}, which jaxlm sets itself"
     if config.train.attention == "cudnn":
         yield "train.attention `cudnn` needs a GPU"
     yield from _mesh_problems(config, request)
