@@ -9,6 +9,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxlm.parallel.cpu import tracing_for_cpu
+
 
 @jax.custom_vjp
 def matmul(x: jax.Array, kernel: jax.Array) -> jax.Array:
@@ -21,7 +23,11 @@ def matmul(x: jax.Array, kernel: jax.Array) -> jax.Array:
 
 def _backward(saved: Any, d_out: jax.Array) -> tuple[jax.Array, jax.Array]:
     x, kernel = saved
-    return jnp.einsum("bso,io->bsi", d_out, kernel), jax.lax.dot_general(x, d_out, (((0, 1), (0, 1)), ((), ())))
+    d_x = jnp.einsum("bso,io->bsi", d_out, kernel)
+    if tracing_for_cpu():  # where a sum over two axes also brings that copy
+        x, d_out = (jax.lax.collapse(rows, 0, 2) for rows in (x, d_out))
+    tokens = tuple(range(x.ndim - 1))
+    return d_x, jax.lax.dot_general(x, d_out, ((tokens, tokens), ((), ())))
 
 
 matmul.defvjp(lambda x, kernel: (x @ kernel, (x, kernel)), _backward)
