@@ -11,6 +11,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxlm.parallel.cpu import tracing_for_cpu
 from jaxlm.parallel.sharding import MESH_AXES, parts, spec
 
 _VOCAB = MESH_AXES["vocab"]
@@ -47,6 +48,8 @@ def weighted_loss(
 def _forward(hidden: jax.Array, head: jax.Array, targets: jax.Array, weights: jax.Array, z_loss: float) -> Any:
     """The loss is a scalar, so its gradients can be taken now, while each chunk's logits are at hand."""
     rows = spec("batch")
+    # A CPU's products are fastest with the vocabulary along the rows of both large operands.
+    order, to_hidden = ("vt", "vt,vw->wt") if tracing_for_cpu() else ("tv", "tv,vw->tw")
 
     @functools.partial(
         jax.shard_map,
@@ -57,13 +60,14 @@ def _forward(hidden: jax.Array, head: jax.Array, targets: jax.Array, weights: ja
     def on_each_device(hidden: jax.Array, shard: jax.Array, targets: jax.Array, weights: jax.Array) -> Any:
         def visit(d_shard: jax.Array, chunk: Any) -> Any:
             x, target, weight = chunk
-            losses, d_logits = _softmax(x, shard, target, len(head), z_loss)
-            d_logits = (d_logits * weight[:, None]).astype(x.dtype)
-            d_shard += jnp.einsum("tv,tw->vw", d_logits, x, preferred_element_type=jnp.float32)
-            return d_shard, (losses, d_logits @ shard)
+            losses, d_logits = _softmax(x, shard, target, len(head), z_loss, order)
+            d_logits = (d_logits * jnp.expand_dims(weight, order.index("v"))).astype(x.dtype)
+            d_shard += jnp.einsum(f"{order},tw->vw", d_logits, x, preferred_element_type=jnp.float32)
+            return d_shard, (losses, jnp.einsum(to_hidden, d_logits, shard))
 
         chunks = tuple(_chunks(x, shard) for x in (hidden, targets, weights))
         d_shard, (losses, d_hidden) = jax.lax.scan(visit, jnp.zeros(shard.shape, jnp.float32), chunks)
+        d_hidden = d_hidden.mT if order == "vt" else d_hidden
         d_shard = jax.lax.psum_scatter(d_shard, MESH_AXES["width"], scatter_dimension=1, tiled=True)
         d_shard = jax.lax.psum(d_shard, tuple(set(MESH_AXES["batch"]) - set(MESH_AXES["width"])))
         return _unchunk(losses, targets), jax.lax.psum(_unchunk(d_hidden, hidden), _VOCAB), d_shard
@@ -80,22 +84,23 @@ weighted_loss.defvjp(_forward, _backward)
 
 
 def _softmax(
-    x: jax.Array, shard: jax.Array, targets: jax.Array, vocab: int, z_loss: float = 0.0
+    x: jax.Array, shard: jax.Array, targets: jax.Array, vocab: int, z_loss: float = 0.0, order: str = "tv"
 ) -> tuple[jax.Array, jax.Array]:
-    """A chunk's losses [tokens], and their gradient in this device's logits [tokens, vocab shard]."""
-    logits = jnp.einsum("tw,vw->tv", x, shard, preferred_element_type=jnp.float32)
-    ids = jax.lax.axis_index(_VOCAB) * len(shard) + jnp.arange(len(shard))
+    """A chunk's losses [tokens], and their gradient in this device's logits, with tokens and vocab in `order`."""
+    logits = jnp.einsum(f"tw,vw->{order}", x, shard, preferred_element_type=jnp.float32)
+    axis, first = order.index("v"), jax.lax.axis_index(_VOCAB) * len(shard)
+    ids, targets = first + jnp.expand_dims(jnp.arange(len(shard)), 1 - axis), jnp.expand_dims(targets, axis)
     if vocab % parts("vocab"):
         logits = jnp.where(ids < vocab, logits, -jnp.inf)
-    top = jax.lax.pmax(logits.max(-1), _VOCAB)
-    odds = jnp.exp(logits - top[:, None])
-    total = jax.lax.psum(odds.sum(-1), _VOCAB)
-    column = targets - ids[0]
-    chosen = jnp.take_along_axis(logits, column[:, None], axis=1, mode="clip")[:, 0]
+    top = jax.lax.pmax(logits.max(axis, keepdims=True), _VOCAB)
+    odds = jnp.exp(logits - top)
+    total = jax.lax.psum(odds.sum(axis, keepdims=True), _VOCAB)
+    column = targets - first
+    chosen = jnp.take_along_axis(logits, column, axis, mode="clip")
     chosen = jax.lax.psum(jnp.where((column >= 0) & (column < len(shard)), chosen, 0), _VOCAB)
     log_total = top + jnp.log(total)
     per_odds = (1 + 2 * z_loss * log_total if z_loss else 1) / total
-    return log_total - chosen, odds * per_odds[:, None] - (ids == targets[:, None])
+    return (log_total - chosen).squeeze(axis), odds * per_odds - (ids == targets)
 
 
 def _padded(head: jax.Array, dtype: Any) -> jax.Array:

@@ -10,8 +10,10 @@ from jaxlm.parallel.mesh import build_mesh
 from jaxlm.parallel.sharding import jit_on
 
 
+@pytest.mark.parametrize("as_on_a_cpu", [True, False])
 @pytest.mark.parametrize(("sizes", "vocab", "z"), [((1, 1, 1), 50, 0.0), ((2, 2, 2), 50, 0.0), ((1, 2, 4), 51, 0.01)])
-def test_loss_and_gradients_match_optax(sizes, vocab, z):
+def test_loss_and_gradients_match_optax(sizes, vocab, z, as_on_a_cpu, monkeypatch):
+    monkeypatch.setattr("jaxlm.kernels.cross_entropy.tracing_for_cpu", lambda: as_on_a_cpu)
     data, fsdp, tensor = sizes
     mesh = build_mesh(MeshConfig(data=data, fsdp=fsdp, tensor=tensor), jax.devices()[: data * fsdp * tensor])
     random = np.random.default_rng(0)
