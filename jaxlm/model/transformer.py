@@ -3,6 +3,7 @@
 import functools
 import itertools
 import math
+import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -22,6 +23,9 @@ from jaxlm.parallel.sharding import constrain
 
 Attend = Callable[[jax.Array, jax.Array, jax.Array], jax.Array]
 """From q [batch, seq, heads, head_dim] and k, v [batch, seq, kv_heads, head_dim] to an array like q."""
+
+# For work that costs less to do again in the backward pass than its intermediate values cost to store.
+_recomputed = functools.partial(jax.checkpoint, prevent_cse=False)
 
 
 @dataclass(frozen=True)
@@ -55,11 +59,15 @@ class Norm(nnx.Module):
         self.eps = config.norm_eps
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        y = x.astype(jnp.float32)
-        if self.bias is not None:
-            y -= jnp.mean(y, axis=-1, keepdims=True)
-        y = y * jax.lax.rsqrt(jnp.mean(y * y, axis=-1, keepdims=True) + self.eps) * self.scale[...]
-        return (y if self.bias is None else y + self.bias[...]).astype(x.dtype)
+        @_recomputed
+        def normalize(x: jax.Array) -> jax.Array:
+            y = x.astype(jnp.float32)
+            if self.bias is not None:
+                y -= jnp.mean(y, axis=-1, keepdims=True)
+            y = y * jax.lax.rsqrt(jnp.mean(y * y, axis=-1, keepdims=True) + self.eps) * self.scale[...]
+            return (y if self.bias is None else y + self.bias[...]).astype(x.dtype)
+
+        return normalize(x)
 
 
 class Attention(nnx.Module):
@@ -94,7 +102,7 @@ class MLP(nnx.Module):
     def __call__(self, x: jax.Array) -> jax.Array:
         if self.gate is None:
             return self.down(jax.nn.gelu(self.up(x), approximate=self.activation == "gelu_tanh"))
-        return self.down(jax.nn.silu(self.gate(x)) * self.up(x))
+        return self.down(_recomputed(lambda gate, up: jax.nn.silu(gate) * up)(self.gate(x), self.up(x)))
 
 
 class Block(nnx.Module):
@@ -131,17 +139,19 @@ class Transformer(nnx.Module):
             # Outside a loop, the compiler would merge the recomputation with the forward pass.
             layer = jax.checkpoint(layer, policy=_KEPT[how.remat], prevent_cse=not how.scan_layers, static_argnums=2)
 
-        def layers(x: jax.Array, blocks: Block) -> jax.Array:
-            for block, window in zip(unstack(blocks), itertools.cycle(windows)):
+        def layers(x: jax.Array, blocks: list[Block]) -> jax.Array:
+            for block, window in zip(blocks, itertools.cycle(windows)):
                 x = layer(x, block, window)
             return x
 
         x = self.embed(tokens, how.dtype)
         if how.scan_layers:  # over the attention pattern's repeats, since a kernel's window is compiled in
-            repeats = jax.tree.map(lambda w: w.reshape(-1, len(windows), *w.shape[1:]), self.blocks)
+            # Split out here: the loop would save a copy of any weight that it reshapes, for the backward pass.
+            places = [operator.itemgetter(slice(first, None, len(windows))) for first in range(len(windows))]
+            repeats = [jax.tree.map(place, self.blocks) for place in places]
             x, _ = jax.lax.scan(lambda x, blocks: (layers(x, blocks), None), x, repeats)
         else:
-            x = layers(x, self.blocks)
+            x = layers(x, unstack(self.blocks))
         return self.norm(x)
 
     def embed(self, tokens: jax.Array, dtype: Any) -> jax.Array:
