@@ -1,17 +1,34 @@
-"""Prints the best FLOP/s that one device reaches in a large matrix product of the given dtype."""
+"""Describes the devices in a line of JSON, with the best FLOP/s that they reach in a large matrix product.
 
+Its argument is a value of `train.precision`.
+"""
+
+import json
 import sys
 import timeit
 
 import jax
 import jax.numpy as jnp
 
+from jaxlm import Config, TrainConfig
+from jaxlm.parallel.cpu import cpu_options
+from jaxlm.parallel.devices import peak_flops
+from jaxlm.training.program import precision_on
+
 
 def best_rate(size: int, dtype: str) -> float:
-    x, product = jax.random.normal(jax.random.key(0), (size, size), dtype), jax.jit(jnp.matmul)
-    return 2 * size**3 / min(timeit.repeat(lambda: product(x, x).block_until_ready(), number=1, repeat=12))
+    x = jax.random.normal(jax.random.key(0), (size, size), dtype)
+    libraries = (None, cpu_options(x.dtype, deterministic=False)) if jax.default_backend() == "cpu" else (None,)
+    products = [jax.jit(jnp.matmul, compiler_options=options) for options in libraries]
+    times = (timeit.repeat(lambda run=run: run(x, x).block_until_ready(), number=1, repeat=8) for run in products)
+    return 2 * size**3 / min(map(min, times))
 
 
 if __name__ == "__main__":
-    sizes = (512, 1024, 2048) if jax.default_backend() == "cpu" else (4096, 8192, 16384)
-    print(max(best_rate(size, sys.argv[1]) for size in sizes))
+    device = jax.devices()[0]
+    precision = precision_on(Config(train=TrainConfig(precision=sys.argv[1])), device)
+    sizes, count = ((512, 1024), 1) if device.platform == "cpu" else ((4096, 8192, 16384), jax.device_count())
+    rate = max(best_rate(size, "float32" if precision == "float32" else "bfloat16") for size in sizes)
+    facts = {"device": device.device_kind, "platform": device.platform, "devices": count, "precision": precision}
+    peak = peak_flops(device)
+    print(json.dumps(facts | {"ceiling_flops": count * rate, "peak_flops": peak and count * peak}))

@@ -1,81 +1,168 @@
-"""jaxlm's real training loop beside LitGPT's model at the same shape, alternating in one run.
+"""jaxlm's real training loop beside a PyTorch peer at the same shape and precision, in one run.
 
-    .ci/env litgpt
-    ./run python benchmarks/mfu.py --config tiny [--section.field VALUE ...]
+    ./run python benchmarks/mfu.py --config llama_1b --sweep [--section.field VALUE ...]
+    ./run python benchmarks/mfu.py --config tiny --peer litgpt          # after `.ci/env litgpt`
 
-Every trial is a process of its own, on one device. jaxlm's rate is read from the `metrics.jsonl` of a real
-run, so it pays for data loading and logging. The ratio is to LitGPT's faster mode, eager or compiled.
+The peer `pytorch` is the model of `transformers` with torch.compile, SDPA and fused AdamW, at several micro-batches.
+`litgpt` is LitGPT's model, eager and compiled. The ratio is of each side's fastest setting. A TPU has no peer.
+
+Each setting is a process, which compiles once. On a CPU they take turns, so that all meet the same noise.
+On an accelerator they run one after another, since each needs the memory; of several GPUs, the first is used.
 """
 
 import argparse
-import dataclasses
+import contextlib
+import importlib.util
+import itertools
 import json
+import math
+import os
 import statistics
 import sys
+import tempfile
+import time
+from typing import Any
 
-from trials import HERE, Result, result_of, time_jaxlm
+import contenders
+from contenders import HERE, Contender
+from workers import Failed, Worker
 
 from jaxlm.config import Config
-from jaxlm.model.flops import flops_per_token
+from jaxlm.config.fields import override
+from jaxlm.config.loading import load_config
+from jaxlm.errors import InputError
+from jaxlm.model.flops import FlopsPerToken, flops_per_token
 from jaxlm.model.transformer import Transformer
-from jaxlm.model.weights import count_parameters
 
-WARMUP = 2
-
-
-def time_litgpt(python: str, config: Config, steps: int, compiled: bool) -> Result:
-    job = {
-        "model": dataclasses.asdict(config.model),
-        "batch_size": config.train.batch_size,
-        "micro_batch_size": config.train.micro_batch_size or config.train.batch_size,
-        "seq_len": config.data.seq_len,
-        "precision": config.train.precision,
-        "warmup": WARMUP,
-        "steps": steps,
-        "compile": compiled,
-    }
-    result = result_of(python, HERE / "litgpt_worker.py", json.dumps(job))
-    assert result["parameters"] == count_parameters(Transformer(config.model)), "the two models differ"
-    return result
+Result = dict[str, Any]
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--pairs", type=int, default=5)
-    parser.add_argument("--steps", type=int, default=12, help="timed steps in each trial")
-    parser.add_argument("--litgpt-python", default=str(HERE.parent / ".venvs/litgpt/bin/python"))
-    options, flags = parser.parse_known_args()
+def race(group: list[Contender], options: argparse.Namespace, deadline: float) -> list[Result]:
+    """Each contender's seconds for every turn, and its peak memory. One that fails drops out, with the reason."""
+    results: list[Result] = [{"side": side, "setting": setting, "seconds": []} for side, setting, _ in group]
+    workers: list[Worker] = []
+    with contextlib.ExitStack() as stack:
+        for turn, (number, result) in itertools.product(range(1 + options.pairs), enumerate(results)):
+            if "failure" in result:
+                continue
+            try:
+                if not turn:
+                    workers.append(Worker(group[number].command))
+                    if time.monotonic() > deadline:
+                        raise Failed("no time was left")
+                    stack.enter_context(workers[number])
+                workers[number].tell(options.steps if turn else options.warmup)
+                answer = workers[number].answer(min(deadline, time.monotonic() + options.patience))
+            except Failed as failure:
+                result["failure"] = str(failure)
+                continue
+            result["seconds"] += [answer["seconds"]] if turn else []
+            result["peak_bytes"] = answer["peak_bytes"]
+            print(
+                f"{group[number]}: {f'turn {turn}' if turn else 'warm-up'}, {answer['seconds']:.2f} s", file=sys.stderr
+            )
+    return results
 
-    time_jaxlm(flags, WARMUP, 1)  # fills the data and compile caches
-    cold, config = time_jaxlm(flags, WARMUP, 1, JAX_ENABLE_COMPILATION_CACHE="false")
-    trials: dict[str, list[Result]] = {"jaxlm": [], "LitGPT eager": [], "LitGPT compiled": []}
-    for pair in range(1, options.pairs + 1):
-        trials["jaxlm"].append(time_jaxlm(flags, WARMUP, options.steps)[0])
-        trials["LitGPT eager"].append(time_litgpt(options.litgpt_python, config, options.steps, compiled=False))
-        trials["LitGPT compiled"].append(time_litgpt(options.litgpt_python, config, options.steps, compiled=True))
-        print(
-            f"pair {pair}:", {name: round(runs[-1]["tokens_per_s"]) for name, runs in trials.items()}, file=sys.stderr
-        )
 
-    def median(name: str, measure: str) -> float:
-        return statistics.median(trial[measure] for trial in trials[name])
+def summarise(results: list[Result], machine: Result, tokens: int, flops: FlopsPerToken) -> Result:
+    """`tokens` are those of one turn."""
+    finished = [result for result in results if "failure" not in result]
+    for result in finished:
+        result["tokens_per_s"] = rate = statistics.median(tokens / seconds for seconds in result["seconds"])
+        result["of_ceiling"] = rate * flops.masked / machine["ceiling_flops"]
+        for name, work in (("mfu", flops.masked), ("mfu_palm", flops.palm)):
+            result[name] = machine["peak_flops"] and rate * work / machine["peak_flops"]
 
-    dtype = "float32" if config.train.precision == "float32" else "bfloat16"
-    ceiling = result_of(sys.executable, HERE / "matmul_ceiling.py", dtype)
-    flops = flops_per_token(Transformer(config.model), config.data.seq_len).masked
-    print(
-        f"ceiling: {ceiling / 1e9:,.0f} GFLOP/s in the best {dtype} matrix product, or {ceiling / flops:,.0f} tokens/s"
+    fastest_first = sorted(finished, key=lambda result: -result["tokens_per_s"])
+    ours = next((result for result in fastest_first if result["side"] == "jaxlm"), None)
+    peer = next((result for result in fastest_first if result["side"] != "jaxlm"), None)
+    report = machine | {"results": results, "jaxlm": ours, "peer": peer, "ratio": None}
+    if ours and peer:
+        ratios = [theirs / own for own, theirs in zip(ours["seconds"], peer["seconds"], strict=True)]
+        report |= {"ratio": statistics.median(ratios), "ratios": ratios}
+    return report
+
+
+def table(report: Result) -> str:
+    names = [f"{result['side']}, {result['setting']}" for result in report["results"]]
+    width = max(map(len, names))
+    lines = [
+        "{devices} x {device}, {precision}".format(**report),
+        f"ceiling: {report['ceiling_flops'] / 1e9:,.0f} GFLOP/s in the best matrix product",
+        f"{'':{width}}{'tokens/s':>10}{'of ceiling':>12}{'mfu_palm':>10}{'peak GiB':>10}",
+    ]
+    for name, result in zip(names, report["results"], strict=True):
+        if "failure" in result:
+            lines.append(f"{name:{width}}  failed: {result['failure'].splitlines()[-1]}")
+            continue
+        mfu = f"{result['mfu_palm']:.1%}" if result["mfu_palm"] else "-"
+        rates = f"{result['tokens_per_s']:>10,.0f}{result['of_ceiling']:>12.0%}{mfu:>10}"
+        lines.append(f"{name:{width}}{rates}{result['peak_bytes'] / 2**30:>10.2f}")
+    if report["ratio"]:
+        pair = " to ".join("{side}, {setting}".format(**report[side]) for side in ("jaxlm", "peer"))
+        ratios = " ".join(f"{ratio:.2f}" for ratio in report["ratios"])
+        lines.append(f"ratio of {pair}: {report['ratio']:.2f}, the median of {ratios}")
+    return "\n".join(lines)
+
+
+def parse_arguments() -> tuple[argparse.Namespace, list[str], Config]:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter, allow_abbrev=False
     )
-    print(f"{'':16}{'tokens/s':>10}{'of ceiling':>12}{'peak GiB':>10}")
-    for name in trials:
-        rate = median(name, "tokens_per_s")
-        print(f"{name:16}{rate:>10,.0f}{rate * flops / ceiling:>12.0%}{median(name, 'peak_bytes') / 2**30:>10.2f}")
-    peer = max(("LitGPT eager", "LitGPT compiled"), key=lambda name: median(name, "tokens_per_s"))
-    ratios = [a["tokens_per_s"] / b["tokens_per_s"] for a, b in zip(trials["jaxlm"], trials[peer], strict=True)]
-    print(f"ratio to {peer}: {statistics.median(ratios):.2f}, the median of", *(f"{ratio:.2f}" for ratio in ratios))
-    warm = median("jaxlm", "first_step_s")
-    print(f"step 1 logged after {warm:.1f} s, or {cold['first_step_s']:.1f} s with no compile cache")
+    parser.add_argument("--config", required=True)
+    parser.add_argument("--peer", choices=("pytorch", "litgpt", "none"), default="pytorch")
+    parser.add_argument("--peer-python", help="by default this one if it has the peer, or else that of .ci/env")
+    parser.add_argument("--sweep", action="store_true", help="also try other micro-batches, remat and kernels")
+    parser.add_argument("--pairs", type=int, default=5, help="timed turns for each setting")
+    parser.add_argument("--steps", type=int, default=10, help="steps in a turn")
+    parser.add_argument("--warmup", type=int, default=2, help="steps before the first turn")
+    parser.add_argument("--patience", type=float, default=1800, help="seconds for a turn, or to start and warm up")
+    parser.add_argument("--limit", type=float, default=math.inf, help="seconds for it all; later settings are dropped")
+    parser.add_argument("--json", action="store_true", help="print one line of JSON")
+    options, flags = parser.parse_known_args()
+    if min(options.pairs, options.steps, options.warmup) < 1:
+        parser.error("--pairs, --steps and --warmup must be at least 1")
+
+    flags = ["--optim.name", "adamw", *flags]  # the peers' optimizer
+    try:
+        config = load_config(options.config, flags)
+    except InputError as error:
+        parser.error(str(error))
+    model = None if config.init_from else config.model.resolved()
+    if not (model and model.vocab_size):
+        parser.error("the config must give the whole shape: model.vocab_size, and no init_from")
+
+    package, environment = ("litgpt", "litgpt") if options.peer == "litgpt" else ("transformers", "reference")
+    built = HERE.parent / ".venvs" / environment / "bin/python"
+    options.peer_python = options.peer_python or (sys.executable if importlib.util.find_spec(package) else built)
+    return options, ["--config", options.config, *flags], override(config, {"model": model})
+
+
+def main() -> int:
+    options, flags, config = parse_arguments()
+    deadline = time.monotonic() + options.limit
+    os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
+    try:
+        with Worker([sys.executable, HERE / "matmul_ceiling.py", config.train.precision]) as probe:
+            machine = probe.answer(min(deadline, time.monotonic() + options.patience))
+    except Failed as failure:
+        sys.exit(f"the device did not multiply two matrices: {failure}")
+    config, platform = override(config, {"train.precision": machine["precision"]}), machine["platform"]
+
+    with tempfile.TemporaryDirectory() as folder:
+        ours = contenders.ours(flags, ["", *(contenders.sweep(config, platform) if options.sweep else ())], folder)
+        has_peer = options.peer != "none" and platform != "tpu"
+        peers = getattr(contenders, options.peer)(options.peer_python, config, platform) if has_peer else []
+        everyone = [ours[0], *peers, *ours[1:]]  # a time limit cuts our sweep before the peer's
+        groups = [everyone] if platform == "cpu" else [[each] for each in everyone]
+        results = [result for group in groups for result in race(group, options, deadline)]
+
+    shape = {"batch_size": config.train.batch_size, "seq_len": config.data.seq_len}
+    flops = flops_per_token(Transformer(config.model), config.data.seq_len)
+    report = summarise(results, machine | shape, options.steps * math.prod(shape.values()), flops)
+    print(json.dumps(report) if options.json else table(report))
+    return 0 if report["jaxlm"] and (report["peer"] or not has_peer) else 1
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())
