@@ -1,6 +1,7 @@
 """What `jaxlm launch` decides with no cluster at hand: hostfiles, refusals, scripts and dry runs."""
 
 import os
+import re
 import shlex
 import subprocess
 import sys
@@ -133,18 +134,23 @@ def test_the_examples_hold(tmp_path):
     assert read_hostfile(ROOT / "launch/hostfile") == {"node1": [*range(8)], "node2": [*range(8)]}
 
 
-def test_a_pod_gets_the_same_config_and_this_environments_versions(tmp_path):
+def test_a_pod_gets_the_same_config_and_this_environments_versions(tmp_path, monkeypatch):
     import jax
 
     for name in shipped_configs():
-        config = load_config(name, ["--log.to", "wandb"])
+        config = load_config(name)
         files = shared_files(config)
         (tmp_path / "config.py").write_bytes(files["config.py"])
         assert load_config(str(tmp_path / "config.py")) == config
     assert f"jax=={jax.__version__}" in files["constraints.txt"].decode().split()
-    requirements = files["requirements.txt"].decode()
-    assert [word in requirements for word in ("jax[tpu]", "wandb", "optax", "mlflow", "cuda", "extra")] == [
-        *(True, True, True, False, False, False)
+    assert re.findall(r"^jax(?:\[\w+\])?(?=[>;])", files["requirements.txt"].decode(), re.MULTILINE) == [
+        "jax",
+        "jax[tpu]",
     ]
     package = {path for path in (ROOT / "jaxlm").rglob("*.*") if "__pycache__" not in path.parts}
     assert {ROOT / name for name in files if name.startswith("jaxlm/")} == package
+
+    declared = ["a>=1", "b; (os_name == 'posix') and extra == 'tpu'", 'c; extra == "wandb"', "d; extra == 'mlflow'"]
+    monkeypatch.setattr("importlib.metadata.requires", lambda package: declared)
+    files = shared_files(load_config("tiny", ["--log.to", "wandb"]))
+    assert files["requirements.txt"] == b"a>=1\nb; (os_name == 'posix')\nc\n"
