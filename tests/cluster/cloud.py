@@ -21,6 +21,7 @@ while [[ $1 = -* ]]; do
   shift
 done
 address=${1#*@}; shift
+[ "$1" != -- ] || shift
 export HOME=$CLOUD/host-${address##*.} POD_HOST=$CLOUD/host-${address##*.}
 if [[ $address = 127.0.0.* ]] && ! grep -qF "$(ssh-keygen -yf "$key")" "$HOME/.ssh/authorized_keys"; then
   echo "Permission denied (publickey)." >&2; exit 255
@@ -184,4 +185,5 @@ def serving_cloud(folder, bucket, path):
             yield cloud
         finally:
             server.shutdown()
-            cloud.remove_hosts()
+            with cloud.lock:
+                cloud.remove_hosts()

@@ -4,11 +4,16 @@
 . ./keeper.settings
 
 resource() { gcloud compute tpus queued-resources "$1" "$name" "${place[@]}" --quiet "${@:2}"; }
+upload() { gcloud storage cp "$@" --no-user-output-enabled; }
 
-# Copies the log's first and last lines to the bucket, numbered, with the exit code if one is given.
+# Copies the log's first and last whole lines to the bucket, numbered, with the exit code if one is given.
 publish() {
-  { grep -anm 1 '' log; grep -an '' log | tail -n 500; [ $# = 0 ] || echo "ended $1"; } >excerpt.new
-  cmp -s excerpt.new excerpt || { gcloud storage cp excerpt.new "$log_url" --no-user-output-enabled && mv excerpt.new excerpt; }
+  {
+    grep -anm 1 '' log
+    head -n "$(wc -l <log)" log | grep -an '' | tail -n 500
+    [ $# = 0 ] || echo "ended $1"
+  } >excerpt.new
+  cmp -s excerpt.new excerpt || { upload excerpt.new "$log_url" && mv excerpt.new excerpt; }
 }
 
 install() {
@@ -45,7 +50,7 @@ all_hosts_answer() {
 }
 
 keep() {
-  echo "Installing on ${#hosts[@]} hosts"
+  echo "Installing on every host"
   publish
   code=1
   if install || { echo "Trying once more"; install; }; then
@@ -61,7 +66,8 @@ keep() {
   # Hosts that vanish in a preemption look like a lasting fault. The launcher will see to those.
   if [ $code = 1 ] && [[ $(resource describe --format='value(state.state)') = SUSPEND* ]]; then exit; fi
   cp log logs/keeper.log
-  gcloud storage cp logs/* "${log_url%/*}/$launch/" --no-user-output-enabled
+  find logs -type f -empty -delete
+  upload logs/* "${log_url%/*}/$launch/"
   publish $code || publish $code
   if [ "$deletes" = True ]; then
     for _ in 1 2 3 4 5; do resource delete --force --async && exit; sleep 30; done
