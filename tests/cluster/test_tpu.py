@@ -27,9 +27,18 @@ STAND_IN = ["tpu", *POD, "--env", "PYTHONPATH", "--accelerator"]
 
 
 @pytest.fixture
-def cloud(launches, tmp_path):  # noqa: F811
+def cloud(launches, tmp_path, monkeypatch):  # noqa: F811
+    from gcp_storage_emulator import server
+
     from tests.data.servers import serving_bucket
 
+    def read_data(request, query, read=server._read_data):
+        """gcloud puts an upload's boundary in single quotes, which Google takes and the emulator does not."""
+        if kind := request.headers["Content-Type"]:
+            request.headers.replace_header("Content-Type", kind.replace("'", '"'))
+        return read(request, query)
+
+    monkeypatch.setattr(server, "_read_data", read_data)
     program("gcloud")
     with (
         serving_bucket(tmp_path / "gcloud") as bucket,
