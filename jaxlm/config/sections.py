@@ -47,7 +47,7 @@ class TrainConfig(Section):
     attention: Literal["auto", "pallas", "cudnn", "xla"] = "auto"
     """The attention kernel. `auto` takes the device's fastest that passes a check at start-up."""
     deterministic: bool = False
-    """On a GPU, use only operations that give the same bits every time, at some cost in speed. CPUs and TPUs do."""
+    """Give the same bits every time on a GPU, and on any number of cores on a CPU, at some cost in speed."""
 
     def problems(self) -> Iterator[str]:
         given = [name for name in BUDGETS if getattr(self, name.removeprefix("train.")) is not None]

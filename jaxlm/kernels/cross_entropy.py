@@ -15,8 +15,8 @@ from jaxlm.parallel.cpu import tracing_for_cpu
 from jaxlm.parallel.sharding import MESH_AXES, parts, spec
 
 _VOCAB = MESH_AXES["vocab"]
-_MOST_LOGITS = 2**27  # in a chunk: enough rows to hide the traffic of the head's gradient
-_FEWEST_CHUNKS = 4
+MOST_LOGITS = 2**27  # in a chunk: enough rows to hide the traffic of the head's gradient
+FEWEST_CHUNKS = 4
 
 
 def token_losses(hidden: jax.Array, head: jax.Array, targets: jax.Array) -> jax.Array:
@@ -110,7 +110,7 @@ def _padded(head: jax.Array, dtype: Any) -> jax.Array:
 def _chunks(x: jax.Array, shard: jax.Array) -> jax.Array:
     """[batch, seq, ...] as [chunks, tokens, ...], padded with zeros."""
     x = x.reshape(-1, *x.shape[2:])
-    count = max(_FEWEST_CHUNKS, 2 ** math.ceil(math.log2(len(x) * len(shard) / _MOST_LOGITS)))
+    count = max(FEWEST_CHUNKS, 2 ** math.ceil(math.log2(len(x) * len(shard) / MOST_LOGITS)))
     return jnp.pad(x, [(0, -len(x) % count)] + [(0, 0)] * (x.ndim - 1)).reshape(count, -1, *x.shape[1:])
 
 

@@ -12,7 +12,7 @@ from jax.sharding import Mesh
 
 log = logging.getLogger(__name__)
 
-Options = dict[str, bool | str]
+Options = dict[str, bool | int | str]
 
 _GPU_OVERLAP: Options = {"xla_gpu_enable_latency_hiding_scheduler": True}
 # Gather the next layer's weights, and scatter the last one's gradients, while this layer computes. A loop over
@@ -38,6 +38,11 @@ def overlap_options(mesh: Mesh, accumulates: bool) -> Options:
         options = _SPARSE_CORE_OVERLAP
     else:
         return {}
+    return unless_mentioned(options)
+
+
+def unless_mentioned(options: Options) -> Options:
+    """The user's own flags win."""
     flags = " ".join(os.environ.get(variable, "") for variable in ("XLA_FLAGS", "LIBTPU_INIT_ARGS"))
     mentioned = re.findall(r"--(?:no)?(xla_\w+)", flags)
     return {name: value for name, value in options.items() if name not in mentioned}

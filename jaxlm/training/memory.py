@@ -11,7 +11,8 @@ import jax
 from jaxlm.config.fields import override
 from jaxlm.errors import OutOfMemoryError
 from jaxlm.monitor.console import gibibytes
-from jaxlm.parallel.compiler_options import compile_with, deterministic_options, overlap_options
+from jaxlm.parallel.compiler_options import compile_with, deterministic_options, overlap_options, unless_mentioned
+from jaxlm.parallel.cpu import cpu_options
 from jaxlm.parallel.devices import is_out_of_memory
 from jaxlm.parallel.processes import largest
 from jaxlm.training.program import Program
@@ -44,7 +45,10 @@ def compile_step(program: Program) -> jax.stages.Compiled:
     """As a run compiles it. The TPU compiler raises an error if it does not fit."""
     train, mesh = program.config.train, program.mesh
     required = deterministic_options(mesh) if train.deterministic else {}
-    return compile_with(lower_step(program), required, overlap_options(mesh, train.batch_size > program.rows_at_once))
+    optional = overlap_options(mesh, train.batch_size > program.rows_at_once)
+    if program.device.platform == "cpu":
+        optional = unless_mentioned(cpu_options(program.execution.dtype, train.deterministic))
+    return compile_with(lower_step(program), required, optional)
 
 
 def peak_bytes(step: jax.stages.Compiled) -> int:

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 
-from jaxlm.kernels.cross_entropy import _FEWEST_CHUNKS, _MOST_LOGITS
+from jaxlm.kernels.cross_entropy import FEWEST_CHUNKS, MOST_LOGITS
 from jaxlm.training.planner.sketch import Sketch
 
 
@@ -53,7 +53,7 @@ def _layer_scratch(sketch: Sketch) -> float:
 def _loss_scratch(sketch: Sketch) -> float:
     """The gathered head with its float32 gradient, and one chunk of logits with theirs."""
     vocab = sketch.config.model.vocab_size / sketch.mesh.shape["tensor"]
-    logits = min(sketch.tokens_at_once * vocab / _FEWEST_CHUNKS, _MOST_LOGITS)
+    logits = min(sketch.tokens_at_once * vocab / FEWEST_CHUNKS, MOST_LOGITS)
     head = vocab * sketch.config.model.width
     exchanged = 4 * head if sketch.mesh.shape["fsdp"] > 1 else 0  # a copy of the gradient, laid out for its collective
     return (sketch.number_bytes + 4) * (head + logits) + exchanged
