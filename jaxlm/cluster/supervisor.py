@@ -64,7 +64,7 @@ class Supervisor:
         mesh = config.mesh  # a guess of one device each, until a worker reports the truth
         fsdp = mesh.fsdp or len(slots) // ((mesh.data or 1) * mesh.tensor) or 1
         self._layout = Layout(len(slots), mesh.data or len(slots) // (fsdp * mesh.tensor) or 1, fsdp, mesh.tensor)
-        self._suspects: list[Slot] = []  # the one slot that the latest faults came from, once for each
+        self._strikes: dict[str, int] = {}  # failures in a row, by slot
         self._stop_requests = 0
 
     def run(self) -> None:
@@ -85,7 +85,7 @@ class Supervisor:
                 furthest, fruitless = max(furthest, reached), 0 if advanced else fruitless + 1
                 if ending.code in _LASTING:
                     raise _LASTING[ending.code](f"{cause}\nIts log is {culprit.log_path}")
-                if self._drops(culprit, workers, time.monotonic() - began):
+                if self._shrinks(workers, time.monotonic() - began):
                     fruitless = 0
                 if fruitless > self._policy.restarts or not self._policy.restarts:
                     raise JaxlmError(f"{cause}\nGave up after {self._policy.restarts} restarts; see {culprit.log_path}")
@@ -120,22 +120,20 @@ class Supervisor:
             self._stop()
         return failures[0]
 
-    def _drops(self, culprit: Worker, workers: Sequence[Worker], seconds: float) -> bool:
-        """Gives up on the culprit's slot if it keeps failing and the run can do without it."""
-        at_fault = [worker.slot for worker in workers if worker.ending and not worker.ending.is_interruption]
-        if seconds > _HEALTHY_SECONDS or culprit.slot not in self._suspects:
-            self._suspects = []
-        if culprit.slot not in at_fault or len(at_fault) == len(workers):  # what fails everywhere is no slot's fault
+    def _shrinks(self, workers: Sequence[Worker], seconds: float) -> bool:
+        """Gives up on the slots that keep failing, such as all those of a dead host, if the run can do without them."""
+        at_fault = [worker.slot.name for worker in workers if worker.ending and not worker.ending.is_interruption]
+        earlier = self._strikes if seconds < _HEALTHY_SECONDS else {}
+        # What fails everywhere is no slot's fault.
+        self._strikes = {name: earlier.get(name, 0) + 1 for name in at_fault if len(at_fault) < len(workers)}
+        dropped = [name for name, strikes in self._strikes.items() if 0 < self._policy.shrink_after <= strikes]
+        left = [slot for slot in self._slots if slot.name not in dropped]
+        if not (dropped and (layout := shrunk(self._layout, len(left), self._config.train.batch_size))):
             return False
-        self._suspects.append(culprit.slot)
-        left = [slot for slot in self._slots if slot is not culprit.slot]
-        layout = shrunk(self._layout, len(left), self._config.train.batch_size)
-        if not (layout and 0 < self._policy.shrink_after <= len(self._suspects)):
-            return False
-        self._slots, self._layout = left, layout
+        self._slots, self._layout, names = left, layout, ", ".join(dropped)
         self._changes |= {"mesh.data": layout.data, "mesh.fsdp": layout.fsdp}
-        self._records.add_event("shrunk", processes=layout.workers, without=culprit.slot.name)
-        log.warning(f"{culprit.slot.name} keeps failing; going on without it, on {layout.workers} workers")
+        self._records.add_event("shrunk", processes=layout.workers, without=names)
+        log.warning(f"going on with {layout.workers} workers, without those that keep failing: {names}")
         return True
 
     def _request_stop(self, number: int) -> None:

@@ -8,7 +8,6 @@ on one set of programs as they start, and hand each other those that they lack.
 
 import contextlib
 import hashlib
-import json
 
 import fsspec
 import jax
@@ -16,7 +15,7 @@ import numpy as np
 from jax._src import cache_key, compilation_cache, distributed
 
 from jaxlm.errors import StorageError
-from jaxlm.parallel.processes import barrier
+from jaxlm.parallel.processes import barrier, gathered
 from jaxlm.storage import DRAFT, accessing, full_path, read_bytes, write_bytes
 
 _MOST_BYTES = 256 * 2**20  # of the newest programs, which stay in memory
@@ -54,9 +53,9 @@ class _ClusterCache:
 
     def share(self) -> None:
         """The first process that holds a program sends it to those that do not."""
-        client, rank = distributed.global_state.client, jax.process_index()
+        client, rank = distributed.global_state.client, distributed.global_state.process_id
         assert client
-        held = [set(json.loads(keys)) for keys in _from_every_process("keys", json.dumps(list(self.programs)))]
+        held = [set(keys) for keys in gathered(list(self.programs))]
         sent = []
         for key in sorted(set.union(*held) - set.intersection(*held)):
             name = f"jaxlm/compiled/programs/{key}"
@@ -78,18 +77,10 @@ def use_cluster_cache(root: str) -> None:
     # Each process describes the hardware in its own way, so the descriptions name the folder and not the keys.
     hardware = hashlib.sha256()
     cache_key._hash_accelerator_config(hardware, np.array(jax.devices()))
-    cluster = hashlib.sha256("".join(_from_every_process("hardware", hardware.hexdigest())).encode())
+    cluster = hashlib.sha256("".join(gathered(hardware.hexdigest())).encode())
     cache = _ClusterCache(f"{full_path(root)}/cluster-{cluster.hexdigest()[:16]}")
     cache.read_newest()
     cache.share()
     cache_key._hash_accelerator_config = cache_key._hash_devices  # type: ignore[assignment]
     compilation_cache._cache, compilation_cache._cache_initialized = cache, True  # type: ignore[assignment]
     jax.config.update("jax_persistent_cache_enable_xla_caches", "none")  # these too would differ between hosts
-
-
-def _from_every_process(topic: str, text: str) -> list[str]:
-    client, folder = distributed.global_state.client, f"jaxlm/compiled/{topic}/"
-    assert client
-    client.key_value_set(f"{folder}{jax.process_index():08}", text)
-    barrier(folder)
-    return [text for _, text in sorted(client.key_value_dir_get(folder))]

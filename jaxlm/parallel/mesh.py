@@ -1,5 +1,6 @@
 """The device mesh, and whether a config can be laid over it."""
 
+import collections
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -30,8 +31,9 @@ def build_mesh(config: MeshConfig, devices: Sequence[Any]) -> Mesh:
 
 
 def count_slices(devices: Sequence[Any]) -> int:
-    """TPU slices, or GPU nodes."""
-    return len({getattr(device, "slice_index", 0) for device in devices})
+    """TPU slices, or GPU nodes. Nodes of unequal size make no grid, and count as one."""
+    sizes = collections.Counter(getattr(device, "slice_index", 0) for device in devices)
+    return len(sizes) if len(set(sizes.values())) == 1 else 1
 
 
 def mesh_sizes(config: MeshConfig, devices: int, slices: int) -> tuple[int, int, int]:

@@ -84,6 +84,12 @@ def test_a_worker_that_keeps_failing_is_dropped_and_the_mesh_follows(supervise, 
     assert said == [2, "a b", "$(c)", "--mesh.data=1", "--mesh.fsdp=4"]
 
 
+def test_slots_that_fail_together_are_dropped_together(supervise):
+    script = "os.environ['JAX_NUM_PROCESSES'] == '2' and sys.exit(); slot >= 2 or wait(); "
+    supervise(script + "signal.signal(10, signal.SIG_IGN); time.sleep(2); sys.exit(1)", count=4, shrink_after=2)
+    assert [event["without"] for event in supervise.events("shrunk")] == ["slot2, slot3"]
+
+
 @pytest.mark.parametrize(
     ("before", "left", "batch", "after"),
     [
