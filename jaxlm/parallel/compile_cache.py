@@ -15,4 +15,6 @@ def use_compile_cache() -> None:
         if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:
             jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
     if jax.process_count() > 1:
+        # A program names its source files, and on a CPU two that name other paths never meet in a collective.
+        jax.config.update("jax_hlo_source_file_canonicalization_regex", ".*/")
         use_cluster_cache(jax.config.values["jax_compilation_cache_dir"])
