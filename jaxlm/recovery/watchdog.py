@@ -106,7 +106,10 @@ class Watchdog:
                 # Counted in ticks, so that a process that was suspended does not think itself stuck.
                 is_waiting = self.phase in ("setup", "training") and moves == self._timers.moves
                 moves, self._waited = self._timers.moves, self._waited + _TICK_SECONDS if is_waiting else 0.0
-                if (has_stalled := self._waited > self._allowance()) and stalled_at != moves:
+                has_stalled = self._waited > self._allowance()
+                # In a phase with a long allowance, the supervisor is the first to notice a frozen worker.
+                was_kept_waiting = RESCUE in self._heard and self._waited > self._stall_seconds / 2
+                if (has_stalled or was_kept_waiting) and stalled_at != moves:
                     stalled_at = moves
                     self._show_stacks()
                 if (cause := self._cause_to_leave(self._report(), has_stalled)) and not is_leaving:
