@@ -105,8 +105,8 @@ def test_dropout_is_the_same_however_the_step_is_computed():
 
 
 def test_frozen_weights_cost_no_gradient():
-    # Wide and short, so that the products with weights are nearly all of the work.
-    shape = {"model.width": 512, "model.mlp_width": 2048, "model.vocab_size": 32_768, "train.batch_size": 64}
+    # Wide and short, and with a number of tokens that gives no activation the shape of a weight.
+    shape = {"model.width": 512, "model.mlp_width": 2048, "model.vocab_size": 32_768, "train.batch_size": 48}
     programs = [small_program(shape | {"lora.rank": rank}) for rank in (0, 1)]
     full, lora = (lower_step(program).compile().as_text() for program in programs)
     for gradient in ("f32[512,2048]", "f32[32768,512]"):

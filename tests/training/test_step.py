@@ -100,6 +100,7 @@ def test_true_bfloat16_halves_the_state_and_learns():
     assert measures[-1]["loss"] < measures[0]["loss"] - 2
 
 
+@pytest.mark.slow
 def test_each_remat_policy_saves_memory():
     shape = {"model.layers": 16, "model.mlp_width": 256, "data.seq_len": 128}
     none, matmuls, full = (
