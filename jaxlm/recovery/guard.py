@@ -77,6 +77,9 @@ class Guard:
             self._count_idle(step, True)
         return is_skipped
 
+    def forget_losses(self) -> None:
+        self.recent, self.suspects, self.suspect_from = [], [], 0
+
     def skipped_up_to(self, step: int) -> int:
         return sum(max(min(last, step) - first + 1, 0) for first, last in self.skipped)
 

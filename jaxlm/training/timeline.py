@@ -132,14 +132,8 @@ class Timeline:
         facts = saved.facts if saved else {}
         self.step, self.tokens = (step_of(saved), facts["position"]["tokens"]) if saved else (0, 0)
         self.guard = Guard(self._config.recovery, **copy.deepcopy(facts.get("guard", {})))
-        if saved and (
-            facts["data"] != run.fingerprints or differences(config_from_json(facts["config"]), self._config)
-        ):
-            self.guard.recent, self.guard.suspects, self.guard.suspect_from = (
-                [],
-                [],
-                0,
-            )  # another kind of loss is normal now
+        if saved and self._has_changed_since(saved):
+            self.guard.forget_losses()  # another kind of loss is normal now
 
         run.folder.describe(self._config, run.fingerprints)
         for path, cause in self._states.rewind(self.step).items():
@@ -154,6 +148,10 @@ class Timeline:
             self._timers.add(facts.get("seconds", {}))
         self._logbook.rewind(self.step, facts.get("rows", []) if saved and self._states.owns(saved) else [])
         return saved
+
+    def _has_changed_since(self, saved: Saved) -> bool:
+        changes = differences(config_from_json(saved.facts["config"]), self._config)
+        return bool(changes) or saved.facts["data"] != self._run.fingerprints
 
     def _load(self, candidates: Iterable[Saved]) -> Saved | None:
         for saved in candidates:
