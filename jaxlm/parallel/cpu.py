@@ -44,8 +44,10 @@ def run_on_the_calling_thread() -> None:
 
 def reuse_scratch_memory(size: int) -> None:
     """Stops glibc from giving memory back, if there is plenty beside a step of `size` bytes: a heap can fragment."""
-    on_glibc_cpu = jax.default_backend() == "cpu" and platform.libc_ver()[0] == "glibc"
-    if on_glibc_cpu and 3 * size < memory_limit(jax.local_devices()):
-        libc = ctypes.CDLL(None)
+    if jax.default_backend() != "cpu" or platform.libc_ver()[0] != "glibc":
+        return
+    libc = ctypes.CDLL(None)
+    libc.malloc_trim(0)  # what compiling and loading have left
+    if 3 * size < memory_limit(jax.local_devices()):
         libc.mallopt(_M_MMAP_MAX, 0)
         libc.mallopt(_M_TRIM_THRESHOLD, -1)

@@ -11,7 +11,7 @@ from jaxlm.errors import InputError, OutOfMemoryError, refuse
 from jaxlm.monitor.console import messages_shown
 from jaxlm.monitor.records import Row
 from jaxlm.monitor.timers import Timers
-from jaxlm.parallel.cpu import reuse_scratch_memory, run_on_the_calling_thread
+from jaxlm.parallel.cpu import run_on_the_calling_thread
 from jaxlm.parallel.devices import is_out_of_memory
 from jaxlm.parallel.processes import gathered, is_leader, join_cluster
 from jaxlm.recovery.channel import briefing, report
@@ -20,7 +20,6 @@ from jaxlm.recovery.watchdog import Watchdog
 from jaxlm.storage import full_path
 from jaxlm.training.announcements import announce_start
 from jaxlm.training.loop import Loop
-from jaxlm.training.memory import peak_bytes
 from jaxlm.training.preflight import check_cluster
 from jaxlm.training.run import prepare_run
 
@@ -42,7 +41,6 @@ def fit(config: Config) -> Row:
             run = prepare_run(config, on_data_ready=lambda: setattr(watchdog, "phase", "setup"))
             announce_start(run)
             report(mesh=dict(run.program.mesh.shape))
-            reuse_scratch_memory(peak_bytes(run.train_step))
             try:
                 return Loop(run, timers, watchdog).train()
             except jax.errors.JaxRuntimeError as error:

@@ -11,6 +11,7 @@ from jaxlm.errors import Diverged
 from jaxlm.monitor.profiler import Profiler
 from jaxlm.monitor.records import Row
 from jaxlm.monitor.timers import Timers
+from jaxlm.parallel.cpu import reuse_scratch_memory
 from jaxlm.parallel.processes import barrier
 from jaxlm.parallel.sharding import local_rows, shard_rows
 from jaxlm.recovery.ballot import Wish, cast
@@ -20,6 +21,7 @@ from jaxlm.recovery.watchdog import Watchdog
 from jaxlm.training.announcements import announce_end
 from jaxlm.training.chat_tokens import warn_of_unlearned_chat_tokens
 from jaxlm.training.logbook import Logbook
+from jaxlm.training.memory import peak_bytes
 from jaxlm.training.optimizer import learning_rate
 from jaxlm.training.referee import Referee
 from jaxlm.training.run import Run
@@ -45,6 +47,7 @@ class Loop:
         """Returns the last row of metrics."""
         with self.logbook, self.profiler:
             self.now.resume()
+            reuse_scratch_memory(peak_bytes(self.run.train_step))  # only now, or it would keep the load's buffers
             self.watchdog.phase, self.watchdog.step, self.watchdog.rescue = "training", self.now.step, self.now.rescue
             if self.now.step == 0:
                 run = self.run

@@ -42,4 +42,5 @@ def test_the_forward_kernel_runs_again_only_under_full_remat(monkeypatch, kernel
             gradient = jax.make_jaxpr(jax.grad(lambda model: model(tokens, tokens, tokens, how).sum()))(program.model)
         return sum(map(is_forward, equations(gradient.jaxpr)))
 
-    assert [forward_passes(remat) for remat in ("matmuls", "attention", "full")] == [1, 1, 2]
+    kept = 2 if kernel is splash_attention and jax.__version_info__ < (0, 12) else 1  # a limit that the manual states
+    assert [forward_passes(remat) for remat in ("matmuls", "attention", "full")] == [kept, kept, 2]

@@ -172,11 +172,14 @@ def test_falling_back_never_holds_two_states(config, unbroken, monkeypatch):
 
 
 @pytest.mark.slow
-def test_a_resumed_run_needs_no_more_memory_than_a_fresh_one(config, tmp_path):
+def test_where_memory_is_short_a_resumed_run_needs_no_more_than_a_fresh_one(config, tmp_path):
     wide = {"model.width": 1024, "model.mlp_width": 2048, "train.batch_size": 1, "eval.at_start": False}
     path = config_file(override(config, wide), tmp_path / "config.py")
+    # With memory to spare, a CPU run keeps what it frees, and its peak follows the luck of the heap.
+    path.write_text(f"{path.read_text()}import jaxlm.parallel.cpu as cpu\ncpu.memory_limit = lambda devices: 0\n")
     for stop in (2, 4):
-        assert run_jaxlm("train", "--config", path, "--train.stop_at", stop).returncode == 0
+        result = run_jaxlm("train", "--config", path, "--train.stop_at", stop, MALLOC_MMAP_THRESHOLD_="65536")
+        assert result.returncode == 0
     fresh, resumed = (event["peak_bytes"] for event in events(config.out_dir, "paused"))
     assert resumed < 1.1 * fresh
 
