@@ -20,7 +20,7 @@ from jaxlm.recovery.snapshot_folder import SnapshotFolder
 
 log = logging.getLogger(__name__)
 
-_SHARE = 0.02  # of the time, which with the guard and the ballot keeps all protection under 3%
+_SHARE = 0.02  # of the time, which leaves 1% for the guard and the ballot
 _LONE_SHARE = 0.002
 _BYTES_A_SECOND = 1e9  # assumed until one has been timed
 _MOST_HELD = 3
