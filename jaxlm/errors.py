@@ -69,3 +69,12 @@ def did_you_mean(name: str, known: Iterable[str]) -> str:
     """A suggestion to append to a message, or nothing when no name is close."""
     nearest = difflib.get_close_matches(name, list(known), n=1)
     return f"; did you mean {nearest[0]}?" if nearest else ""
+
+
+def gibibytes(size: float) -> str:
+    return f"{size / 2**30:,.2f} GiB"
+
+
+def in_a_line(error: BaseException) -> str:
+    """Someone else's exception, short enough to quote in a message."""
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"

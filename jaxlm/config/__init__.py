@@ -11,6 +11,7 @@ from jaxlm.config.sections import (
     Config,
     EvalConfig,
     MeshConfig,
+    ObjectiveConfig,
     TrainConfig,
 )
 
@@ -23,6 +24,7 @@ __all__ = [
     "LoraConfig",
     "MeshConfig",
     "ModelConfig",
+    "ObjectiveConfig",
     "OptimConfig",
     "RecoveryConfig",
     "TrainConfig",

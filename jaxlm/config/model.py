@@ -8,6 +8,7 @@ from typing import Any, Literal, Self
 
 from jaxlm.config.attention_pattern import repeating_unit
 from jaxlm.config.fields import Count, Natural, Positive, Section, Share
+from jaxlm.config.imports import is_import_path
 from jaxlm.config.presets import PRESETS
 from jaxlm.errors import did_you_mean, refuse
 
@@ -61,6 +62,8 @@ class ModelConfig(Section):
     """Give the MLP's projections a bias."""
     parallel_residual: bool = _unset(False)
     """Attention and the MLP both read the block's input, as in GPT-NeoX."""
+    block: str | None = _unset()
+    """The import path of a class to use for each layer, in place of `jaxlm.extend.Block`."""
     rope_theta: Positive = _unset(10_000.0)
     """Base of the rotary frequencies."""
     rope_fraction: Share = _unset(1.0)
@@ -95,6 +98,8 @@ class ModelConfig(Section):
         if self.preset and self.preset not in PRESETS:
             yield f"no model.preset {self.preset}{did_you_mean(self.preset, PRESETS) or '; see `jaxlm models`'}"
             return
+        if self.block is not None and not is_import_path(self.block):
+            yield f"model.block must be an import path such as my_block.MyBlock, not {self.block!r}"
         given, model = self._with_preset(), self._with_defaults()
         if given.head_dim is None and model.width % model.heads:
             yield f"model.heads ({model.heads}) must divide model.width ({model.width})"

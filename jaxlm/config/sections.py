@@ -6,6 +6,7 @@ from typing import Literal
 
 from jaxlm.config.data import DataConfig
 from jaxlm.config.fields import Count, Natural, Positive, Section
+from jaxlm.config.imports import is_import_path
 from jaxlm.config.limits import MOST_STEPS, MOST_TOKENS_IN_A_STEP, began_with
 from jaxlm.config.log import LogConfig
 from jaxlm.config.lora import LoraConfig
@@ -56,6 +57,18 @@ class TrainConfig(Section):
         given = [name for name in BUDGETS if getattr(self, name.removeprefix("train.")) is not None]
         if len(given) != 1:
             yield f"give exactly one of {', '.join(BUDGETS)}; found {' and '.join(given) or 'none'}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class ObjectiveConfig(Section):
+    """The loss that training minimises."""
+
+    name: str = "lm"
+    """`lm`, next-token cross-entropy; or the import path of a subclass of `jaxlm.extend.Objective`."""
+
+    def problems(self) -> Iterator[str]:
+        if self.name != "lm" and not is_import_path(self.name):
+            yield f"objective.name must be lm or an import path such as my_loss.FocalLoss, not {self.name!r}"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -118,6 +131,7 @@ class Config(Section):
     data: DataConfig = field(default_factory=DataConfig)
     train: TrainConfig = field(default_factory=TrainConfig)
     optim: OptimConfig = field(default_factory=OptimConfig)
+    objective: ObjectiveConfig = field(default_factory=ObjectiveConfig)
     mesh: MeshConfig = field(default_factory=MeshConfig)
     lora: LoraConfig = field(default_factory=LoraConfig)
     eval: EvalConfig = field(default_factory=EvalConfig)

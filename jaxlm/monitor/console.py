@@ -109,7 +109,3 @@ class Progress:
 
 def duration(seconds: float) -> str:
     return str(datetime.timedelta(seconds=round(min(seconds, datetime.timedelta.max.days * 86_400))))
-
-
-def gibibytes(size: float) -> str:
-    return f"{size / 2**30:,.2f} GiB"

@@ -12,7 +12,7 @@ from jax.sharding import Mesh
 
 from jaxlm.checkpoint.format import named
 from jaxlm.config import RecoveryConfig
-from jaxlm.monitor.console import gibibytes
+from jaxlm.errors import gibibytes
 from jaxlm.parallel.host_memory import free_memory_by_limit
 from jaxlm.parallel.processes import gathered
 from jaxlm.recovery.replicas import compare_replicas, device_checksums, replica_grid

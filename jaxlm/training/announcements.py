@@ -5,9 +5,10 @@ import logging
 import jax
 
 from jaxlm.data.listing import BUILTIN
+from jaxlm.errors import gibibytes
 from jaxlm.model.transformer import Transformer
 from jaxlm.model.weights import count_parameters
-from jaxlm.monitor.console import duration, gibibytes
+from jaxlm.monitor.console import duration
 from jaxlm.monitor.throughput import Throughput
 from jaxlm.monitor.timers import PHASES, Timers, goodput
 from jaxlm.parallel.devices import peak_memory

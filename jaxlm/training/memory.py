@@ -9,8 +9,7 @@ from typing import Any
 import jax
 
 from jaxlm.config.fields import override
-from jaxlm.errors import OutOfMemoryError
-from jaxlm.monitor.console import gibibytes
+from jaxlm.errors import OutOfMemoryError, gibibytes
 from jaxlm.parallel.compiler_options import (
     Options,
     compile_with,

@@ -10,7 +10,8 @@ import jinja2
 import numpy as np
 from plotly.offline import get_plotlyjs
 
-from jaxlm.monitor.console import duration, gibibytes
+from jaxlm.errors import gibibytes
+from jaxlm.monitor.console import duration
 from jaxlm.monitor.report.charts import CHARTS, color, figure
 from jaxlm.monitor.report.history import History, read_history
 from jaxlm.monitor.report.incidents import incidents, status

@@ -7,8 +7,7 @@ from dataclasses import dataclass
 import jax
 
 from jaxlm.config.fields import override
-from jaxlm.errors import InputError
-from jaxlm.monitor.console import gibibytes
+from jaxlm.errors import InputError, gibibytes
 from jaxlm.parallel.devices import is_out_of_memory
 from jaxlm.training.memory import compile_step, peak_bytes
 from jaxlm.training.planner.collectives import Collectives, collectives

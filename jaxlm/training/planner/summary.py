@@ -3,7 +3,8 @@
 import textwrap
 from typing import Any
 
-from jaxlm.monitor.console import duration, gibibytes
+from jaxlm.errors import gibibytes
+from jaxlm.monitor.console import duration
 from jaxlm.parallel.devices import peak_flops
 from jaxlm.training.planner.footprint import footprint
 from jaxlm.training.planner.plan import Plan
