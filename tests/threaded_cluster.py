@@ -8,10 +8,10 @@ import jax
 
 
 def on_each_process(monkeypatch, count, work, modules):
-    """What `work(process)` gives in each, where `modules` use `gathered`. Raises what the first one raises."""
+    """What `work(process)` gives in each, where `modules` use `all_gather_object`. Raises what the first one raises."""
     own, values, meeting = threading.local(), [None] * count, threading.Barrier(count, timeout=60)
 
-    def gathered(value):
+    def all_gather_object(value):
         values[own.index] = json.dumps(value)
         meeting.wait()
         everyones = [json.loads(text) for text in values]
@@ -26,5 +26,5 @@ def on_each_process(monkeypatch, count, work, modules):
         patch.setattr(jax, "process_index", lambda: own.index)
         patch.setattr(jax, "process_count", lambda: count)
         for module in modules:
-            patch.setattr(module, "gathered", gathered)
+            patch.setattr(module, "all_gather_object", all_gather_object)
         return list(pool.map(start, range(count)))

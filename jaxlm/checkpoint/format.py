@@ -1,7 +1,7 @@
 """What one checkpoint holds, and reading it back.
 
 N/<tree>/              an Orbax tree of arrays by dotted name, such as `params` and `optimizer`
-N/about/manifest.json  the format version, the caller's facts, and a checksum of everything else
+N/about/manifest.json  the format version, the caller's metadata, and a checksum of everything else
 N/about/<file>         small files, such as the tokenizer's
 """
 
@@ -21,7 +21,7 @@ from jaxlm.checkpoint import arrays
 from jaxlm.checkpoint.checksum import checksums
 from jaxlm.errors import DamageError, InputError, OutOfMemoryError, StorageError
 from jaxlm.parallel.devices import is_out_of_memory
-from jaxlm.parallel.processes import gathered
+from jaxlm.parallel.processes import all_gather_object
 from jaxlm.storage import exists, full_path, is_remote, read_bytes
 
 log = logging.getLogger(__name__)
@@ -52,7 +52,7 @@ class Checkpoint:
             raise DamagedCheckpoint(self.path, f"{_MANIFEST} does not match its checksum")
         if manifest["format"] > FORMAT:
             raise InputError(f"{self.path} has format {manifest['format']}, from a newer jaxlm; upgrade to open it")
-        self.facts: dict[str, Any] = manifest["facts"]
+        self.metadata: dict[str, Any] = manifest["facts"]
         self._manifest = manifest
 
     def files(self) -> dict[str, bytes]:
@@ -90,7 +90,7 @@ class Checkpoint:
             tree: {name: like.update(dtype=records[tree][name]["dtype"]) for name, like in named(likes).items()}
             for tree, likes in abstract.items()
         }
-        loaded = self._retrying(lambda: arrays.load(str(self.path), wanted), gathered)
+        loaded = self._retrying(lambda: arrays.load(str(self.path), wanted), all_gather_object)
         for tree, sums in checksums(loaded).items():
             for name, checksum in sums.items():
                 if checksum != records[tree][name]["checksum"]:
@@ -141,7 +141,9 @@ def is_checkpoint(path: epath.Path) -> bool:
     return exists(f"{path}/{COMMIT_FILE}" if is_remote(path) else f"{path}/{_ABOUT}/")
 
 
-def checkpointables(trees: Mapping[str, Any], facts: Mapping[str, Any], files: Mapping[str, bytes]) -> dict[str, Any]:
+def checkpointables(
+    trees: Mapping[str, Any], metadata: Mapping[str, Any], files: Mapping[str, bytes]
+) -> dict[str, Any]:
     """What Orbax must write for `Checkpoint` to read."""
     by_name = {tree: named(values) for tree, values in trees.items()}
     records = jax.tree.map(
@@ -150,7 +152,7 @@ def checkpointables(trees: Mapping[str, Any], facts: Mapping[str, Any], files: M
         checksums(by_name),
     )
     digests = {name: _digest(content) for name, content in files.items()}
-    manifest = {"format": FORMAT, "facts": facts, "files": digests, "arrays": records}
+    manifest = {"format": FORMAT, "facts": metadata, "files": digests, "arrays": records}
     return {**by_name, _ABOUT: _Files({**files, _MANIFEST: sealed(manifest)})}
 
 

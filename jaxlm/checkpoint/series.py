@@ -39,7 +39,7 @@ class CheckpointSeries:
         self,
         step: int,
         trees: Mapping[str, Any],
-        facts: Mapping[str, Any],
+        metadata: Mapping[str, Any],
         files: Mapping[str, bytes],
         prunes_from: int = 0,
     ) -> None:
@@ -49,7 +49,7 @@ class CheckpointSeries:
         """
         self.wait()
         require_held(self.folder)
-        contents = checkpointables(trees, facts, files)
+        contents = checkpointables(trees, metadata, files)
         with self._reporting(step):
             wait_until_written = arrays.save(str(self.path(step)), contents)
 

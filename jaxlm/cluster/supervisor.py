@@ -22,7 +22,7 @@ from jaxlm.errors import DamageError, Diverged, InputError, Interrupted, JaxlmEr
 from jaxlm.monitor.records import Records
 from jaxlm.parallel.accelerators import WORKED_VARIABLE
 from jaxlm.parallel.roll_call import allow_open_files
-from jaxlm.recovery.channel import Briefing, Fault
+from jaxlm.recovery.channel import Fault, SupervisorInfo
 from jaxlm.recovery.lock import locked
 from jaxlm.recovery.signals import handling
 from jaxlm.storage import full_path, is_remote, require_held
@@ -90,7 +90,7 @@ class Supervisor:
         """Returns when the run has finished or paused, and otherwise raises the error with the workers' exit code."""
         allow_open_files(len(self._slots), _FILES_PER_WORKER)
         with contextlib.ExitStack() as stack:
-            briefing = Briefing(time.time(), lock=self._lock(stack), out_dir=self._config.out_dir)
+            briefing = SupervisorInfo(time.time(), lock=self._lock(stack), out_dir=self._config.out_dir)
             stack.enter_context(handling([signal.SIGTERM, signal.SIGINT, signal.SIGHUP], self._request_stop))
             furthest, fruitless, waited = 0, 0, 0
             while True:
@@ -138,7 +138,7 @@ class Supervisor:
             self._pause(backoff)
             waited += backoff
 
-    def _attempt(self, briefing: Briefing) -> list[Worker]:
+    def _attempt(self, briefing: SupervisorInfo) -> list[Worker]:
         require_held(self._folder)
         try:
             self._logs.mkdir(parents=True, exist_ok=True)

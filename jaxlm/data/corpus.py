@@ -57,7 +57,7 @@ class Hosts(NamedTuple):
     """The processes that open a corpus together, and this one's place among them."""
 
     shard: Shard
-    gathered: Callable[[Any], list[Any]]  # every process's value, once all have given theirs
+    all_gather_object: Callable[[Any], list[Any]]  # every process's value, once all have given theirs
 
     @contextlib.contextmanager
     def meeting(self) -> Iterator[None]:
@@ -67,7 +67,7 @@ class Hosts(NamedTuple):
             yield
         except (InputError, StorageError, OSError) as error:
             failure = type(error).__name__, str(error)
-        for kind, message in filter(None, self.gathered(failure)):
+        for kind, message in filter(None, self.all_gather_object(failure)):
             raise {"InputError": InputError, "DamageError": DamageError}.get(kind, StorageError)(message)
 
 
@@ -264,7 +264,7 @@ def _see_one_folder(hosts: Hosts, stem: Path) -> bool:
         if own:
             write_bytes(str(own), b"")
     is_shared = all(map(os.path.exists, marks.values()))
-    hosts.gathered(None)
+    hosts.all_gather_object(None)
     if own and os.path.exists(own):
         own.unlink()
     return is_shared

@@ -16,7 +16,7 @@ from jaxlm.data.model_folder import ModelFolder
 from jaxlm.errors import InputError
 from jaxlm.huggingface.tensors import Group, groups, module_names
 from jaxlm.model.weights import Params
-from jaxlm.parallel.processes import gathered
+from jaxlm.parallel.processes import all_gather_object
 from jaxlm.parallel.roll_call import name_processes
 from jaxlm.storage import read_bytes
 
@@ -58,14 +58,14 @@ class Tensors:
 
         A host may have its own copy of them, so they also compare samples of every file.
         """
-        samples = gathered(_sampled_digest(self.files))
+        samples = all_gather_object(_sampled_digest(self.files))
         if odd := [rank for rank, sample in enumerate(samples) if sample != samples[0]]:
             raise InputError(
                 f"the weights in {self.files[0].parent} differ between process 0 and {name_processes(odd)}; "
                 "give every host the same files"
             )
         mine = range(jax.process_index(), len(self.files), jax.process_count())
-        shares = gathered([(number, _file_digest(self.files[number])) for number in mine])
+        shares = all_gather_object([(number, _file_digest(self.files[number])) for number in mine])
         in_order = sorted(pair for share in shares for pair in share)
         return hashlib.sha256(b"".join(bytes.fromhex(digest) for _, digest in in_order)).hexdigest()
 

@@ -90,7 +90,7 @@ class AdaptedModel(SavedModel):
 class LoraCheckpointModel(AdaptedModel):
     def __init__(self, checkpoint: Checkpoint, base: SavedModel, advice: str) -> None:
         """`advice` tells the user how to name another base."""
-        run = config_from_json(checkpoint.facts["config"])
+        run = config_from_json(checkpoint.metadata["config"])
         self.name = self.location = str(checkpoint.path)
         self.config, self.base, self.scale, self.dropout = run.model, base, run.lora.scale, run.lora.dropout
         self._checkpoint, self._lora, self._advice = checkpoint, run.lora, advice
@@ -100,7 +100,7 @@ class LoraCheckpointModel(AdaptedModel):
 
     @functools.cached_property
     def adapter(self) -> Arrays:
-        if self.base.identity() != self._checkpoint.facts["data"][BASE_FINGERPRINT]:
+        if self.base.identity() != self._checkpoint.metadata["data"][BASE_FINGERPRINT]:
             raise InputError(
                 f"the weights of {self.base.name} are not those that {self.name} was trained on. "
                 f"The original may be a Hub id with its @revision.\n{self._advice}"

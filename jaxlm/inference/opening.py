@@ -51,9 +51,9 @@ def _open(name: str, version: int, base: str | None, advice: str, adapters: tupl
             raise InputError(f"cannot open the base model of {name}: {error}\n{advice}") from None
 
     found = _find(name, version)
-    if isinstance(found, Checkpoint) and found.facts.get("base"):
-        own_version = config_from_json(found.facts["config"]).data.version
-        return LoraCheckpointModel(found, beneath(found.facts["base"], own_version), advice)
+    if isinstance(found, Checkpoint) and found.metadata.get("base"):
+        own_version = config_from_json(found.metadata["config"]).data.version
+        return LoraCheckpointModel(found, beneath(found.metadata["base"], own_version), advice)
     if isinstance(found, ModelFolder) and (found.path / ADAPTER_CONFIG).exists():
         return PeftModel(found, beneath(adapter_base(found), version))
     if base:

@@ -76,7 +76,7 @@ class CheckpointModel(SavedModel):
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.name = self.location = str(checkpoint.path)
         self.checkpoint = checkpoint
-        self.config = config_from_json(checkpoint.facts["config"]).model
+        self.config = config_from_json(checkpoint.metadata["config"]).model
 
     def _read_tokenizer(self) -> Tokenizer:
         return tokenizer_from_files(self.checkpoint.files())

@@ -18,7 +18,7 @@ from jaxlm.kernels.attention_splash import splash_attention
 from jaxlm.kernels.attention_xla import xla_attention
 from jaxlm.parallel.compiler_options import deterministic_options
 from jaxlm.parallel.devices import is_out_of_memory, memory_limit
-from jaxlm.parallel.processes import largest
+from jaxlm.parallel.processes import all_reduce_max
 
 log = logging.getLogger(__name__)
 
@@ -73,7 +73,7 @@ def choose_kernel(names: Sequence[str], workload: Workload, device: Any, used: s
         fault = _fault(KERNELS[name], workload, device)
         if name == "cudnn" and workload.deterministic and name not in (used, names[-1]):
             fault = fault or _workspace_fault(KERNELS[name], workload, device)
-        if not largest(fault is not None):
+        if not all_reduce_max(fault is not None):
             return name
         message = f"the {name} attention kernel failed its check: {fault or 'on another host'}"
         if name != names[-1]:

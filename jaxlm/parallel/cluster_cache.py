@@ -15,7 +15,7 @@ import numpy as np
 from jax._src import cache_key, compilation_cache, distributed
 
 from jaxlm.errors import StorageError
-from jaxlm.parallel.processes import barrier, gathered
+from jaxlm.parallel.processes import all_gather_object, barrier
 from jaxlm.storage import DRAFT, accessing, full_path, read_bytes, write_bytes
 
 _MOST_BYTES = 256 * 2**20  # of the newest programs, which stay in memory
@@ -55,7 +55,7 @@ class _ClusterCache:
         """The first process that holds a program sends it to those that do not."""
         client, rank = distributed.global_state.client, distributed.global_state.process_id
         assert client
-        held = [set(keys) for keys in gathered(list(self.programs))]
+        held = [set(keys) for keys in all_gather_object(list(self.programs))]
         sent = []
         for key in sorted(set.union(*held) - set.intersection(*held)):
             name = f"jaxlm/compiled/programs/{key}"
@@ -77,7 +77,7 @@ def use_cluster_cache(root: str) -> None:
     # Each process describes the hardware in its own way, so the descriptions name the folder and not the keys.
     hardware = hashlib.sha256()
     cache_key._hash_accelerator_config(hardware, np.array(jax.devices()))
-    cluster = hashlib.sha256("".join(gathered(hardware.hexdigest())).encode())
+    cluster = hashlib.sha256("".join(all_gather_object(hardware.hexdigest())).encode())
     cache = _ClusterCache(f"{full_path(root)}/cluster-{cluster.hexdigest()[:16]}")
     cache.read_newest()
     cache.share()

@@ -137,15 +137,15 @@ def is_leader() -> bool:
     return global_state.process_id == 0
 
 
-def largest(value: int) -> int:
+def all_reduce_max(value: int) -> int:
     """The largest of every process's `value`. All of them must call it at the same point."""
     if jax.process_count() == 1:
         return value
-    barrier("largest")
+    barrier("all_reduce_max")
     return int(multihost_utils.process_allgather(np.int32(value)).max())
 
 
-def gathered(value: Any) -> list[Any]:
+def all_gather_object(value: Any) -> list[Any]:
     """Every process's `value`, through JSON and no device, the leader's first. All must call it at the same point."""
     if jax.process_count() == 1:
         return [json.loads(json.dumps(value))]

@@ -7,7 +7,7 @@ leads. `jax.process_index` follows the wiring, and serves only to tell which pro
 import jax
 from jax._src.distributed import global_state  # private: JAX has no public name for the rank
 
-from jaxlm.parallel.processes import gathered
+from jaxlm.parallel.processes import all_gather_object
 
 
 def own_rank() -> int:
@@ -16,4 +16,4 @@ def own_rank() -> int:
 
 def ranks_by_process_index() -> dict[int, int]:
     """Every process must call it at the same point."""
-    return {index: rank for rank, index in enumerate(gathered(jax.process_index()))}
+    return {index: rank for rank, index in enumerate(all_gather_object(jax.process_index()))}

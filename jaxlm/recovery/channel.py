@@ -27,7 +27,7 @@ class Fault:
 
 
 @dataclass(frozen=True)
-class Briefing:
+class SupervisorInfo:
     """What a supervisor tells each worker that it starts."""
 
     launched_at: float  # when the supervisor began, in seconds since the epoch
@@ -40,12 +40,12 @@ class Briefing:
         return {_VARIABLE: json.dumps(dataclasses.asdict(self))}
 
 
-def briefing() -> Briefing | None:
+def supervisor_info() -> SupervisorInfo | None:
     """This process's, if it has a supervisor."""
     if _VARIABLE not in os.environ:
         return None
     told = json.loads(os.environ[_VARIABLE])
-    return Briefing(**told | {"fault": told["fault"] and Fault(**told["fault"])})
+    return SupervisorInfo(**told | {"fault": told["fault"] and Fault(**told["fault"])})
 
 
 def report(**facts: Any) -> bool:

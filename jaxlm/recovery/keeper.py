@@ -14,7 +14,7 @@ from jaxlm.checkpoint.format import named
 from jaxlm.config import RecoveryConfig
 from jaxlm.errors import gibibytes
 from jaxlm.parallel.host_memory import free_memory_by_limit
-from jaxlm.parallel.processes import gathered
+from jaxlm.parallel.processes import all_gather_object
 from jaxlm.recovery.replicas import compare_replicas, device_checksums, replica_grid
 from jaxlm.recovery.snapshot import Snapshot
 from jaxlm.recovery.snapshot_folder import SnapshotFolder
@@ -69,7 +69,7 @@ class SnapshotKeeper:
             arrays = named(trees)
             compare_replicas(self._mesh, list(arrays), device_checksums(arrays), self._hosts, first)
 
-    def take(self, step: int, trees: Any, facts: dict[str, Any], last_good_step: float) -> None:
+    def take(self, step: int, trees: Any, metadata: dict[str, Any], last_good_step: float) -> None:
         """Compares the replicas first, so that whatever is held is known to be sound.
 
         It also keeps the one before, since survivors can be a step apart, and one from before any suspect steps.
@@ -80,7 +80,7 @@ class SnapshotKeeper:
             compare_replicas(self._mesh, list(arrays), checksums, self._hosts, step)
         kept = {max(self.held, default=0), max((old for old in self.held if old <= last_good_step), default=0)}
         self.held = {old: snapshot for old, snapshot in self.held.items() if old in kept}
-        self.held = self.held | {step: Snapshot.take(self._mesh, trees, checksums, facts)}
+        self.held = self.held | {step: Snapshot.take(self._mesh, trees, checksums, metadata)}
         self._latest, self._costs = step, [*self._costs[-4:], time.perf_counter() - began]
 
     def rewind(self, step: int) -> None:
@@ -94,13 +94,13 @@ class SnapshotKeeper:
         """
         me, writers = jax.process_index(), [set(holders[:_MOST_COPIES_WRITTEN]) for holders in self._holders]
         held = reversed(self.held.items())
-        mine = [(step, part, one.facts) for step, one in held for part in one.parts if me in writers[part.column]]
+        mine = [(step, part, one.metadata) for step, one in held for part in one.parts if me in writers[part.column]]
         if mine and (elsewhere := [processes for processes in writers if processes != {me}]):
             folder.add_survivor(me)
             if patience is not None and not _each_has_a_survivor(elsewhere, folder, patience):
                 return False
-        for step, part, facts in mine:
-            folder.write(step, part, len(writers), facts)
+        for step, part, metadata in mine:
+            folder.write(step, part, len(writers), metadata)
         return True
 
 
@@ -116,7 +116,7 @@ def _each_has_a_survivor(groups: Sequence[set[int]], folder: SnapshotFolder, pat
 def _shortage(host: str, need: int) -> str | None:
     """In words, if any host or cgroup lacks room for what the processes in it need together. All must call it."""
     needed, free = collections.Counter[tuple[str, str]](), {}
-    for their_host, their_need, limits in gathered([host, need, free_memory_by_limit()]):
+    for their_host, their_need, limits in all_gather_object([host, need, free_memory_by_limit()]):
         for limit, left in limits.items():
             needed[their_host, limit] += their_need
             free[their_host, limit] = left

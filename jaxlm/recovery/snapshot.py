@@ -12,7 +12,7 @@ from jax.sharding import Mesh
 
 from jaxlm.checkpoint.checksum import checksum_vector
 from jaxlm.checkpoint.format import DamagedCheckpoint, array_name, named
-from jaxlm.parallel.processes import largest
+from jaxlm.parallel.processes import all_reduce_max
 from jaxlm.recovery.replicas import replica_grid, shards_by_device
 
 Box = list[list[int]]  # [start, stop] along each axis
@@ -47,12 +47,12 @@ class Snapshot:
     """Loads as a `Checkpoint` does. It may hold several copies of a column, and then needs only one to be sound."""
 
     path: str
-    facts: dict[str, Any]
+    metadata: dict[str, Any]
     parts: Sequence[Part]
     damage: dict[str, str] = field(default_factory=dict)  # what this process has found, by path
 
     @classmethod
-    def take(cls, mesh: Mesh, trees: Any, checksums: Mapping[Any, np.ndarray], facts: dict[str, Any]) -> "Snapshot":
+    def take(cls, mesh: Mesh, trees: Any, checksums: Mapping[Any, np.ndarray], metadata: dict[str, Any]) -> "Snapshot":
         """One part for each column that this process holds. `checksums` are the trees' `device_checksums`."""
         arrays = named(trees)
         held = shards_by_device(arrays)
@@ -68,7 +68,7 @@ class Snapshot:
             boxes = [_box(shard.index, arrays[name].shape) for name, shard in held[device].items()]
             shards = dict(zip(copies, map(Shard, boxes, checksums[device].tolist()), strict=True))
             parts.append(Part("in memory", column, shards.copy, copies.copy))
-        return cls("in memory", facts, parts)
+        return cls("in memory", metadata, parts)
 
     def load(self, **abstract: Any) -> dict[str, Any]:
         """The named trees, verified. Each process reads only the parts that it needs, and all fail together."""
@@ -81,7 +81,7 @@ class Snapshot:
                 loaded[name] = jax.make_array_from_callback(like.shape, like.sharding, assemble)
         except DamagedCheckpoint as error:
             self.damage[error.path], has_failed = str(error), True
-        if largest(has_failed):
+        if all_reduce_max(has_failed):
             raise DamagedCheckpoint(self.path, "some shard has no sound copy", kind="snapshot")
         return dict(jax.tree.map_with_path(lambda path, _: loaded[array_name(path)], abstract))
 

@@ -1,7 +1,7 @@
 """Snapshots that a dying run wrote out. Each process writes alone, so it needs none of the others to be alive.
 
 STEP/COLUMN-PROCESS/arrays.bin     one device's shards, end to end
-STEP/COLUMN-PROCESS/manifest.json  written last: the format, the facts, and each shard's place and checksum
+STEP/COLUMN-PROCESS/manifest.json  written last: the format, the metadata, and each shard's place and checksum
 survivors/PROCESS                  empty: that process outlived the fault, and has shards to write
 """
 
@@ -33,7 +33,7 @@ class SnapshotFolder:
         """Oldest first, whether whole or not."""
         return _numbers_in(self.folder)
 
-    def write(self, step: int, part: Part, columns: int, facts: dict[str, Any]) -> None:
+    def write(self, step: int, part: Part, columns: int, metadata: dict[str, Any]) -> None:
         place, arrays = f"{self.folder}/{step}/{part.column}-{jax.process_index()}", part.read()
         with writing(f"{place}/{_ARRAYS}") as file:
             for array in arrays.values():
@@ -42,7 +42,7 @@ class SnapshotFolder:
             {"name": name, "dtype": arrays[name].dtype.name, "box": shard.box, "checksum": shard.checksum}
             for name, shard in part.describe().items()
         ]
-        manifest = {"format": FORMAT, "facts": facts, "column": part.column, "columns": columns, "shards": shards}
+        manifest = {"format": FORMAT, "facts": metadata, "column": part.column, "columns": columns, "shards": shards}
         write_bytes(f"{place}/{_MANIFEST}", sealed(manifest))
 
     def open(self, step: int, damage: dict[str, str]) -> Snapshot | None:

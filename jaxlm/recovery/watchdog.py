@@ -15,7 +15,7 @@ import jax
 from jaxlm.errors import DamageError, Interrupted, JaxlmError, StorageError
 from jaxlm.monitor.console import say
 from jaxlm.monitor.timers import Timers
-from jaxlm.recovery.channel import RESCUE, briefing, report
+from jaxlm.recovery.channel import RESCUE, report, supervisor_info
 from jaxlm.recovery.signals import handling, take_back
 
 _TICK_SECONDS = 0.25
@@ -36,7 +36,7 @@ class Watchdog:
         self.step, self.has_stepped = 0, False
         self.is_in_cluster = False
         self.rescue: Callable[[float | None], bool] = lambda patience: True  # see `SnapshotKeeper.rescue`
-        self._timers, self._stall_seconds, self._is_supervised = timers, stall_seconds, briefing() is not None
+        self._timers, self._stall_seconds, self._is_supervised = timers, stall_seconds, supervisor_info() is not None
         self._signals = [*_STOPS, RESCUE] if self._is_supervised else [*_STOPS]
         self._heard: set[int] = set()
         self._interrupts, self._waited = 0, 0.0

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 
 from jaxlm.config.loading import config_from_json
-from jaxlm.parallel.processes import gathered
+from jaxlm.parallel.processes import all_gather_object
 from jaxlm.training.memory import compile_if_fits, compile_within, out_of_memory
 from jaxlm.training.planner.footprint import footprint
 from jaxlm.training.planner.plan import Plan
@@ -57,7 +57,7 @@ def autofit(program: Program, limit: int, saved: Mapping[str, Any]) -> tuple[Pro
 
 def _common_limit(program: Program, limit: int) -> int:
     """The least of any process, since all must choose alike. Those on one host's CPUs share its memory."""
-    hosts, limits = zip(*gathered([socket.gethostname(), limit]), strict=True)
+    hosts, limits = zip(*all_gather_object([socket.gethostname(), limit]), strict=True)
     sharers = collections.Counter(hosts if program.device.platform == "cpu" else ())
     return min(own // sharers.get(host, 1) for host, own in zip(hosts, limits, strict=True))
 

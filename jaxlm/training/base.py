@@ -28,7 +28,7 @@ def starting_point(config: Config, resumed: "CheckpointModel | None" = None) -> 
         from jaxlm.inference.opening import open_base  # imports JAX, which looking at data does not need
 
         # A run stands for its newest checkpoint, but an adapter belongs to the one that it started on.
-        started_on = resumed.checkpoint.facts.get("base", "") if resumed else ""
+        started_on = resumed.checkpoint.metadata.get("base", "") if resumed else ""
         name = started_on if started_on.startswith(f"{full_path(config.init_from)}/") else config.init_from
         base = open_base(name, config.data.version)
         if config.data.tokenizer:

@@ -14,8 +14,8 @@ from jaxlm.monitor.records import Row
 from jaxlm.monitor.timers import Timers
 from jaxlm.parallel.cpu import run_on_the_calling_thread
 from jaxlm.parallel.devices import is_out_of_memory
-from jaxlm.parallel.processes import gathered, is_leader, join_cluster
-from jaxlm.recovery.channel import briefing, report
+from jaxlm.parallel.processes import all_gather_object, is_leader, join_cluster
+from jaxlm.recovery.channel import report, supervisor_info
 from jaxlm.recovery.lock import is_locked_with, locked
 from jaxlm.recovery.watchdog import Watchdog
 from jaxlm.storage import full_path, guarding, require_held
@@ -65,7 +65,7 @@ def _holding(config: Config) -> Iterator[None]:
                 token = stack.enter_context(locked(folder))
             except InputError as error:
                 problems.append(str(error))
-        problems, token = gathered([problems, token])[0]
+        problems, token = all_gather_object([problems, token])[0]
         refuse(problems)
         check_cluster(config)  # first, or a folder that the hosts do not share would seem lost
         if token and not locks:
@@ -76,6 +76,6 @@ def _holding(config: Config) -> Iterator[None]:
 
 def _supervisors_token(folder: str) -> str | None:
     """None without a supervisor, or with one on a machine that does not share the folder."""
-    if not (told := briefing()):
+    if not (told := supervisor_info()):
         return None
     return told.lock if told.host == socket.gethostname() or is_locked_with(folder, told.lock) else None

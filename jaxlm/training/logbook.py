@@ -17,7 +17,7 @@ from jaxlm.monitor.throughput import Throughput
 from jaxlm.monitor.timers import Timers
 from jaxlm.monitor.trackers import Trackers
 from jaxlm.parallel.devices import memory_in_use, peak_memory
-from jaxlm.parallel.processes import gathered, is_leader
+from jaxlm.parallel.processes import all_gather_object, is_leader
 from jaxlm.parallel.ranks import own_rank
 from jaxlm.training.diagnostics import readable
 from jaxlm.training.run import Run
@@ -64,7 +64,7 @@ class Logbook:
         """Forgets the rows after `step`, and restores any that are missing. Reopens one that lacks its validation."""
         stored = self._records.latest_metrics(step) if step and is_leader() else []
         by_step = {row["step"]: row for row in [*saved_rows, *stored]}
-        latest = gathered([by_step[at] for at in sorted(by_step)[-_ROWS_SAVED:]] if is_leader() else None)[0]
+        latest = all_gather_object([by_step[at] for at in sorted(by_step)[-_ROWS_SAVED:]] if is_leader() else None)[0]
         self._rows = collections.deque(latest, _ROWS_SAVED)
         is_due = self._run.validation.is_due(step, self._run.steps)
         if is_due and not step:

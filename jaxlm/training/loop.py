@@ -15,7 +15,7 @@ from jaxlm.parallel.cpu import reuse_scratch_memory
 from jaxlm.parallel.processes import barrier
 from jaxlm.parallel.sharding import local_rows, shard_rows
 from jaxlm.recovery.ballot import Wish, cast
-from jaxlm.recovery.channel import briefing
+from jaxlm.recovery.channel import supervisor_info
 from jaxlm.recovery.guard import Setback
 from jaxlm.recovery.watchdog import Watchdog
 from jaxlm.training.announcements import announce_end
@@ -62,7 +62,7 @@ class Loop:
             self.conclude()
         self.part()
         # A program that called us must also hear of a signal that came too late for a vote.
-        if Wish.INTERRUPT in self.agreed or (self.watchdog.is_told_to_stop and not briefing()):
+        if Wish.INTERRUPT in self.agreed or (self.watchdog.is_told_to_stop and not supervisor_info()):
             raise self.watchdog.interruption(f"stopped, and saved at step {self.now.step:,}; run it again to resume")
         return (self.logbook.latest_rows() or [{"step": self.now.step, "tokens": self.now.tokens}])[-1]
 

@@ -21,7 +21,7 @@ from jaxlm.parallel.compiler_options import (
 )
 from jaxlm.parallel.cpu import cpu_options
 from jaxlm.parallel.devices import is_out_of_memory
-from jaxlm.parallel.processes import gathered, largest
+from jaxlm.parallel.processes import all_gather_object, all_reduce_max
 from jaxlm.training.program import Program
 from jaxlm.training.state import abstract_frozen, abstract_state
 from jaxlm.training.step import lower_step
@@ -59,7 +59,7 @@ def out_of_memory(program: Program, peak: int | None, limit: int) -> OutOfMemory
 
 def compile_if_fits(program: Program, limit: int) -> tuple[jax.stages.Compiled | None, int | None]:
     """The step if it fits on every host; and the bytes that it needs, if it compiled on every host."""
-    if largest(state_bytes(program) > limit):
+    if all_reduce_max(state_bytes(program) > limit):
         return None, None
     try:
         step: jax.stages.Compiled | None = compile_step(program)
@@ -67,9 +67,9 @@ def compile_if_fits(program: Program, limit: int) -> tuple[jax.stages.Compiled |
         if not is_out_of_memory(error):
             raise
         step = None  # perhaps on this host alone, so it must still meet the others
-    peaks = gathered(step and peak_bytes(step))
+    peaks = all_gather_object(step and peak_bytes(step))
     peak = max(peaks) if all(peaks) else None
-    return None if largest(not peak or peak > limit) else step, peak
+    return None if all_reduce_max(not peak or peak > limit) else step, peak
 
 
 def compile_step(program: Program, extra: Options | None = None) -> jax.stages.Compiled:

@@ -22,7 +22,7 @@ _SHAPE_A_BATCH = ("seed", "init_from", "data.", "train.batch_size", "model.vocab
 
 def with_own_reader(config: Config) -> Config:
     """`config`, set to read its files as its run does."""
-    return with_reader_version(config, checkpoint.facts if (checkpoint := _checkpoint(config)) else {})
+    return with_reader_version(config, checkpoint.metadata if (checkpoint := _checkpoint(config)) else {})
 
 
 def own_run(config: Config, sources: Sources | None = None) -> "CheckpointModel | None":
@@ -31,9 +31,9 @@ def own_run(config: Config, sources: Sources | None = None) -> "CheckpointModel 
         return None
     from jaxlm.inference.saved import CheckpointModel
 
-    changed = differences(config_from_json(checkpoint.facts["config"]), config)
+    changed = differences(config_from_json(checkpoint.metadata["config"]), config)
     changes = {name: values for name, values in changed.items() if name.startswith(_SHAPE_A_BATCH)}
-    if sources and (size := checkpoint.facts["data"]["bytes of data"]) != sources.size:
+    if sources and (size := checkpoint.metadata["data"]["bytes of data"]) != sources.size:
         changes["bytes of data"] = size, sources.size
     if changes:
         listed = "; ".join(f"{name} was {old}, now {new}" for name, (old, new) in changes.items())
@@ -42,7 +42,7 @@ def own_run(config: Config, sources: Sources | None = None) -> "CheckpointModel 
 
 
 def warn_of_other_tokens(run: "CheckpointModel | None", corpus: Corpus) -> None:
-    if run and run.checkpoint.facts["data"]["data fingerprint"] != corpus.fingerprint:
+    if run and run.checkpoint.metadata["data"]["data fingerprint"] != corpus.fingerprint:
         log.warning(f"these are not the tokens that {run.name} was trained on: the data or the tokenizer has changed")
 
 

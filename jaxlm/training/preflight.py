@@ -21,7 +21,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxlm.config import Config
 from jaxlm.config.fields import flatten
 from jaxlm.errors import InputError, StorageError
-from jaxlm.parallel.processes import gathered, is_leader
+from jaxlm.parallel.processes import all_gather_object, is_leader
 from jaxlm.parallel.roll_call import name_processes
 from jaxlm.storage import full_path, read_bytes, remove, write_bytes
 
@@ -89,9 +89,9 @@ def _software() -> dict[str, str]:
 
 def _refuse_differences(facts: Mapping[str, Any], remedy: str) -> None:
     # A digest first: on a large cluster, everyone's facts to everyone would be gigabytes.
-    if len(set(gathered(hashlib.sha256(repr(facts).encode()).hexdigest()[:16]))) == 1:
+    if len(set(all_gather_object(hashlib.sha256(repr(facts).encode()).hexdigest()[:16]))) == 1:
         return
-    everyones, lines = gathered({name: str(value) for name, value in facts.items()}), ""
+    everyones, lines = all_gather_object({name: str(value) for name, value in facts.items()}), ""
     for name in dict.fromkeys(name for theirs in everyones for name in theirs):
         holders = defaultdict(list)
         for rank, theirs in enumerate(everyones):
@@ -104,11 +104,11 @@ def _refuse_differences(facts: Mapping[str, Any], remedy: str) -> None:
 
 def _refuse_unshared(folder: str) -> None:
     """The leader writes a file of a new name, which no cache can know to be missing, and the others look for it."""
-    probe = f"{folder}/shared-{gathered(uuid.uuid4().hex)[0]}"
+    probe = f"{folder}/shared-{all_gather_object(uuid.uuid4().hex)[0]}"
     try:
-        if problem := gathered(_failure(write_bytes, probe, b"?") if is_leader() else None)[0]:
+        if problem := all_gather_object(_failure(write_bytes, probe, b"?") if is_leader() else None)[0]:
             raise InputError(f"cannot write to out_dir {folder}: {problem}")
-        failures = gathered(_failure(read_bytes, probe) and socket.gethostname())
+        failures = all_gather_object(_failure(read_bytes, probe) and socket.gethostname())
     finally:
         if is_leader():
             with contextlib.suppress(OSError, StorageError):

@@ -23,7 +23,7 @@ from jaxlm.kernels.selection import candidates, choose_kernel
 from jaxlm.parallel.compile_cache import use_compile_cache
 from jaxlm.parallel.devices import memory_limit
 from jaxlm.parallel.mesh import build_mesh, division_problems
-from jaxlm.parallel.processes import gathered
+from jaxlm.parallel.processes import all_gather_object
 from jaxlm.storage import accessing, full_path
 from jaxlm.training.autofit import autofit
 from jaxlm.training.base import starting_point
@@ -51,7 +51,7 @@ class Run:
     hosts: list[str]  # by process
 
     @functools.cached_property
-    def facts(self) -> dict[str, Any]:
+    def metadata(self) -> dict[str, Any]:
         """What every checkpoint and snapshot says of the run that it is from."""
         config = self.program.config
         base = {"base": self.base.location} if self.base and config.lora.rank else {}
@@ -64,7 +64,7 @@ def prepare_run(config: Config, on_data_ready: Callable[[], None] = lambda: None
     with accessing(full_path(config.out_dir)):
         folder = RunFolder(config)
     resumed = CheckpointModel(folder.states.checkpoint) if folder.states.checkpoint else None
-    saved = folder.states.newest.facts if folder.states.newest else {}
+    saved = folder.states.newest.metadata if folder.states.newest else {}
     config, base, tokenizer = starting_point(with_reader_version(config, saved), resumed)
     before = saved["config"]["train"]["precision"] if saved else None
     config = override(config, {"train.precision": precision_on(config, device, before)})
@@ -90,7 +90,7 @@ def prepare_run(config: Config, on_data_ready: Callable[[], None] = lambda: None
     sampler = None if config.eval.prompt is None else Sampler(program, corpus.tokenizer, config.eval.prompt)
     program, train_step = autofit(program, memory_limit(mesh.local_devices), saved)
     validation.fit_to(program)
-    hosts = [host for _, host in sorted(gathered([jax.process_index(), socket.gethostname()]))]
+    hosts = [host for _, host in sorted(all_gather_object([jax.process_index(), socket.gethostname()]))]
     return Run(program, corpus, folder, base, validation, sampler, train_step, steps, fingerprints, hosts)
 
 
@@ -105,7 +105,9 @@ def _open_data(
     if base and config.lora.rank:
         fingerprints[BASE_FINGERPRINT] = base.identity()
         folder.refuse_other_run(config, fingerprints)
-    corpus = open_corpus(config, sources, tokenizer, Hosts(Shard(jax.process_index(), jax.process_count()), gathered))
+    corpus = open_corpus(
+        config, sources, tokenizer, Hosts(Shard(jax.process_index(), jax.process_count()), all_gather_object)
+    )
     config = override(config, {"model.vocab_size": config.model.vocab_size or corpus.tokenizer.vocab_size})
     fingerprints |= {"data fingerprint": corpus.fingerprint, "tokenizer fingerprint": corpus.tokenizer.fingerprint}
     folder.refuse_other_run(config, fingerprints)

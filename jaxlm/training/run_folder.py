@@ -40,7 +40,7 @@ class RunFolder:
         # Both the run that is here and, if that is another, the one that it will continue.
         self._earlier = {self.path: previous} if previous else {}
         if self.states.newest:
-            self._earlier[epath.Path(self.states.newest.path)] = self.states.newest.facts
+            self._earlier[epath.Path(self.states.newest.path)] = self.states.newest.metadata
 
     def refuse_other_run(self, config: Config, data: Mapping[str, Any]) -> None:
         """Compares `config`, and those facts about the data that are known so far, with the earlier run's."""

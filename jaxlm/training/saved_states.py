@@ -11,7 +11,7 @@ from jaxlm.checkpoint.series import CheckpointSeries, checkpoint_at, set_aside
 from jaxlm.config import Config
 from jaxlm.config.loading import config_from_json
 from jaxlm.errors import DamageError, InputError, Interrupted
-from jaxlm.parallel.processes import barrier, gathered, is_leader
+from jaxlm.parallel.processes import all_gather_object, barrier, is_leader
 from jaxlm.recovery.snapshot import Snapshot
 from jaxlm.recovery.snapshot_folder import SnapshotFolder
 from jaxlm.storage import accessing, exists, full_path
@@ -24,7 +24,7 @@ _SNAPSHOTS_KEPT = 3  # as many as one rescue writes
 
 
 def step_of(saved: Saved) -> int:
-    return int(saved.facts["position"]["step"])
+    return int(saved.metadata["position"]["step"])
 
 
 class SavedStates:
@@ -37,7 +37,7 @@ class SavedStates:
         self._damage: dict[str, str] = {}  # causes by path; an exception would keep the loaded arrays alive
 
         own = next(self._own(), None)
-        self.own_facts = own.facts if own else None
+        self.own_facts = own.metadata if own else None
         self.has_own = bool(own or self._damage)
         resume = config.resume
         if resume not in _MODES and epath.Path(full_path(resume)) in (folder, self.checkpoints.folder):
@@ -51,7 +51,7 @@ class SavedStates:
             raise InputError(f"resume is `{config.resume}`, but {folder} holds no checkpoint")
         # Unlike a snapshot, a checkpoint has the tokenizer.
         self.checkpoint = next((saved for saved in self.newest_first() if isinstance(saved, Checkpoint)), None)
-        if len(set(gathered(self.newest and step_of(self.newest)))) > 1:
+        if len(set(all_gather_object(self.newest and step_of(self.newest)))) > 1:
             raise Interrupted(f"the hosts do not yet see the same files in {folder}")
 
     def newest_first(self) -> Iterator[Saved]:
@@ -92,14 +92,14 @@ class SavedStates:
         self,
         step: int,
         trees: Mapping[str, Any],
-        facts: Mapping[str, Any],
+        metadata: Mapping[str, Any],
         files: Mapping[str, bytes],
         doubt_from: int,
     ) -> None:
         """In the background. If the steps from `doubt_from` on are in doubt, it pushes out no state before those."""
         if not doubt_from:
             self.finish_saving()
-        self.checkpoints.save(step, trees, facts, files, prunes_from=doubt_from)
+        self.checkpoints.save(step, trees, metadata, files, prunes_from=doubt_from)
 
     def finish_saving(self, is_suspect: bool = False) -> None:
         """Waits for the checkpoint that is being written, and removes the snapshots that it outdates."""
@@ -112,7 +112,7 @@ class SavedStates:
 
     def rewind(self, step: int) -> dict[str, str]:
         """Clears away all that comes after `step`, and sets aside what is damaged. Returns that, with its cause."""
-        damaged = {path: cause for found in gathered(self._damage) for path, cause in found.items()}
+        damaged = {path: cause for found in all_gather_object(self._damage) for path, cause in found.items()}
         self._damage.clear()
         with accessing(self._folder):
             if is_leader():
@@ -149,7 +149,7 @@ class SavedStates:
 
 def _same_command(saved: Saved, config: Config) -> bool:
     """Whether `config` wrote it, having gone back already. A job that is requeued must not go back again."""
-    earlier = config_from_json(saved.facts["config"])
+    earlier = config_from_json(saved.metadata["config"])
     not_yet_resolved = ("model.", "lora.", "train.precision")
     return earlier.resume == config.resume and all(
         name.startswith(not_yet_resolved) for name in differences(earlier, config)

@@ -13,7 +13,7 @@ from jaxlm.errors import Diverged
 from jaxlm.model.lora import is_adapter
 from jaxlm.model.weights import Params
 from jaxlm.monitor.timers import Timers
-from jaxlm.recovery.channel import briefing
+from jaxlm.recovery.channel import supervisor_info
 from jaxlm.recovery.guard import Guard, Setback
 from jaxlm.recovery.keeper import SnapshotKeeper
 from jaxlm.recovery.snapshot import Snapshot
@@ -43,7 +43,7 @@ class Timeline:
             self._config.recovery, run.program.mesh, shard_bytes(self._abstract), run.hosts, peak_bytes(run.train_step)
         )
         self.saved_step, self.saved_at = 0, time.monotonic()  # of the newest checkpoint
-        self._briefing, self._corruptions = briefing(), list[int]()
+        self._briefing, self._corruptions = supervisor_info(), list[int]()
         self._frozen_compared_at = 0
         self.launched_at = (
             self._briefing.launched_at if self._briefing else time.time() - sum(timers.seconds().values())
@@ -126,7 +126,7 @@ class Timeline:
 
     def _facts(self) -> dict[str, Any]:
         """All that is not an array, and must come back with the arrays."""
-        return self._run.facts | {
+        return self._run.metadata | {
             "position": {"step": self.step, "tokens": self.tokens},
             "guard": {name: copy.deepcopy(value) for name, value in vars(self.guard).items() if name != "config"},
             "rows": self._logbook.latest_rows(),
@@ -137,7 +137,7 @@ class Timeline:
     def _go_to(self, candidates: Iterable[Saved], is_setback: bool) -> Saved | None:
         """To the first candidate that is sound. Nothing in the folder changes until that has been loaded."""
         run, saved = self._run, self._load(candidates)
-        facts = saved.facts if saved else {}
+        facts = saved.metadata if saved else {}
         self.step, self.tokens = (step_of(saved), facts["position"]["tokens"]) if saved else (0, 0)
         self.guard = Guard(self._config.recovery, **copy.deepcopy(facts.get("guard", {})))
         if saved and self._has_changed_since(saved):
@@ -158,8 +158,8 @@ class Timeline:
         return saved
 
     def _has_changed_since(self, saved: Saved) -> bool:
-        changes = differences(config_from_json(saved.facts["config"]), self._config)
-        return bool(changes) or saved.facts["data"] != self._run.fingerprints
+        changes = differences(config_from_json(saved.metadata["config"]), self._config)
+        return bool(changes) or saved.metadata["data"] != self._run.fingerprints
 
     def _load(self, candidates: Iterable[Saved]) -> Saved | None:
         for saved in candidates:

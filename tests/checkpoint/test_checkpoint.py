@@ -39,7 +39,7 @@ def placed(tree, devices):
 def load(path, devices=1):
     checkpoint = Checkpoint(path)
     like = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding), placed(TREE, devices))
-    return checkpoint.load(tree=like)["tree"], checkpoint.facts, checkpoint.files()
+    return checkpoint.load(tree=like)["tree"], checkpoint.metadata, checkpoint.files()
 
 
 @pytest.fixture
@@ -152,7 +152,7 @@ def test_a_save_that_does_not_open_is_reported_and_prunes_nothing(series, monkey
     with pytest.raises(StorageError, match=r"cannot save .*2; earlier checkpoints are intact"):
         save(series, 2)
     assert_trees_equal(load(series.path(1))[0], TREE)
-    assert checkpoint_at(str(series.folder)).facts == {"step": 1}
+    assert checkpoint_at(str(series.folder)).metadata == {"step": 1}
 
 
 def test_only_those_that_open_count_as_kept(series):

@@ -97,10 +97,10 @@ def test_a_full_disk_gets_no_copy(bucket, monkeypatch):
 
 def open_on_hosts(monkeypatch, config, count):
     """Each host's first batch, or its error."""
-    cluster = types.SimpleNamespace(gathered=None)
+    cluster = types.SimpleNamespace(all_gather_object=None)
 
     def work(number):
-        hosts = Hosts(preparation.Shard(number, count), cluster.gathered)
+        hosts = Hosts(preparation.Shard(number, count), cluster.all_gather_object)
         try:
             return batches(open_corpus(config, find_sources(config.data), hosts=hosts), [1])
         except (InputError, StorageError) as error:

@@ -175,14 +175,14 @@ from jaxlm.config.loading import load_config
 from jaxlm.data import preparation
 from jaxlm.data.corpus import Hosts, find_sources, open_corpus
 from jaxlm.parallel.mesh import build_mesh
-from jaxlm.parallel.processes import gathered, join_cluster
+from jaxlm.parallel.processes import all_gather_object, join_cluster
 from jaxlm.parallel.sharding import local_rows, shard_rows
 
 preparation.PART_SIZE, written = 1500, []
 sys.addaudithook(lambda event, a: event == "os.rename" and a[1].endswith((".bin", ".model")) and written.append(a[1]))
 join_cluster()
 config = load_config(sys.argv[1])
-hosts = Hosts(preparation.Shard(jax.process_index(), jax.process_count()), gathered)
+hosts = Hosts(preparation.Shard(jax.process_index(), jax.process_count()), all_gather_object)
 corpus, mesh = open_corpus(config, find_sources(config.data), hosts=hosts), build_mesh(config.mesh, jax.devices())
 mine = corpus.batches(range(1, 4), local_rows(mesh, 8))
 batches = [process_allgather(shard_rows(mesh, rows, 8), tiled=True) for rows in mine]

@@ -27,7 +27,7 @@ def test_hosts_with_caches_of_their_own_tokenize_once_into_the_run_folder(
     source = write_jsonl(tmp_path / "text.jsonl", make_texts())
     expected, disks = batches(corpus_of(source)), tmp_path / "disks"
     config = data_config(source, cache_dir=cache_dir and str(disks / cache_dir), changes={"out_dir": f"{disks}/run"})
-    host, cluster, written = threading.local(), types.SimpleNamespace(gathered=None), []
+    host, cluster, written = threading.local(), types.SimpleNamespace(all_gather_object=None), []
     write = preparation.write_token_file
     monkeypatch.setattr(preparation, "write_token_file", lambda at, *rest: written.append(at) or write(at, *rest))
     monkeypatch.setattr(corpus, "is_remote", lambda path: is_in_a_bucket)
@@ -36,7 +36,7 @@ def test_hosts_with_caches_of_their_own_tokenize_once_into_the_run_folder(
 
     def open_on(number):
         host.home = disks / homes[number]
-        hosts = Hosts(preparation.Shard(number, len(homes)), cluster.gathered)
+        hosts = Hosts(preparation.Shard(number, len(homes)), cluster.all_gather_object)
         return batches(open_corpus(config, find_sources(config.data), hosts=hosts))
 
     assert on_each_process(monkeypatch, len(homes), open_on, [cluster]) == [expected] * len(homes)

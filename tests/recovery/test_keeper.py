@@ -13,7 +13,7 @@ from jaxlm.errors import Interrupted
 from jaxlm.monitor.timers import Timers
 from jaxlm.recovery import keeper as keeper_module
 from jaxlm.recovery import watchdog as watchdog_module
-from jaxlm.recovery.channel import RESCUE, Briefing
+from jaxlm.recovery.channel import RESCUE, SupervisorInfo
 from jaxlm.recovery.keeper import SnapshotKeeper
 from jaxlm.recovery.snapshot import Part, Shard, Snapshot
 from jaxlm.recovery.snapshot_folder import SnapshotFolder
@@ -72,7 +72,7 @@ def folder(tmp_path):
 @pytest.fixture
 def fault(monkeypatch, folder):
     """Call it with a grid and what each live process then does. Gives the parts that were written."""
-    monkeypatch.setenv(*Briefing(0).as_environment().popitem())
+    monkeypatch.setenv(*SupervisorInfo(0).as_environment().popitem())
     monkeypatch.setattr(keeper_module, "_POLL_SECONDS", 0.01)
 
     def happen(grid, actions, patience=0.1):

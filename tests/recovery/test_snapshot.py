@@ -54,7 +54,7 @@ def folder(tmp_path):
 @pytest.mark.parametrize("shape", [(1, 1), (2, 2), (1, 4)])
 def test_a_written_snapshot_loads_on_any_mesh(folder, shape):
     snapshot = folder.open(5, {})
-    assert snapshot.facts == {"note": "é"}
+    assert snapshot.metadata == {"note": "é"}
     assert_trees_equal(load(snapshot, mesh_of(*shape)), TREE)
 
 
@@ -155,7 +155,9 @@ def test_by_default_none_is_taken_that_the_host_has_no_room_for(caplog):
 
 @pytest.mark.parametrize(("replicas", "named"), [(2, [1, 3]), (3, [3])])
 def test_replicas_that_differ_are_named_and_never_held(monkeypatch, replicas, named):
-    monkeypatch.setattr(ranks, "gathered", lambda index: [1, index])  # as on a pod, where rank 1 may have index 0
+    monkeypatch.setattr(
+        ranks, "all_gather_object", lambda index: [1, index]
+    )  # as on a pod, where rank 1 may have index 0
     mesh = mesh_of(replicas, 2)
     whole = placed(mesh)["by_row"]
     shards = [shard.data + (shard.device.id == 3) for shard in whole.addressable_shards]

@@ -78,7 +78,7 @@ def test_earlier_settings_are_kept_while_they_fit_on_the_same_devices(on_an_h100
 
 
 def test_processes_choose_for_the_one_with_least_and_share_a_hosts_cpus(monkeypatch):
-    monkeypatch.setattr(autofit_module, "gathered", lambda own: [["a", 90], ["a", 100], ["b", 60]])
+    monkeypatch.setattr(autofit_module, "all_gather_object", lambda own: [["a", 90], ["a", 100], ["b", 60]])
     assert autofit_module._common_limit(small_program(), 90) == 45
     assert autofit_module._common_limit(sketch_of("llama_1b", "h100-1"), 90) == 60
 

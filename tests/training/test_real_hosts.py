@@ -78,7 +78,7 @@ def test_the_process_that_has_the_metrics_feeds_the_trackers(rank, tmp_path):
     validation = SimpleNamespace(is_due=lambda *_: False)
     run = SimpleNamespace(program=small_program({"log.to": ("csv",)}), folder=folder, validation=validation, steps=6)
     with Logbook(run, Timers()) as logbook, pytest.MonkeyPatch.context() as patch:
-        patch.setattr("jaxlm.training.logbook.gathered", lambda _: [saved])
+        patch.setattr("jaxlm.training.logbook.all_gather_object", lambda _: [saved])
         logbook.rewind(1, saved)
     assert [file.read_text() for file in tmp_path.glob("*.csv")] == ([] if rank else ["step,loss\n1,2.5\n"])
 

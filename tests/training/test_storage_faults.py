@@ -19,7 +19,7 @@ from jaxlm.checkpoint.series import CheckpointSeries
 from jaxlm.cli import main
 from jaxlm.config.fields import override
 from jaxlm.errors import InputError
-from jaxlm.recovery.channel import Briefing
+from jaxlm.recovery.channel import SupervisorInfo
 from jaxlm.recovery.lock import locked
 from jaxlm.storage import FolderLost
 from jaxlm.training.fit import _holding
@@ -215,7 +215,7 @@ def test_a_run_whose_folder_is_gone_writes_no_more(config, tmp_path, monkeypatch
         token = (lock := locked(str(run))).__enter__()
         request.addfinalizer(lambda: lock.__exit__(None, None, None))
         monkeypatch.setattr(storage._claims[-1], "folder", "elsewhere")  # as if another process held it
-        monkeypatch.setattr("jaxlm.training.fit.briefing", lambda: Briefing(0, lock=token))
+        monkeypatch.setattr("jaxlm.training.fit.supervisor_info", lambda: SupervisorInfo(0, lock=token))
     with pytest.raises(FolderLost, match="was removed, moved or taken"):
         fit(config, {"recovery.snapshot_every": 1, "log.to": ("csv", "tensorboard")})
     assert (run.exists(), snapshot(run)) == (is_taken, others)
@@ -223,7 +223,7 @@ def test_a_run_whose_folder_is_gone_writes_no_more(config, tmp_path, monkeypatch
 
 def test_a_worker_takes_the_lock_only_where_its_supervisor_cannot_reach(config, monkeypatch):
     def supervise(token, **more):
-        for variable in Briefing(0, lock=token, **more).as_environment().items():
+        for variable in SupervisorInfo(0, lock=token, **more).as_environment().items():
             monkeypatch.setenv(*variable)
 
     supervise("a token")
