@@ -19,10 +19,9 @@ from etils import epath
 from jaxlm import Config
 from jaxlm.checkpoint.series import CheckpointSeries
 from jaxlm.config.loading import config_to_json
-from jaxlm.huggingface.writing import write_weights
-from jaxlm.inference.export import load_on_host
-from jaxlm.inference.opening import open_model
-from jaxlm.inference.saved import HuggingFaceModel
+from jaxlm.formats.export import load_on_host
+from jaxlm.formats.saved_model import HuggingFaceModel, open_model
+from jaxlm.formats.writing import write_weights
 from jaxlm.model.transformer import Transformer
 from jaxlm.model.weights import count_parameters
 

@@ -80,8 +80,8 @@ def load(
     `changes` are fields of `ModelConfig` that leave the weights alone, such as `context_length`.
     """
     check_versions()
+    from jaxlm.formats.saved_model import open_model
     from jaxlm.inference.language_model import LanguageModel
-    from jaxlm.inference.opening import open_model
 
     return LanguageModel(
         open_model(os.fspath(model), ModelConfig(**changes), os.fspath(base) if base else None), precision

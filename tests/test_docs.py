@@ -21,7 +21,7 @@ from jaxlm.data.chat.templates import for_chat
 from jaxlm.data.sources import find_source
 from jaxlm.data.tokenizer import ByteTokenizer
 from tests.data.chats import write_rows
-from tests.huggingface.support import write_model
+from tests.formats.support import write_model
 from tests.support import ROOT, write_documents
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

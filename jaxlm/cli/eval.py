@@ -44,9 +44,9 @@ def main(arguments: Sequence[str]) -> None:
         raise InputError("--tasks needs lm-evaluation-harness: pip install lm-eval")
 
     from jaxlm.data.sources import find_source, unused_renames
+    from jaxlm.formats.saved_model import open_model
     from jaxlm.inference.evaluation import evaluate
     from jaxlm.inference.language_model import LanguageModel
-    from jaxlm.inference.opening import open_model
     from jaxlm.monitor.console import messages_shown
     from jaxlm.parallel.processes import is_leader
 

@@ -21,8 +21,8 @@ def main(arguments: Sequence[str]) -> None:
 
     import jax
 
-    from jaxlm.inference.export import export_adapter, export_model
-    from jaxlm.inference.opening import open_model
+    from jaxlm.formats.export import export_adapter, export_model
+    from jaxlm.formats.saved_model import open_model
     from jaxlm.monitor.console import messages_shown
 
     jax.config.update("jax_platforms", "cpu")  # a run may be using the accelerator

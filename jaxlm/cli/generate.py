@@ -38,8 +38,8 @@ def main(arguments: Sequence[str]) -> None:
     prompts = options.prompt or read_prompts(options.prompts)
     sampling = {flag.dest: getattr(options, flag.dest) for flag in sampling_flags if flag.dest in options}
 
+    from jaxlm.formats.saved_model import open_model
     from jaxlm.inference.language_model import LanguageModel
-    from jaxlm.inference.opening import open_model
     from jaxlm.monitor.console import messages_shown
     from jaxlm.parallel.processes import is_leader
 

@@ -14,11 +14,11 @@ from jaxlm.config.checks import typed
 from jaxlm.data.chat.rendering import Message, render_chat
 from jaxlm.data.record import utf8_size
 from jaxlm.errors import InputError
+from jaxlm.formats.saved_model import SavedModel
 from jaxlm.inference.decoding import by_layer, power_of_two, restacked
 from jaxlm.inference.generation import Generator, Piece
 from jaxlm.inference.passages import Passage, pack
 from jaxlm.inference.sampling import Sampling
-from jaxlm.inference.saved import SavedModel
 from jaxlm.inference.scoring import Score, Scorer, total
 from jaxlm.kernels.selection import KERNELS, Workload, candidates, choose_kernel
 from jaxlm.model.transformer import Execution

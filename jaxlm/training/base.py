@@ -10,7 +10,7 @@ from jaxlm.errors import InputError
 from jaxlm.storage import full_path
 
 if TYPE_CHECKING:
-    from jaxlm.inference.saved import CheckpointModel, SavedModel
+    from jaxlm.formats.saved_model import CheckpointModel, SavedModel
 
 log = logging.getLogger(__name__)
 
@@ -25,7 +25,7 @@ def starting_point(config: Config, resumed: "CheckpointModel | None" = None) -> 
     """The base is the checkpoint that the run resumes or, failing that, `init_from`. LoRA always needs the latter."""
     base: SavedModel | None = resumed
     if config.init_from and (config.lora.rank or not resumed):
-        from jaxlm.inference.opening import open_base  # imports JAX, which looking at data does not need
+        from jaxlm.formats.saved_model import open_base  # imports JAX, which looking at data does not need
 
         # A run stands for its newest checkpoint, but an adapter belongs to the one that it started on.
         started_on = resumed.checkpoint.metadata.get("base", "") if resumed else ""

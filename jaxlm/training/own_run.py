@@ -13,7 +13,7 @@ from jaxlm.training.identity import differences, with_reader_version
 
 if TYPE_CHECKING:
     from jaxlm.checkpoint.format import Checkpoint
-    from jaxlm.inference.saved import CheckpointModel
+    from jaxlm.formats.saved_model import CheckpointModel
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +29,7 @@ def own_run(config: Config, sources: Sources | None = None) -> "CheckpointModel 
     """Its checkpoint, which has its tokenizer. A run whose batches differ is named, and is not this config's."""
     if not (checkpoint := _checkpoint(config)):
         return None
-    from jaxlm.inference.saved import CheckpointModel
+    from jaxlm.formats.saved_model import CheckpointModel
 
     changed = differences(config_from_json(checkpoint.metadata["config"]), config)
     changes = {name: values for name, values in changed.items() if name.startswith(_SHAPE_A_BATCH)}

@@ -17,8 +17,7 @@ from jaxlm.data.corpus import Corpus, Hosts, Sources, find_sources, open_corpus
 from jaxlm.data.preparation import Shard
 from jaxlm.data.tokenizer import Tokenizer
 from jaxlm.errors import InputError, refuse
-from jaxlm.inference.adapted import BASE_FINGERPRINT
-from jaxlm.inference.saved import CheckpointModel, SavedModel
+from jaxlm.formats.saved_model import BASE_FINGERPRINT, CheckpointModel, SavedModel
 from jaxlm.kernels.selection import candidates, choose_kernel
 from jaxlm.parallel.compile_cache import use_compile_cache
 from jaxlm.parallel.devices import memory_limit

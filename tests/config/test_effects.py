@@ -8,7 +8,7 @@ from jaxlm.inference.scoring import Score
 from jaxlm.model.lora import model_to_train
 from jaxlm.training.validation import Validation
 from tests.data.support import corpus_of
-from tests.huggingface.support import logits_of, write_model
+from tests.formats.support import logits_of, write_model
 from tests.support import small_program
 
 

@@ -10,7 +10,7 @@ import jaxlm
 from jaxlm.cli import main
 from jaxlm.data.stretch import Stretch
 from jaxlm.data.token_file import write_token_file
-from tests.huggingface.support import logits_of, write_model
+from tests.formats.support import logits_of, write_model
 from tests.support import run_jaxlm
 
 TEXTS = ["a", "the café", "x" * 16, "a document that is longer than two rows", "日本"]

@@ -11,14 +11,14 @@ from jaxlm.cli import main
 from jaxlm.cli.generate import read_prompts
 from jaxlm.data.tokenizer import ByteTokenizer
 from jaxlm.errors import InputError
+from jaxlm.formats.saved_model import open_model
 from jaxlm.inference.decoding import Decoder, by_layer
 from jaxlm.inference.generation import _Continuation
-from jaxlm.inference.opening import open_model
 from jaxlm.inference.sampling import Sampling, sample
 from jaxlm.model.transformer import Transformer
 from jaxlm.model.weights import abstract_params
 from jaxlm.parallel.mesh import build_mesh
-from tests.huggingface.support import NEOX, amend, logits_of, write_model
+from tests.formats.support import NEOX, amend, logits_of, write_model
 
 WINDOWED = {"window": 8, "attention_pattern": ("local", "global"), "qk_norm": True, "tie_embeddings": True}
 PROMPTS = ["the cat", "a", "and then the dog"]

@@ -1,4 +1,4 @@
-"""Architecture options on their own. tests/huggingface compares each family with `transformers`."""
+"""Architecture options on their own. tests/formats compares each family with `transformers`."""
 
 import pytest
 

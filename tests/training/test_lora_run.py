@@ -14,7 +14,7 @@ import jaxlm
 from jaxlm.cli import main
 from jaxlm.config.fields import override
 from jaxlm.errors import InputError
-from tests.huggingface.support import amend, logits_of, write_model
+from tests.formats.support import amend, logits_of, write_model
 from tests.support import assert_trees_equal, config_file, lora_config, published, read_jsonl, saved_arrays, snapshot
 
 TOKENS = np.arange(24).reshape(2, 12)

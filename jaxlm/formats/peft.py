@@ -11,10 +11,10 @@ import numpy as np
 from jaxlm.config import ModelConfig
 from jaxlm.data.model_folder import ModelFolder
 from jaxlm.errors import InputError, refuse
-from jaxlm.huggingface.adapter_config import ADAPTER_CONFIG, HEAD, NEOX_HEAD, AdapterConfig
-from jaxlm.huggingface.reading import Tensors
-from jaxlm.huggingface.tensors import Group, groups, module_names
-from jaxlm.huggingface.writing import write_json, write_tensors
+from jaxlm.formats.adapter_config import ADAPTER_CONFIG, HEAD, NEOX_HEAD, AdapterConfig
+from jaxlm.formats.safetensors_files import Tensors
+from jaxlm.formats.tensors import Group, groups, module_names
+from jaxlm.formats.writing import write_json, write_tensors
 from jaxlm.model.lora import A, B
 
 ADAPTER_WEIGHTS = "adapter_model.safetensors"

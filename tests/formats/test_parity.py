@@ -10,11 +10,11 @@ from jaxlm.config.fields import override
 from jaxlm.data.corpus import find_sources, open_corpus
 from jaxlm.data.tokenizer import SentencePieceTokenizer, open_tokenizer
 from jaxlm.data.tokenizer_training import train_sentencepiece
-from jaxlm.inference.export import export_model
-from jaxlm.inference.opening import open_model
+from jaxlm.formats.export import export_model
+from jaxlm.formats.saved_model import open_model
 from jaxlm.kernels.attention import reference
 from jaxlm.training.optimizer import learning_rate
-from tests.huggingface.support import NEOX, amend, logits_of, write_model
+from tests.formats.support import NEOX, amend, logits_of, write_model
 from tests.support import published, read_jsonl, run_jaxlm
 
 pytestmark = pytest.mark.reference

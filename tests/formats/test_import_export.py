@@ -17,15 +17,14 @@ from jaxlm.cli import main
 from jaxlm.config.fields import override
 from jaxlm.config.presets import PRESETS
 from jaxlm.errors import InputError
-from jaxlm.huggingface import writing
-from jaxlm.huggingface.config import read_config, write_config
-from jaxlm.inference import export
-from jaxlm.inference.opening import open_model
+from jaxlm.formats import export, writing
+from jaxlm.formats.hf_config import read_config, write_config
+from jaxlm.formats.saved_model import open_model
 from jaxlm.model.transformer import Transformer
 from jaxlm.model.weights import abstract_params
 from jaxlm.parallel.mesh import build_mesh
 from tests.data.servers import serving_model
-from tests.huggingface.support import NEOX, SMALL, amend, logits_of, write_model
+from tests.formats.support import NEOX, SMALL, amend, logits_of, write_model
 from tests.support import ROOT, config_file, read_jsonl, run_jaxlm, saved_arrays, snapshot
 
 

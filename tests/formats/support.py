@@ -7,8 +7,8 @@ import numpy as np
 
 from jaxlm import MeshConfig, ModelConfig
 from jaxlm.data.tokenizer import ByteTokenizer
-from jaxlm.huggingface.writing import SHARD_BYTES, write_description, write_weights
-from jaxlm.inference.opening import open_model
+from jaxlm.formats.saved_model import open_model
+from jaxlm.formats.writing import SHARD_BYTES, write_description, write_weights
 from jaxlm.kernels.attention import reference
 from jaxlm.model.transformer import Execution, Transformer
 from jaxlm.model.weights import abstract_params, bind, declared

@@ -14,7 +14,7 @@ import safetensors
 from jaxlm.config import ModelConfig
 from jaxlm.data.model_folder import ModelFolder
 from jaxlm.errors import InputError
-from jaxlm.huggingface.tensors import Group, groups, module_names
+from jaxlm.formats.tensors import Group, groups, module_names
 from jaxlm.model.weights import Params
 from jaxlm.parallel.processes import all_gather_object
 from jaxlm.parallel.roll_call import name_processes

@@ -9,9 +9,9 @@ import pytest
 from jaxlm.data import model_folder
 from jaxlm.data.tokenizer import open_tokenizer
 from jaxlm.errors import StorageError
-from jaxlm.inference.opening import open_model
+from jaxlm.formats.saved_model import open_model
 from tests.data.servers import _ModelHandler, serving_hub
-from tests.huggingface.support import write_model
+from tests.formats.support import write_model
 
 
 @pytest.fixture

@@ -15,9 +15,9 @@ from jaxlm.config import ModelConfig
 from jaxlm.data.tokenizer import Tokenizer
 from jaxlm.data.tokenizer_files import GENERATION_FILE, PLAIN_CLASS, SETTINGS_FILE, SPEC_FILE
 from jaxlm.errors import InputError, StorageError
-from jaxlm.huggingface.config import Json, write_config
-from jaxlm.huggingface.reading import INDEX_FILE, SINGLE_FILE
-from jaxlm.huggingface.tensors import groups
+from jaxlm.formats.hf_config import Json, write_config
+from jaxlm.formats.safetensors_files import INDEX_FILE, SINGLE_FILE
+from jaxlm.formats.tensors import groups
 from jaxlm.model.weights import Params
 
 SHARD_BYTES = 2 * 10**9

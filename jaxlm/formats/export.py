@@ -7,11 +7,10 @@ import jax.numpy as jnp
 
 from jaxlm.config import MeshConfig
 from jaxlm.errors import InputError, refuse
-from jaxlm.huggingface.config import write_config
-from jaxlm.huggingface.peft import write_adapter
-from jaxlm.huggingface.writing import new_folder, write_description, write_tokenizer, write_weights
-from jaxlm.inference.adapted import AdaptedModel
-from jaxlm.inference.saved import SavedModel
+from jaxlm.formats.hf_config import write_config
+from jaxlm.formats.peft import write_adapter
+from jaxlm.formats.saved_model import AdaptedModel, SavedModel
+from jaxlm.formats.writing import new_folder, write_description, write_tokenizer, write_weights
 from jaxlm.model.transformer import Transformer
 from jaxlm.model.weights import Params, abstract_params
 from jaxlm.parallel.mesh import build_mesh

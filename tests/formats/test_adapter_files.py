@@ -15,11 +15,11 @@ from jaxlm.config.fields import override
 from jaxlm.data.tokenizer import open_tokenizer
 from jaxlm.data.tokenizer_formats import added_token
 from jaxlm.errors import InputError
-from jaxlm.huggingface.adapter_config import FIELDS
-from jaxlm.inference.opening import open_model
+from jaxlm.formats.adapter_config import FIELDS
+from jaxlm.formats.saved_model import open_model
 from jaxlm.training.base import starting_point
 from tests.data.test_tokenizer import trained, write
-from tests.huggingface.support import amend, write_model
+from tests.formats.support import amend, write_model
 from tests.support import config_file, lora_config
 
 TEMPLATE = "{% for message in messages %}{{ message.content }}<end>{% endfor %}"

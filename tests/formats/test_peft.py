@@ -6,7 +6,7 @@ import safetensors.numpy
 
 import jaxlm
 from jaxlm.cli import main
-from tests.huggingface.support import NEOX, logits_of, write_model
+from tests.formats.support import NEOX, logits_of, write_model
 from tests.support import lora_config
 
 pytestmark = pytest.mark.reference

@@ -6,9 +6,9 @@ import shutil
 import pytest
 
 from jaxlm.errors import InputError
-from jaxlm.huggingface import reading
-from jaxlm.inference.opening import open_model
-from tests.huggingface.support import write_model
+from jaxlm.formats import safetensors_files as reading
+from jaxlm.formats.saved_model import open_model
+from tests.formats.support import write_model
 from tests.threaded_cluster import on_each_process
 
 

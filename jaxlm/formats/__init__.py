@@ -1,0 +1,1 @@
+"""Models on disk: opening them, and converting to and from the Hugging Face and PEFT formats."""
