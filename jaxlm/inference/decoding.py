@@ -135,5 +135,5 @@ def _layer(block: Block, x: jax.Array, rotate: Rotation, held: Any, slots: Any, 
         attention = jax.nn.softmax(jnp.where(mask[:, None, :, None], scores, -1e30)).astype(values.dtype)
         return jnp.einsum("bhqgk,bhkd->bqhgd", attention, values).reshape(q.shape)
 
-    x = block(x, rotate, attend)
+    x, _ = block(x, rotate, attend)
     return x, held

@@ -57,7 +57,7 @@ class Scorer:
     ) -> None:
         def score_rows(params: Params, batch: Batch) -> jax.Array:
             bound = bind(model, params)
-            hidden = bound(batch.tokens, batch.segments, batch.positions, how)
+            hidden, _ = bound(batch.tokens, batch.segments, batch.positions, how)
             losses = token_losses(hidden, bound.output_head, batch.targets)
             fields = [losses, jnp.ones_like(losses)]
             if count_misses:

@@ -24,8 +24,8 @@ class LoraLinear(Linear):
     def __init__(self, base: Linear, rank: int, scale: float, dropout: float) -> None:
         self.kernel, self.bias, self.output_axis = base.kernel, base.bias, base.output_axis
         layers, inputs, outputs = zip(base.kernel.axes, base.kernel.shape, strict=True)
-        self.lora_a = weight(layers, inputs, (None, rank), std=1 / math.sqrt(3 * inputs[1]))  # as wide as PEFT's
-        self.lora_b = weight(layers, (None, rank), outputs)
+        self.lora_a = weight(layers, inputs, (None, rank), role="adapter", std=1 / math.sqrt(3 * inputs[1]))  # as PEFT
+        self.lora_b = weight(layers, (None, rank), outputs, role="adapter")
         self.scale, self.dropout = scale, dropout
         self.keys: Any = nnx.data(None)  # [layers, batch] in training: see `seed_dropout`
 

@@ -25,6 +25,8 @@ from jaxlm.parallel.sharding import constrain, parts, spec
 
 Attend = Callable[[jax.Array, jax.Array, jax.Array], jax.Array]
 """From q [batch, seq, heads, head_dim] and k, v [batch, seq, kv_heads, head_dim] to an array like q."""
+Aux = dict[str, jax.Array]
+"""A block's extra results. `loss`, [batch, seq], is added to each token's training loss. The rest are metrics."""
 
 _PROJECTIONS = "qkv"  # the `checkpoint_name` of the outputs of attention's four projections
 
@@ -42,8 +44,8 @@ class Execution:
 
 class Linear(nnx.Module):
     def __init__(self, inputs: Axis, outputs: Axis, std: float, bias: bool) -> None:
-        self.kernel = weight(inputs, outputs, std=std)
-        self.bias = weight(outputs) if bias else None
+        self.kernel = weight(inputs, outputs, role="matrix", std=std)
+        self.bias = weight(outputs, role="bias") if bias else None
         self.output_axis = None if outputs[0] == "width" else outputs[0]
 
     def __call__(self, x: jax.Array) -> jax.Array:
@@ -55,8 +57,8 @@ class Norm(nnx.Module):
     """RMSNorm, or LayerNorm, which also removes the mean and adds a bias."""
 
     def __init__(self, config: ModelConfig, size: int) -> None:
-        self.scale = weight((None, size), mean=1.0)
-        self.bias = weight((None, size)) if config.norm == "layer" else None
+        self.scale = weight((None, size), role="norm", mean=1.0)
+        self.bias = weight((None, size), role="norm") if config.norm == "layer" else None
         self.eps = config.norm_eps
 
     def __call__(self, x: jax.Array) -> jax.Array:
@@ -111,26 +113,28 @@ class Block(nnx.Module):
         self.mlp = MLP(config)
         self.parallel = config.parallel_residual
 
-    def __call__(self, x: jax.Array, rotate: Rotation, attend: Attend) -> jax.Array:
+    def __call__(self, x: jax.Array, rotate: Rotation, attend: Attend) -> tuple[jax.Array, Aux]:
         attended = x + self.attention(self.attention_norm(x), rotate, attend)
-        return attended + self.mlp(self.mlp_norm(x if self.parallel else attended))
+        return attended + self.mlp(self.mlp_norm(x if self.parallel else attended)), {}
 
 
 class Transformer(nnx.Module):
     def __init__(self, config: ModelConfig) -> None:
         table = (("vocab", config.vocab_size), ("width", config.width))
         self.config = config
-        self.embedding = weight(*table, std=_input_std(config))
+        self.embedding = weight(*table, role="embedding", std=_input_std(config))
         self.blocks = stacked(Block(config), config.layers)
         self.norm = Norm(config, config.width)
-        self.head = None if config.tie_embeddings else weight(*table, std=_input_std(config))
+        self.head = None if config.tie_embeddings else weight(*table, role="embedding", std=_input_std(config))
 
-    def __call__(self, tokens: jax.Array, segments: jax.Array, positions: jax.Array, how: Execution) -> jax.Array:
-        """The last hidden states, from three [batch, seq] arrays. The loss applies `output_head` itself."""
+    def __call__(
+        self, tokens: jax.Array, segments: jax.Array, positions: jax.Array, how: Execution
+    ) -> tuple[jax.Array, Aux]:
+        """The last hidden states, and each entry of the blocks' `Aux` stacked over layers: [layers, ...]."""
         rotate, windows = rotation(self.config, positions), self.config.windows
         attention = functools.partial(attend, how.kernel, segments=segments if how.packed else None)
 
-        def layer(x: jax.Array, block: Block, window: int) -> jax.Array:
+        def layer(x: jax.Array, block: Block, window: int) -> tuple[jax.Array, Aux]:
             return block(x, rotate, functools.partial(attention, window=window))
 
         if how.remat != "none":
@@ -138,20 +142,23 @@ class Transformer(nnx.Module):
             hides = not how.scan_layers and (True, False)
             layer = jax.checkpoint(layer, policy=_KEPT[how.remat], prevent_cse=hides, static_argnums=2)
 
-        def layers(x: jax.Array, blocks: list[Block]) -> jax.Array:
+        def layers(x: jax.Array, blocks: list[Block]) -> tuple[jax.Array, Aux]:
+            auxes = []
             for block, window in zip(blocks, itertools.cycle(windows)):
-                x = layer(x, block, window)
-            return x
+                x, aux = layer(x, block, window)
+                auxes.append(aux)
+            return x, jax.tree.map(lambda *each: jnp.stack(each), *auxes)
 
         x = self.embed(tokens, how.dtype)
         if how.scan_layers:  # over the attention pattern's repeats, since a kernel's window is compiled in
             # Split out here: the loop would save a copy of any weight that it reshapes, for the backward pass.
             places = [operator.itemgetter(slice(first, None, len(windows))) for first in range(len(windows))]
             repeats = [jax.tree.map(place, self.blocks) for place in places]
-            x, _ = jax.lax.scan(lambda x, blocks: (layers(x, blocks), None), x, repeats)
+            x, aux = jax.lax.scan(layers, x, repeats)
+            aux = jax.tree.map(lambda each: jax.lax.collapse(each, 0, 2), aux)
         else:
-            x = layers(x, unstack(self.blocks))
-        return self.norm(x)
+            x, aux = layers(x, unstack(self.blocks))
+        return self.norm(x), aux
 
     def embed(self, tokens: jax.Array, dtype: Any) -> jax.Array:
         def look_up(table: jax.Array, tokens: jax.Array) -> jax.Array:

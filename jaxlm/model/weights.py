@@ -6,7 +6,7 @@ A module is built with no arrays in it. Its values travel apart from it, as `Par
 import math
 import zlib
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -19,13 +19,15 @@ Params = dict[str, jax.Array]
 """Arrays by dotted name, such as `blocks.attention.q.kernel`."""
 Axis = tuple[str | None, int]
 """A logical name from the sharding table, and a size."""
+Role = Literal["matrix", "adapter", "embedding", "norm", "bias"]
+"""What a weight is for. An `adapter` is one of LoRA's matrices; an `embedding` is the input table or the output head."""
 
 ModuleT = TypeVar("ModuleT", bound=nnx.Module)
 
 
-def weight(*axes: Axis, mean: float = 0.0, std: float = 0.0) -> Any:
+def weight(*axes: Axis, role: Role, mean: float = 0.0, std: float = 0.0) -> Any:
     names, shape = zip(*axes, strict=True)
-    return nnx.Param(jax.ShapeDtypeStruct(shape, jnp.float32), axes=names, initial=(mean, std))
+    return nnx.Param(jax.ShapeDtypeStruct(shape, jnp.float32), axes=names, role=role, initial=(mean, std))
 
 
 def stacked(module: ModuleT, count: int) -> ModuleT:
@@ -46,8 +48,13 @@ def count_parameters(module: nnx.Module) -> int:
 
 
 def is_matrix(param: Any) -> bool:
-    """Whether it is neither a norm's scale nor a bias."""
-    return sum(axis != "layers" for axis in param.axes) > 1
+    """Whether a declared weight is a matrix of any kind, and so neither a norm's weight nor a bias."""
+    return param.role in ("matrix", "adapter", "embedding")
+
+
+def is_stacked(param: Any) -> bool:
+    """Whether a declared weight has one entry for each layer, along its first axis."""
+    return param.axes[0] == "layers"
 
 
 def abstract_params(module: nnx.Module, mesh: Mesh, dtype: Any) -> dict[str, jax.ShapeDtypeStruct]:

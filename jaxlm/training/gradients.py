@@ -63,7 +63,7 @@ def _on_a_replica(
     def loss(weights: Weights, frozen: Params, batch: Batch, numbers: jax.Array) -> jax.Array:
         bound = bind(model, frozen | weights)
         seed_dropout(bound, random_key(seed), numbers)
-        hidden = bound(batch.tokens, batch.segments, batch.positions, how)
+        hidden, _ = bound(batch.tokens, batch.segments, batch.positions, how)
         # The scale goes into the weights: on the result it would come after the head's gradients were rounded.
         scaled = scale * batch.weights
         return weighted_loss(hidden, bound.output_head, batch.targets, scaled, program.config.optim.z_loss)

@@ -80,7 +80,7 @@ def test_a_packed_document_scores_as_it_does_alone(tmp_path):
 
     def score(params, batch):
         model = bind(program.model, params)
-        hidden = model(batch.tokens, batch.segments, batch.positions, program.execution)
+        hidden, _ = model(batch.tokens, batch.segments, batch.positions, program.execution)
         return token_losses(hidden, model.output_head, batch.targets)
 
     score = jit_on(program.mesh, score)

@@ -43,7 +43,7 @@ def logits_of(model, tokens, kernel=reference):
 
     def forward(params, tokens):
         bound, positions = bind(transformer, params), np.broadcast_to(np.arange(tokens.shape[1]), tokens.shape)
-        return bound(tokens, None, positions, Execution(np.float32, kernel, packed=False)) @ bound.output_head.T
+        return bound(tokens, None, positions, Execution(np.float32, kernel, packed=False))[0] @ bound.output_head.T
 
     params = saved.load(abstract_params(transformer, mesh, np.float32))
     return np.asarray(jit_on(mesh, forward)(params, np.asarray(tokens).astype(np.int32)))

@@ -39,7 +39,7 @@ def frozen_for(program):
 def logits(program, params):
     def forward(params, batch):
         model = bind(program.model, params)
-        return model(batch.tokens, batch.segments, batch.positions, program.execution) @ model.output_head.T
+        return model(batch.tokens, batch.segments, batch.positions, program.execution)[0] @ model.output_head.T
 
     return jit_on(program.mesh, forward)(params, random_batch(0))
 
