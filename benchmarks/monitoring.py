@@ -12,7 +12,7 @@ import numpy as np
 from etils import epath
 
 from jaxlm import Config
-from jaxlm.config.loading import load_config
+from jaxlm.config.flags import load_config
 from jaxlm.monitor.records import Records, Row
 from jaxlm.monitor.report.page import render_report
 from jaxlm.monitor.timers import Timers

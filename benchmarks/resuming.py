@@ -22,7 +22,7 @@ LOST_ROWS = 50  # logged after the checkpoint, as by a run that was killed
 def make_run(flags: list[str], count: int) -> None:
     """A checkpoint at step `count`, and copies of a real row for every step, in `metrics.jsonl` and the trackers."""
     import jaxlm
-    from jaxlm.config.loading import load_config
+    from jaxlm.config.flags import load_config
     from jaxlm.monitor.timers import Timers
     from jaxlm.monitor.trackers import Trackers
     from jaxlm.training.logbook import Logbook

@@ -18,7 +18,7 @@ from jaxlm.config import (
     RecoveryConfig,
     TrainConfig,
 )
-from jaxlm.config.loading import load_config
+from jaxlm.config.loading import config_from
 from jaxlm.errors import InputError, JaxlmError
 from jaxlm.versions import check_versions
 
@@ -39,6 +39,7 @@ __all__ = [
     "OptimConfig",
     "RecoveryConfig",
     "TrainConfig",
+    "config_from",
     "debug",
     "fit",
     "load",
@@ -52,7 +53,7 @@ def fit(config: Config | str | os.PathLike[str]) -> dict[str, Any]:
     """
     check_versions()
     if isinstance(config, str | os.PathLike):
-        config = load_config(os.fspath(config))
+        config = config_from(config)
     elif not isinstance(config, Config):
         raise InputError(f"fit takes a jaxlm.Config, a config file or a shipped name, not a {type(config).__name__}")
     from jaxlm.training import fit as training  # JAX takes seconds to import, and config files import this package.

@@ -7,7 +7,7 @@ import re
 import numpy as np
 
 from jaxlm.config.fields import override
-from jaxlm.config.loading import load_config
+from jaxlm.config.flags import load_config
 from jaxlm.model.weights import count_parameters
 from jaxlm.training.planner.collectives import collectives
 from jaxlm.training.planner.cost import instructions

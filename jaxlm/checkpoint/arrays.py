@@ -18,7 +18,7 @@ import jax
 from etils.epath import gpath
 
 from jaxlm import storage
-from jaxlm.config.paths import default_cache_dir
+from jaxlm.config.sections import default_cache_dir
 from jaxlm.storage import exists, is_remote, names_in
 
 T = TypeVar("T")

@@ -7,8 +7,8 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any, get_args
 
-from jaxlm.cli.model_options import add_precision, model_parser, parse_with_changes
-from jaxlm.config.data import TEXT_FIELDS, Format, rename_problems
+from jaxlm.cli.options import add_precision, model_parser, parse_with_changes
+from jaxlm.config.sections import TEXT_FIELDS, Format, rename_problems
 from jaxlm.errors import InputError, printable, refuse
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from jaxlm.cli.model_options import model_parser, parse_with_changes
+from jaxlm.cli.options import model_parser, parse_with_changes
 from jaxlm.errors import InputError, printable
 from jaxlm.storage import full_path, is_remote
 

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from jaxlm.cli.model_options import add_precision, model_parser, parse_with_changes
+from jaxlm.cli.options import add_precision, model_parser, parse_with_changes
 from jaxlm.errors import InputError, printable
 
 

@@ -17,7 +17,7 @@ from jaxlm.cluster.coordinator import Address
 from jaxlm.cluster.shrinking import Layout, shrunk
 from jaxlm.cluster.worker import Ending, Slot, Worker
 from jaxlm.config import Config
-from jaxlm.config.paths import default_cache_dir
+from jaxlm.config.sections import default_cache_dir
 from jaxlm.errors import DamageError, Diverged, InputError, Interrupted, JaxlmError, OutOfMemoryError, StorageError
 from jaxlm.monitor.records import Records
 from jaxlm.parallel.accelerators import WORKED_VARIABLE

@@ -166,3 +166,55 @@ def _field_docs(section: type) -> dict[str, str]:
         for field, doc in itertools.pairwise(definition.body)
         if isinstance(field, ast.AnnAssign) and isinstance(doc, ast.Expr)
     }
+
+
+MOST_STEPS = 10**12
+MOST_TOKENS_IN_A_STEP = 2**30
+LARGEST_NUMBER = 1e30  # for any other setting; float32 holds it
+
+LIMITS: dict[str, int] = {
+    "train.steps": MOST_STEPS,
+    **dict.fromkeys(("train.batch_size", "data.seq_len", "model.width", "model.mlp_width"), 2**20),
+    **dict.fromkeys(("model.layers", "model.heads", "model.kv_heads", "model.head_dim"), 2**12),
+    "model.vocab_size": 2**24,
+    "lora.rank": 2**16,
+    **dict.fromkeys(("train.epochs", "model.rope_original_length"), 10**9),
+    "model.window": 2**31 - 1,
+    **dict.fromkeys(("optim.lr", "optim.embedding_lr", "optim.weight_decay", "optim.z_loss", "lora.alpha"), 10**6),
+}
+
+
+def limit_problems(name: str, value: Any) -> Iterator[str]:
+    """Of a value in its declared type. A saved run's config is not held to these, so that it always opens."""
+    if isinstance(value, tuple | Mapping):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from limit_problems(name, item)
+    elif isinstance(value, int | float) and name != "seed" and abs(value) > (most := LIMITS.get(name, LARGEST_NUMBER)):
+        yield f"{name} must be at most {most:,}, not {value:,}"
+    elif isinstance(value, str) and "\0" in value:
+        yield f"{name} must not hold a NUL character"
+
+
+def typed(section: SectionT, prefix: str = "") -> SectionT:
+    """One section with each value in its declared type, and no check between its fields."""
+    section, found = conformed(section, prefix)
+    refuse(found)
+    return section
+
+
+def conformed(section: SectionT, prefix: str = "", is_exempt: Any = None) -> tuple[SectionT, list[str]]:
+    found, values = [], {}
+    for name, value, field, _ in settings(section):
+        if value is None and field.default is None:
+            continue
+        try:
+            value = conform(value, field.type)
+        except ValueError:
+            found.append(f"{prefix}{name} must be {describe(field.type)}, not {value!r:.200}")
+            continue
+        problems = list(limit_problems(prefix + name, value))
+        if problems and not (is_exempt and is_exempt(name, value)):
+            found += problems
+        else:
+            values[name] = value
+    return override(type(section)(), values), found

@@ -10,10 +10,21 @@ from collections.abc import Sequence
 from typing import Any
 
 from jaxlm.config.fields import Setting, conform, describe, settings
+from jaxlm.config.loading import read_config_file, with_changes
 from jaxlm.config.sections import Config
-from jaxlm.errors import did_you_mean
+from jaxlm.errors import InputError, did_you_mean
 
 _WORDS = {"true": True, "false": False, "none": None}
+
+
+def load_config(name: str, flags: Sequence[str] = ()) -> Config:
+    """The checked config of a file or a shipped name, with the flags applied."""
+    values, problems = parse_flags(flags)
+    try:
+        config = read_config_file(name)
+    except InputError as error:
+        raise InputError(*error.args, *problems) from None
+    return with_changes(config, values, problems)
 
 
 def parse_flags(arguments: Sequence[str]) -> tuple[dict[str, Any], list[str]]:

@@ -10,11 +10,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from jaxlm.config.checks import checked
 from jaxlm.config.fields import conform, flatten, override, settings
-from jaxlm.config.flags import parse_flags
 from jaxlm.config.model import ModelConfig
-from jaxlm.config.sections import BUDGETS, Config
+from jaxlm.config.sections import BUDGETS, Config, checked
 from jaxlm.errors import InputError, did_you_mean, refuse
 from jaxlm.storage import exists, full_path, is_remote, names_in, read_bytes
 
@@ -23,15 +21,13 @@ _ABOUT_A_RUN = ("format", "versions", "fingerprints")  # beside the settings in 
 _MOST_JSON_BYTES = 2**26
 
 
-def load_config(name: str, flags: Sequence[str] = ()) -> Config:
-    """The checked config of a file or a shipped name, with the flags applied."""
-    values, problems = parse_flags(flags)
+def config_from(name_or_path: str | os.PathLike[str], **changes: Any) -> Config:
+    return with_changes(read_config_file(os.fspath(name_or_path)), changes)
+
+
+def with_changes(config: Config, values: dict[str, Any], problems: Sequence[str] = ()) -> Config:
     if any(budget in values for budget in BUDGETS):
         values = dict.fromkeys(BUDGETS) | values
-    try:
-        config = read_config_file(name)
-    except InputError as error:
-        raise InputError(*error.args, *problems) from None
     # These flags name a whole model, which takes the place of one that the file describes.
     if values.get("init_from") and not config.init_from:
         values = {"model": ModelConfig(), "data.tokenizer": None} | values

@@ -8,8 +8,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from jaxlm.config import DataConfig
-from jaxlm.config.data import listed, renaming
-from jaxlm.config.paths import default_cache_dir
+from jaxlm.config.sections import default_cache_dir, listed, renaming
 from jaxlm.data import preparation
 from jaxlm.data.chat.encoding import ChatEncoder
 from jaxlm.data.encoding import TextEncoder

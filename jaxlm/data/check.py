@@ -3,7 +3,7 @@
 import collections
 from collections.abc import Generator, Iterator
 
-from jaxlm.config.data import DataConfig, listed
+from jaxlm.config.sections import DataConfig, listed
 from jaxlm.data.chat.conversation import Conversation
 from jaxlm.data.chat.masking import Masker
 from jaxlm.data.chat.templates import for_chat

@@ -10,9 +10,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from jaxlm.config import Config, DataConfig
-from jaxlm.config.data import IGNORE, listed, renaming
 from jaxlm.config.fields import override
-from jaxlm.config.paths import default_cache_dir
+from jaxlm.config.sections import IGNORE, default_cache_dir, listed, renaming
 from jaxlm.data.batch import Batch, stack_rows
 from jaxlm.data.cache import Cache, Tokenized
 from jaxlm.data.chat.rows import ChatRows

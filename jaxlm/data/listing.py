@@ -11,7 +11,7 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from jaxlm.config.data import ROW_SWITCHES, Format
+from jaxlm.config.sections import ROW_SWITCHES, Format
 from jaxlm.data import splits
 from jaxlm.data.dataset_folder import Declared, Files, beside_shards, declared_in, matching
 from jaxlm.data.files import File, file_at, files_in, matches, natural_order, special_file, split_glob

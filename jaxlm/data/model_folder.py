@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from jaxlm.config.data import READER_VERSION
+from jaxlm.config.sections import READER_VERSION
 from jaxlm.errors import InputError, StorageError, did_you_mean
 
 log = logging.getLogger(__name__)

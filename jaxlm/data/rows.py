@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from jaxlm.config.data import Documents
+from jaxlm.config.sections import Documents
 from jaxlm.data.batch import Batch, padding_row
 from jaxlm.data.store import TokenStore
 from jaxlm.data.stretch import Stretch

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Generic, TypeVar
 
-from jaxlm.config.data import (
+from jaxlm.config.sections import (
     CHAT_FIELDS,
     IGNORE,
     MASK_FIELDS,

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxlm.config.data import READER_VERSION
+from jaxlm.config.sections import READER_VERSION
 from jaxlm.data.added_tokens import model_vocabulary
 from jaxlm.data.model_folder import ModelFolder
 from jaxlm.data.tokenizer_files import (

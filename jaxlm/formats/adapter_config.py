@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from jaxlm.config.limits import LARGEST_NUMBER
+from jaxlm.config.fields import LARGEST_NUMBER
 from jaxlm.data.model_folder import ModelFolder
 from jaxlm.errors import refuse
 

@@ -4,8 +4,8 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from jaxlm.config import ModelConfig
-from jaxlm.config.checks import typed
-from jaxlm.config.data import READER_VERSION
+from jaxlm.config.fields import typed
+from jaxlm.config.sections import READER_VERSION
 from jaxlm.errors import InputError, refuse
 
 Json = dict[str, Any]

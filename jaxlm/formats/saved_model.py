@@ -18,9 +18,9 @@ from etils import epath
 from jaxlm.checkpoint.format import Checkpoint, is_checkpoint
 from jaxlm.checkpoint.series import CheckpointSeries
 from jaxlm.config import ModelConfig
-from jaxlm.config.checks import typed
-from jaxlm.config.data import READER_VERSION
+from jaxlm.config.fields import typed
 from jaxlm.config.loading import config_from_json
+from jaxlm.config.sections import READER_VERSION
 from jaxlm.data.chat.templates import for_chat
 from jaxlm.data.model_folder import ModelFolder
 from jaxlm.data.tokenizer import JsonTokenizer, Tokenizer, folder_tokenizer, tokenizer_from_files

@@ -14,7 +14,7 @@ from lm_eval.api.model import TemplateLM
 from lm_eval.tasks import TaskManager
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
-from jaxlm.config.checks import typed
+from jaxlm.config.fields import typed
 from jaxlm.errors import InputError, did_you_mean, refuse
 from jaxlm.inference.language_model import LanguageModel
 from jaxlm.inference.passages import Passage

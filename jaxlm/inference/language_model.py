@@ -10,7 +10,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxlm.config import MeshConfig, ModelConfig
-from jaxlm.config.checks import typed
+from jaxlm.config.fields import typed
 from jaxlm.data.chat.rendering import Message, render_chat
 from jaxlm.data.record import utf8_size
 from jaxlm.errors import InputError

@@ -4,7 +4,7 @@ import os
 
 import jax
 
-from jaxlm.config.paths import default_cache_dir
+from jaxlm.config.sections import default_cache_dir
 from jaxlm.parallel.cluster_cache import use_cluster_cache
 
 

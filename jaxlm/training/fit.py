@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import jax
 
 from jaxlm.config import Config
-from jaxlm.config.checks import checked
+from jaxlm.config.sections import checked
 from jaxlm.errors import InputError, OutOfMemoryError, refuse
 from jaxlm.monitor.console import messages_shown
 from jaxlm.monitor.records import Row

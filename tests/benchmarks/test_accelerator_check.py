@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 from jaxlm.config.fields import override
-from jaxlm.config.loading import load_config
+from jaxlm.config.flags import load_config
 from jaxlm.model.flops import FlopsPerToken
 from jaxlm.training.identity import differences
 from tests.support import ROOT

@@ -14,7 +14,8 @@ from jaxlm.cluster.hostfile import filtered, read_hostfile
 from jaxlm.cluster.hosts import own_slots
 from jaxlm.cluster.remote import RemoteSlot
 from jaxlm.cluster.tpu.bundle import shared_files
-from jaxlm.config.loading import load_config, shipped_configs
+from jaxlm.config.flags import load_config
+from jaxlm.config.loading import shipped_configs
 from jaxlm.errors import InputError
 from tests.support import ROOT
 

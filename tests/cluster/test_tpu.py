@@ -15,7 +15,7 @@ import pytest
 from jaxlm.cluster.tpu import on_pod
 from jaxlm.cluster.tpu.pod import _IDLE_WATCH
 from jaxlm.config.fields import override
-from jaxlm.config.loading import load_config
+from jaxlm.config.flags import load_config
 from tests.cluster.cloud import serving_cloud
 from tests.cluster.launching import AWKWARD, SECRET, launches, program, wait_for  # noqa: F401
 from tests.support import ROOT, config_file

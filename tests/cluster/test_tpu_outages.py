@@ -9,7 +9,7 @@ import pytest
 from jaxlm.cluster.tpu import launcher
 from jaxlm.cluster.tpu.pod import GcloudError, Log, Pod, Resource
 from jaxlm.cluster.tpu.request import Request, problems
-from jaxlm.config.loading import load_config
+from jaxlm.config.flags import load_config
 from jaxlm.errors import Interrupted, JaxlmError
 
 MAINTENANCE = {"health": "UNHEALTHY_MAINTENANCE"}

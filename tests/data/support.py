@@ -7,7 +7,7 @@ import struct
 
 import numpy as np
 
-from jaxlm.config.checks import checked
+from jaxlm.config.sections import checked
 from jaxlm.data.corpus import find_sources, open_corpus
 from tests.support import small_config
 

@@ -171,7 +171,7 @@ def test_a_trained_tokenizer_is_cached_and_the_same_from_any_format(tmp_path, so
 HOST = """
 import json, sys, jax, numpy
 from jax.experimental.multihost_utils import process_allgather
-from jaxlm.config.loading import load_config
+from jaxlm.config.flags import load_config
 from jaxlm.data import preparation
 from jaxlm.data.corpus import Hosts, find_sources, open_corpus
 from jaxlm.parallel.mesh import build_mesh

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from jaxlm import ModelConfig
-from jaxlm.config.loading import load_config
+from jaxlm.config.flags import load_config
 from jaxlm.data.batch import Batch
 from jaxlm.inference.scoring import Scorer
 from jaxlm.model.flops import flops_per_token

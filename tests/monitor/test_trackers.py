@@ -8,7 +8,7 @@ import threading
 
 import pytest
 
-from jaxlm.config.loading import load_config
+from jaxlm.config.flags import load_config
 from jaxlm.errors import InputError
 from jaxlm.monitor.trackers import feed, files
 from tests.monitor.tracking import jsonl, losses, rows, scalars, start, tensorboard, trackers, wait_until

@@ -10,9 +10,10 @@ import pytest
 
 import jaxlm
 from jaxlm import OptimConfig
-from jaxlm.config.checks import checked
 from jaxlm.config.fields import override
-from jaxlm.config.loading import config_from_json, config_to_json, load_config
+from jaxlm.config.flags import load_config
+from jaxlm.config.loading import config_from_json, config_to_json
+from jaxlm.config.sections import checked
 from jaxlm.errors import InputError
 from jaxlm.parallel.sharding import jit_on
 from jaxlm.training.imported_optimizer import imported_optimizer

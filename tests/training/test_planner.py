@@ -9,7 +9,7 @@ import pytest
 
 from jaxlm.cli import main
 from jaxlm.config import MeshConfig
-from jaxlm.config.loading import load_config
+from jaxlm.config.flags import load_config
 from jaxlm.errors import InputError
 from jaxlm.parallel.mesh import build_mesh
 from jaxlm.parallel.sharding import sharding

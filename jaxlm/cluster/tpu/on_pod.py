@@ -11,7 +11,7 @@ from pathlib import Path
 from jaxlm.cluster.coordinator import Address
 from jaxlm.cluster.remote import AGENT, RemoteProcess, RemoteSlot, over_ssh
 from jaxlm.cluster.supervisor import Policy, Supervisor
-from jaxlm.config.loading import load_config
+from jaxlm.config.flags import load_config
 from jaxlm.errors import JaxlmError
 from jaxlm.monitor.console import messages_shown, say
 from jaxlm.parallel.accelerators import ASKED_VARIABLE

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from jaxlm.config import Config
-from jaxlm.config.data import listed
 from jaxlm.config.fields import override
+from jaxlm.config.sections import listed
 from jaxlm.errors import InputError
 from jaxlm.storage import is_remote
 

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from jaxlm.config.data import MESSAGE_FIELDS, READER_VERSION
+from jaxlm.config.sections import MESSAGE_FIELDS, READER_VERSION
 from jaxlm.data.chat.dialects import (
     ROW_FIELDS,
     TURN_FIELDS,

@@ -5,7 +5,7 @@ import re
 from collections.abc import Collection
 from typing import Any
 
-from jaxlm.config.data import (
+from jaxlm.config.sections import (
     CHAT_FIELDS,
     IGNORE,
     MASK_FIELDS,

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from jaxlm.config.data import DataConfig
+from jaxlm.config.sections import DataConfig
 from jaxlm.data.chat.conversation import Conversation
 from jaxlm.data.chat.masking import Masker
 from jaxlm.data.record import BadRow

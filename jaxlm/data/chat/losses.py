@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal, NamedTuple
 
-from jaxlm.config.data import REASONING_FIELDS
+from jaxlm.config.sections import REASONING_FIELDS
 from jaxlm.data.chat.conversation import Conversation
 from jaxlm.data.chat.messages import Fields, function_name
 

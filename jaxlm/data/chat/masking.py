@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxlm.config.data import REASONING_FIELDS
+from jaxlm.config.sections import REASONING_FIELDS
 from jaxlm.data.chat.conversation import TOO_DEEP, Conversation
 from jaxlm.data.chat.losses import MarkedText, describe, find_losses
 from jaxlm.data.chat.messages import Fields, function_name

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxlm.config.data import IGNORE
+from jaxlm.config.sections import IGNORE
 from jaxlm.errors import InputError
 
 Fields = dict[str, Any]

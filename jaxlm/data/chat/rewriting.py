@@ -4,7 +4,7 @@ import hashlib
 import re
 from collections.abc import Collection
 
-from jaxlm.config.data import REASONING_FIELDS
+from jaxlm.config.sections import REASONING_FIELDS
 from jaxlm.data.chat.conversation import Conversation
 from jaxlm.data.chat.dialects import standard_message
 from jaxlm.data.chat.messages import Fields, from_json, to_message

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import IO, Any
 
-from jaxlm.config.data import READER_VERSION, Format
+from jaxlm.config.sections import READER_VERSION, Format
 from jaxlm.data.files import File, OnRead
 from jaxlm.data.readers import version1
 from jaxlm.data.readers.arrow import arrow_rows

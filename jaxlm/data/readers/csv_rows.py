@@ -6,7 +6,7 @@ import re
 from collections.abc import Collection, Iterator, Sequence
 from typing import IO
 
-from jaxlm.config.data import CHAT_FIELDS, TEXT_FIELDS
+from jaxlm.config.sections import CHAT_FIELDS, TEXT_FIELDS
 from jaxlm.data.readers.text import BLOCK, lines_of
 from jaxlm.data.record import RECORD_LIMIT, TOO_LONG, BadRow, Record, Records
 from jaxlm.errors import InputError
