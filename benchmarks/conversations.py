@@ -12,7 +12,8 @@ import numpy as np
 
 from jaxlm import Config, DataConfig
 from jaxlm.data.chat.packing import pack
-from jaxlm.data.corpus import choose_tokenizer, find_sources, open_corpus
+from jaxlm.data.dataset import open_dataset
+from jaxlm.data.prepare import choose_tokenizer, find_sources
 from jaxlm.data.sources import find_source
 
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M"
@@ -32,7 +33,7 @@ def preparing(exchanges: int, count: int) -> None:
         sources = find_sources(config.data)
         tokenizer = choose_tokenizer(config, sources)
         started = time.process_time()
-        open_corpus(Config(data=DataConfig(seq_len=4096, cache_dir=folder)), sources, tokenizer)
+        open_dataset(Config(data=DataConfig(seq_len=4096, cache_dir=folder)), sources, tokenizer)
         print(f"{exchanges} exchanges: {count / (time.process_time() - started):,.0f} conversations a CPU second")
 
 

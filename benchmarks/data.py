@@ -29,7 +29,8 @@ from typing import Any
 import numpy as np
 
 from jaxlm import Config, DataConfig, TrainConfig
-from jaxlm.data.corpus import Corpus, find_sources, open_corpus
+from jaxlm.data.dataset import Dataset, open_dataset
+from jaxlm.data.prepare import find_sources
 from jaxlm.data.sources import find_source
 from jaxlm.data.tokenizer import open_tokenizer
 
@@ -47,9 +48,9 @@ def peak_megabytes() -> float:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (1e6 if sys.platform == "darwin" else 1e3)
 
 
-def corpus_of(**data: Any) -> Corpus:
+def dataset_of(**data: Any) -> Dataset:
     config = Config(data=DataConfig(**data), train=TrainConfig(steps=1, batch_size=64))
-    return open_corpus(config, find_sources(config.data))
+    return open_dataset(config, find_sources(config.data))
 
 
 def documents(megabytes: int) -> list[str]:
@@ -81,11 +82,11 @@ def time_bare(name: str, megabytes: int) -> Result:
 
 
 def time_preparation(name: str, path: Path) -> Result:
-    """From the name of the file to an open corpus, with the tokenizer already loaded, as the bare one is."""
+    """From the name of the file to an open dataset, with the tokenizer already loaded, as the bare one is."""
     tokenizer = open_tokenizer(name)
     with tempfile.TemporaryDirectory(dir=path.parent) as cache:
         config, started = Config(data=DataConfig(train=str(path), cache_dir=cache)), time.perf_counter()
-        open_corpus(config, find_sources(config.data), tokenizer)
+        open_dataset(config, find_sources(config.data), tokenizer)
         return {"seconds": time.perf_counter() - started, "peak": peak_megabytes()}
 
 
@@ -134,16 +135,16 @@ def write_shards(folder: Path, count: int) -> list[str]:
 def time_loader(sources: list[str], tokenizer: str, cache: Path, seq_len: int) -> Result:
     data = {"train": tuple(sources), "tokenizer": tokenizer, "cache_dir": str(cache), "seq_len": seq_len}
     started = time.perf_counter()
-    corpus = corpus_of(**data, weights=(0.7, 0.2999, 0.0001)[: len(sources)])
+    dataset = dataset_of(**data, weights=(0.7, 0.2999, 0.0001)[: len(sources)])
     result = {"open": time.perf_counter() - started, "seek": 0.0}
     for step in random.Random(0).sample(range(1, 10**9), 20):
         started = time.perf_counter()
-        corpus.batch(step)
+        dataset.batch(step)
         result["seek"] = max(result["seek"], time.perf_counter() - started)
-    batches = corpus.batches(range(1, 151), range(corpus.batch_size))
+    batches = dataset.batches(range(1, 151), range(dataset.batch_size))
     started = time.perf_counter()
     tokens = sum(batch.tokens.size for batch in batches)
-    stores = [each.store for each in corpus.tokenized.values()]
+    stores = [each.store for each in dataset.tokenized.values()]
     return result | {
         "rate": tokens / (time.perf_counter() - started),
         "peak": peak_megabytes(),

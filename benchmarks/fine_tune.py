@@ -19,7 +19,8 @@ from pathlib import Path
 from trials import HERE, Result, result_of, time_jaxlm
 
 from jaxlm.config import Config
-from jaxlm.data.corpus import find_sources, open_corpus
+from jaxlm.data.dataset import open_dataset
+from jaxlm.data.prepare import find_sources
 from jaxlm.training.base import starting_point
 
 PEERS = {"peft, batches of 8": 8, "peft, one at a time": 1}
@@ -28,8 +29,8 @@ PEERS = {"peft, batches of 8": 8, "peft, one at a time": 1}
 def conversations(config: Config, steps: range) -> list[dict[str, list[int]]]:
     """Those in some steps' batches, as `transformers` takes them."""
     config, _, tokenizer = starting_point(config)
-    corpus, found = open_corpus(config, find_sources(config.data), tokenizer), []
-    for batch in map(corpus.batch, steps):
+    dataset, found = open_dataset(config, find_sources(config.data), tokenizer), []
+    for batch in map(dataset.batch, steps):
         for tokens, targets, segments, _, weights in zip(*batch, strict=True):
             for inside in (segments == segment for segment in range(1, segments.max() + 1)):
                 labels = [

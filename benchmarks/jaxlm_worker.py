@@ -13,10 +13,10 @@ from typing import Any
 import jax
 
 from jaxlm import cli
-from jaxlm.data.corpus import Corpus
+from jaxlm.data.dataset import Dataset
 from jaxlm.parallel.devices import peak_memory
 
-every_batch = Corpus.batches
+every_batch = Dataset.batches
 
 
 def in_turns(*arguments: Any) -> Iterator[Any]:
@@ -32,5 +32,5 @@ def in_turns(*arguments: Any) -> Iterator[Any]:
 
 
 if __name__ == "__main__":
-    Corpus.batches = in_turns
+    Dataset.batches = in_turns
     sys.exit(cli.main(["train", *sys.argv[1:]]))

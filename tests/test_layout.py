@@ -24,7 +24,7 @@ def test_imports_point_only_to_earlier_layers():
 
 def test_help_and_data_need_no_jax():
     code = (
-        "import sys, contextlib, jaxlm.cli, jaxlm.data.corpus\n"
+        "import sys, contextlib, jaxlm.cli, jaxlm.data.dataset\n"
         "for command in jaxlm.cli.COMMANDS:\n"
         "    with contextlib.suppress(SystemExit): jaxlm.cli.main([command, '--help'])\n"
         "    assert 'jax' not in sys.modules, command"

@@ -10,7 +10,8 @@ import numpy as np
 from jaxlm.cli.options import config_parser, parse_with_config
 from jaxlm.data.batch import Batch
 from jaxlm.data.chat.rows import ChatRows
-from jaxlm.data.corpus import find_sources, open_corpus
+from jaxlm.data.dataset import open_dataset
+from jaxlm.data.prepare import find_sources
 from jaxlm.data.tokenizer import Tokenizer
 from jaxlm.errors import printable
 from jaxlm.training.base import starting_point
@@ -34,7 +35,7 @@ def main(arguments: Sequence[str]) -> None:
         sources = find_sources(config.data)
         run = own_run(config, sources)
         config, _, tokenizer = starting_point(config, run)
-        corpus = open_corpus(config, sources, tokenizer)
+        corpus = open_dataset(config, sources, tokenizer)
         warn_of_other_tokens(run, corpus)
     batch = corpus.batch(options.step)
     if options.json:

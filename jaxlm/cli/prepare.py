@@ -9,8 +9,9 @@ from jaxlm.config import Config
 from jaxlm.data.cache import Cache
 from jaxlm.data.chat.rows import ChatRows
 from jaxlm.data.check import data_problems
-from jaxlm.data.corpus import Corpus, Sources, choose_tokenizer, find_sources, open_corpus
+from jaxlm.data.dataset import Dataset, open_dataset
 from jaxlm.data.preparation import Shard
+from jaxlm.data.prepare import Sources, choose_tokenizer, find_sources
 from jaxlm.data.sources import RecordSource
 from jaxlm.data.splits import some_of
 from jaxlm.data.tokenizer import ByteTokenizer, open_tokenizer
@@ -45,7 +46,7 @@ def main(arguments: Sequence[str]) -> None:
             if not cache.finish(every, tokenizer):
                 print(f"Shard {options.shard.number}/{options.shard.total} is done; others are not yet.")
                 return
-        corpus = open_corpus(config, sources, tokenizer)
+        corpus = open_dataset(config, sources, tokenizer)
         warn_of_other_tokens(run, corpus)
     _show_statistics(corpus, budget_in_steps(config, corpus))
     _show_unused_fields(sources)
@@ -72,7 +73,7 @@ def _check(config: Config) -> None:
     print("No bad rows.")
 
 
-def _show_statistics(corpus: Corpus, steps: int) -> None:
+def _show_statistics(corpus: Dataset, steps: int) -> None:
     shares, epochs, lines = corpus.shares, corpus.epochs(steps), [_HEADINGS]
     for name, (store, _, tally) in corpus.tokenized.items():
         density = f"{len(store) / tally.characters:.3f}" if tally.characters else "-"

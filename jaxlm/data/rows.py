@@ -6,6 +6,7 @@ import numpy as np
 
 from jaxlm.config.sections import Documents
 from jaxlm.data.batch import Batch, padding_row
+from jaxlm.data.chat.rows import ChatRows
 from jaxlm.data.store import TokenStore
 from jaxlm.data.stretch import Stretch
 from jaxlm.data.tokenizer import Tokenizer
@@ -79,6 +80,9 @@ class TextRows:
         if self.documents == "joined" or (delimiter and delimiter.comes_first):
             return np.ones_like(inputs.closes)
         return ~inputs.closes
+
+
+Rows = TextRows | ChatRows
 
 
 def _text_bytes(stretch: Stretch, tokenizer: Tokenizer) -> int:

@@ -9,7 +9,7 @@ import math
 import statistics
 
 from jaxlm.data.chat.rows import ChatRows
-from jaxlm.data.corpus import Corpus
+from jaxlm.data.dataset import Dataset
 from jaxlm.inference.scoring import Scorer
 from jaxlm.model.weights import Params
 from jaxlm.training.program import Program
@@ -17,7 +17,7 @@ from jaxlm.training.program import Program
 log = logging.getLogger(__name__)
 
 
-def warn_of_unlearned_chat_tokens(program: Program, corpus: Corpus, scorer: Scorer, params: Params) -> None:
+def warn_of_unlearned_chat_tokens(program: Program, corpus: Dataset, scorer: Scorer, params: Params) -> None:
     names, config = corpus.chat_tokens, program.config.model
     if not names or ("embedding" if config.tie_embeddings else "head") in program.trained:
         return

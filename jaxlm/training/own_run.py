@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING
 
 from jaxlm.config import Config
 from jaxlm.config.loading import config_from_json
-from jaxlm.data.corpus import Corpus, Sources
+from jaxlm.data.dataset import Dataset
 from jaxlm.data.files import file_at
+from jaxlm.data.prepare import Sources
 from jaxlm.storage import full_path
 from jaxlm.training.identity import differences, with_reader_version
 
@@ -41,7 +42,7 @@ def own_run(config: Config, sources: Sources | None = None) -> "CheckpointModel 
     return CheckpointModel(checkpoint) if config.allow_changes or not changes else None
 
 
-def warn_of_other_tokens(run: "CheckpointModel | None", corpus: Corpus) -> None:
+def warn_of_other_tokens(run: "CheckpointModel | None", corpus: Dataset) -> None:
     if run and run.checkpoint.metadata["data"]["data fingerprint"] != corpus.fingerprint:
         log.warning(f"these are not the tokens that {run.name} was trained on: the data or the tokenizer has changed")
 

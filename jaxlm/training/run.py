@@ -13,8 +13,9 @@ import jax
 from jaxlm.config import Config
 from jaxlm.config.fields import override
 from jaxlm.config.loading import config_to_json
-from jaxlm.data.corpus import Corpus, Hosts, Sources, find_sources, open_corpus
+from jaxlm.data.dataset import Dataset, open_dataset
 from jaxlm.data.preparation import Shard
+from jaxlm.data.prepare import ProcessGroup, Sources, find_sources
 from jaxlm.data.tokenizer import Tokenizer
 from jaxlm.errors import InputError, refuse
 from jaxlm.formats.saved_model import BASE_FINGERPRINT, CheckpointModel, SavedModel
@@ -39,7 +40,7 @@ from jaxlm.training.validation import Validation
 @dataclass(frozen=True)
 class Run:
     program: Program
-    corpus: Corpus
+    corpus: Dataset
     folder: RunFolder
     base: SavedModel | None  # see `starting_point`
     validation: Validation
@@ -95,7 +96,7 @@ def prepare_run(config: Config, on_data_ready: Callable[[], None] = lambda: None
 
 def _open_data(
     config: Config, sources: Sources, tokenizer: Tokenizer | None, base: SavedModel | None, folder: RunFolder
-) -> tuple[Config, Corpus, dict[str, Any]]:
+) -> tuple[Config, Dataset, dict[str, Any]]:
     """The config with its vocabulary, the corpus, and the fingerprints. Each is compared as soon as it is known."""
     fingerprints: dict[str, Any] = {"bytes of data": sources.size}
     folder.refuse_other_run(config, fingerprints)
@@ -104,8 +105,8 @@ def _open_data(
     if base and config.lora.rank:
         fingerprints[BASE_FINGERPRINT] = base.identity()
         folder.refuse_other_run(config, fingerprints)
-    corpus = open_corpus(
-        config, sources, tokenizer, Hosts(Shard(jax.process_index(), jax.process_count()), all_gather_object)
+    corpus = open_dataset(
+        config, sources, tokenizer, ProcessGroup(Shard(jax.process_index(), jax.process_count()), all_gather_object)
     )
     config = override(config, {"model.vocab_size": config.model.vocab_size or corpus.tokenizer.vocab_size})
     fingerprints |= {"data fingerprint": corpus.fingerprint, "tokenizer fingerprint": corpus.tokenizer.fingerprint}
@@ -113,7 +114,7 @@ def _open_data(
     return config, corpus, fingerprints
 
 
-def budget_in_steps(config: Config, corpus: Corpus) -> int:
+def budget_in_steps(config: Config, corpus: Dataset) -> int:
     train = config.train
     if train.tokens:
         return -(-train.tokens // (train.batch_size * config.data.seq_len))

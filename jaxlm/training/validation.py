@@ -4,7 +4,7 @@ import dataclasses
 import functools
 from collections.abc import Callable
 
-from jaxlm.data.corpus import Corpus
+from jaxlm.data.dataset import Dataset
 from jaxlm.data.files import fetch_all
 from jaxlm.data.shuffle import shuffled
 from jaxlm.errors import InputError
@@ -15,7 +15,7 @@ from jaxlm.training.program import Program
 
 
 class Validation:
-    def __init__(self, program: Program, corpus: Corpus) -> None:
+    def __init__(self, program: Program, corpus: Dataset) -> None:
         """Raises now, not hours into the run, if there is nothing to score."""
         config = program.config
         self._schedule, self._tables, self._tokenizer = config.eval, corpus.valid, corpus.tokenizer

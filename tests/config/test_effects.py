@@ -7,7 +7,7 @@ from jaxlm import LoraConfig, ModelConfig
 from jaxlm.inference.scoring import Score
 from jaxlm.model.lora import model_to_train
 from jaxlm.training.validation import Validation
-from tests.data.support import corpus_of
+from tests.data.support import dataset_of
 from tests.formats.support import logits_of, write_model
 from tests.support import small_program
 
@@ -30,7 +30,7 @@ def test_lora_alpha_scales_the_adapters(alpha, scale):
 
 @pytest.mark.parametrize("batches", [0, 1, 2])
 def test_eval_batches_is_how_many_are_scored(text_file, batches):
-    corpus, scored = corpus_of(text_file, holdout=0.2), []
+    corpus, scored = dataset_of(text_file, holdout=0.2), []
     validation = Validation(small_program({"eval.batches": batches}), corpus)
     validation.scorer = lambda params, table, rows: scored.extend(rows) or [Score(1, 1)]
     validation({})

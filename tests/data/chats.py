@@ -139,18 +139,18 @@ def write_rows(path, rows):
     return path
 
 
-def stored(corpus):
+def stored(dataset):
     """The ids and the mask of each conversation of the first source."""
-    store = next(iter(corpus.tokenized.values())).store
+    store = next(iter(dataset.tokenized.values())).store
     return [((values // 2).tolist(), (values % 2).tolist()) for values in store.ids_by_document()]
 
 
-def bracketed(corpus):
+def bracketed(dataset):
     """The text of each, with what trains in brackets."""
 
     def text(ids, mask):
         runs = re.finditer("0+|1+", "".join(map(str, mask)))
-        spelled = [(corpus.tokenizer.spell(ids[slice(*run.span())]), run[0][0]) for run in runs]
+        spelled = [(dataset.tokenizer.spell(ids[slice(*run.span())]), run[0][0]) for run in runs]
         return "".join(f"⟦{part}⟧" if trains == "1" else part for part, trains in spelled)
 
-    return [text(ids, mask) for ids, mask in stored(corpus)]
+    return [text(ids, mask) for ids, mask in stored(dataset)]

@@ -1,4 +1,4 @@
-"""Files in each format, written without jaxlm, and shortcuts to a corpus."""
+"""Files in each format, written without jaxlm, and shortcuts to a dataset."""
 
 import csv
 import json
@@ -8,7 +8,8 @@ import struct
 import numpy as np
 
 from jaxlm.config.sections import checked
-from jaxlm.data.corpus import find_sources, open_corpus
+from jaxlm.data.dataset import open_dataset
+from jaxlm.data.prepare import find_sources
 from tests.support import small_config
 
 EOS = 256
@@ -73,15 +74,15 @@ def data_config(*train, changes=None, **data):
     return checked(small_config({f"data.{name}": value for name, value in fields.items()} | (changes or {})))
 
 
-def corpus_of(*train, **options):
+def dataset_of(*train, **options):
     config = data_config(*train, **options)
-    return open_corpus(config, find_sources(config.data))
+    return open_dataset(config, find_sources(config.data))
 
 
-def stored_ids(corpus):
+def stored_ids(dataset):
     """Of each document of the first source."""
-    return [ids.tolist() for ids in next(iter(corpus.tokenized.values())).store.ids_by_document()]
+    return [ids.tolist() for ids in next(iter(dataset.tokenized.values())).store.ids_by_document()]
 
 
-def batches(corpus, steps=(1, 2, 3, 1000)):
-    return [{name: array.tolist() for name, array in corpus.batch(step)._asdict().items()} for step in steps]
+def batches(dataset, steps=(1, 2, 3, 1000)):
+    return [{name: array.tolist() for name, array in dataset.batch(step)._asdict().items()} for step in steps]

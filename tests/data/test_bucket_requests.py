@@ -10,10 +10,11 @@ import pytest
 
 from jaxlm import storage
 from jaxlm.data import local_copy, preparation
-from jaxlm.data.corpus import Hosts, find_sources, open_corpus
+from jaxlm.data.dataset import open_dataset
+from jaxlm.data.prepare import ProcessGroup, find_sources
 from jaxlm.errors import DamageError, InputError, StorageError
 from tests.data.chats import write_rows
-from tests.data.support import batches, byte_ids, corpus_of, data_config, make_texts, write_jsonl, write_megatron
+from tests.data.support import batches, byte_ids, data_config, dataset_of, make_texts, write_jsonl, write_megatron
 from tests.threaded_cluster import on_each_process
 
 pytestmark = pytest.mark.slow
@@ -39,52 +40,52 @@ def upload(bucket, folder):
         bucket.write(str(path.relative_to(folder.parent)), path.read_bytes())
 
 
-def requests_for(bucket, corpus, local):
+def requests_for(bucket, dataset, local):
     """For the rows of `STEPS`, which must be those of `local`."""
     bucket.requests.clear()
-    assert batches(corpus, STEPS) == batches(local, STEPS)
+    assert batches(dataset, STEPS) == batches(local, STEPS)
     return len(bucket.requests)
 
 
 def test_a_row_of_cached_text_is_one_request_and_is_checked(bucket, texts):
-    corpus, local = corpus_of(texts, cache_dir=CACHE), corpus_of(texts)
-    assert (requests_for(bucket, corpus, local), corpus.fingerprint) == (ROWS, local.fingerprint)
+    dataset, local = dataset_of(texts, cache_dir=CACHE), dataset_of(texts)
+    assert (requests_for(bucket, dataset, local), dataset.fingerprint) == (ROWS, local.fingerprint)
     (name,) = (name for name in bucket.names() if name.endswith(".blocks"))
     bucket.write(name, bytes(len(bucket.read(name))))
     with pytest.raises(DamageError, match="is damaged near token"):
-        corpus.batch(1)
+        dataset.batch(1)
 
 
 def test_a_row_outlasts_three_rounds_of_the_clients_retries(bucket, texts, monkeypatch):
-    corpus, refusals = corpus_of(texts, cache_dir=CACHE), [429, 503] * 10
-    expected = corpus.batch(1, [0])
+    dataset, refusals = dataset_of(texts, cache_dir=CACHE), [429, 503] * 10
+    expected = dataset.batch(1, [0])
     monkeypatch.setattr("gcsfs.retry.asyncio", types.SimpleNamespace(sleep=lambda seconds: asyncio.sleep(0)))
     monkeypatch.setattr(storage, "RETRY_PAUSES", [0] * len(storage.RETRY_PAUSES))
     bucket.fails = lambda method, path: refusals.pop() if refusals else None
-    np.testing.assert_equal(tuple(corpus.batch(1, [0])), tuple(expected))
+    np.testing.assert_equal(tuple(dataset.batch(1, [0])), tuple(expected))
     assert not refusals
 
 
 def test_a_cache_of_format_1_has_its_index_and_checksums_fetched_once(bucket, texts, cache):
-    local = corpus_of(texts)
+    local = dataset_of(texts)
     upload(bucket, cache)
-    assert requests_for(bucket, corpus_of(texts, cache_dir=CACHE), local) == ROWS + 2
+    assert requests_for(bucket, dataset_of(texts, cache_dir=CACHE), local) == ROWS + 2
 
 
 @pytest.mark.parametrize("version", [1, 2])
 def test_a_row_of_megatron_files_is_one_request(tmp_path, bucket, version):
     (tmp_path / "tokens").mkdir()
-    local = corpus_of(write_megatron(tmp_path / "tokens/a", byte_ids(TEXTS)))
+    local = dataset_of(write_megatron(tmp_path / "tokens/a", byte_ids(TEXTS)))
     upload(bucket, tmp_path / "tokens")
-    assert requests_for(bucket, corpus_of("gs://bucket/tokens", reader_version=version), local) == ROWS
+    assert requests_for(bucket, dataset_of("gs://bucket/tokens", reader_version=version), local) == ROWS
 
 
 def test_rows_of_many_conversations_take_a_request_for_each_page(bucket, chats, monkeypatch):
     monkeypatch.setattr(local_copy, "_PAGE", 5001)
     options = {"chat_template": "plain", "seq_len": 256}
-    corpus, local = corpus_of(chats, cache_dir=CACHE, **options), corpus_of(chats, **options)
+    dataset, local = dataset_of(chats, cache_dir=CACHE, **options), dataset_of(chats, **options)
     assert np.median(local.batch(1).segments.max(axis=1)) > 4
-    assert requests_for(bucket, corpus, local) < ROWS / 4
+    assert requests_for(bucket, dataset, local) < ROWS / 4
 
 
 def test_a_full_disk_gets_no_copy(bucket, monkeypatch):
@@ -100,9 +101,9 @@ def open_on_hosts(monkeypatch, config, count):
     cluster = types.SimpleNamespace(all_gather_object=None)
 
     def work(number):
-        hosts = Hosts(preparation.Shard(number, count), cluster.all_gather_object)
+        hosts = ProcessGroup(preparation.Shard(number, count), cluster.all_gather_object)
         try:
-            return batches(open_corpus(config, find_sources(config.data), hosts=hosts), [1])
+            return batches(open_dataset(config, find_sources(config.data), processes=hosts), [1])
         except (InputError, StorageError) as error:
             return error
 
@@ -116,7 +117,7 @@ def writes(bucket):
 def test_64_hosts_write_each_name_once(bucket, texts, small_parts, monkeypatch):
     bucket.limits_writes, options = True, {"tokenizer": None, "changes": {"model.vocab_size": 320}}
     results = open_on_hosts(monkeypatch, data_config(texts, cache_dir=CACHE, **options), 64)
-    assert results == [batches(corpus_of(texts, **options), [1])] * 64
+    assert results == [batches(dataset_of(texts, **options), [1])] * 64
     assert writes(bucket) == dict.fromkeys(bucket.names(), 1)
     assert sum(name.endswith(".blocks") for name in bucket.names()) > 8
 

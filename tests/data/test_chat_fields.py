@@ -11,7 +11,7 @@ from jaxlm.data.chat.conversation import MAX_MESSAGES, to_conversation, unused_f
 from jaxlm.data.record import Record
 from jaxlm.errors import InputError
 from tests.data.chats import CHATML, bracketed, turns, write_rows, write_tokenizer
-from tests.data.support import corpus_of, data_config
+from tests.data.support import data_config, dataset_of
 
 USER, ANSWER = turns("q", "a")
 PAIR = {"prompt": "q", "completion": "a"}
@@ -20,7 +20,7 @@ PLAIN = {"chat_template": "plain", "seq_len": 256}
 
 
 def read(tmp_path, *rows, **options):
-    return bracketed(corpus_of(write_rows(tmp_path / "a.jsonl", rows), **PLAIN, **options))
+    return bracketed(dataset_of(write_rows(tmp_path / "a.jsonl", rows), **PLAIN, **options))
 
 
 def parsed(row, **rename):
@@ -42,12 +42,12 @@ def write_table(path, rows):
 def test_an_answer_marked_as_bad_is_left_out_and_counted(tmp_path, command, name):
     rows = [PAIR | {"completion": "bad", "label": False}, PAIR | {"label": True}, PAIR | {"label": None}]
     source = write_table(tmp_path / name, rows)
-    assert bracketed(corpus_of(source, **PLAIN)) == [EXPECTED] * 2
+    assert bracketed(dataset_of(source, **PLAIN)) == [EXPECTED] * 2
     code, output, _ = command("prepare", data_config(source, **PLAIN))
     assert code == 0
     assert re.search(rf"1 excluded row, such as\n.*{name}.*[12]: .*--data.rename label=ignore", output)
     assert command("prepare", data_config(source, **PLAIN), "--check")[0] == 0
-    assert len(bracketed(corpus_of(source, rename="label=ignore", **PLAIN))) == 3
+    assert len(bracketed(dataset_of(source, rename="label=ignore", **PLAIN))) == 3
 
 
 def test_every_switch_of_a_row_is_honoured(tmp_path):
@@ -147,7 +147,7 @@ def test_the_nulls_that_a_table_fills_in_mean_nothing(tmp_path):
 
     blanks = {"image": {"bytes": None, "path": ""}, "images": [None], "chat_template_kwargs": {"a": None}}
     rows = [row({"type": "text", "text": "a", "weight": 1}, **blanks), row({"text": "a"})]
-    assert bracketed(corpus_of(write_table(tmp_path / "a.parquet", rows), **PLAIN)) == [EXPECTED] * 2
+    assert bracketed(dataset_of(write_table(tmp_path / "a.parquet", rows), **PLAIN)) == [EXPECTED] * 2
     assert parsed(PAIR | {"chat_template_kwargs": {"a": None, "b": False}}).variables == {"b": False}
 
 
@@ -165,18 +165,18 @@ def test_json_that_is_no_list_of_messages_stays_text():
 @pytest.mark.parametrize("name", ["a.jsonl", "a.csv", "a.parquet"])
 def test_tables_hold_lists_as_text_and_headings_in_any_case(tmp_path, name):
     source = write_table(tmp_path / name, [{"prompt": json.dumps([USER]), "completion": "a"}])
-    assert bracketed(corpus_of(source, **PLAIN)) == [EXPECTED]
+    assert bracketed(dataset_of(source, **PLAIN)) == [EXPECTED]
     source = write_table(tmp_path / f"b{name}", [{"instruction": "q", "Input": "ctx", "output": "a"}])
-    assert bracketed(corpus_of(source, **PLAIN)) == [EXPECTED.replace("q", "q\n\nctx")]
+    assert bracketed(dataset_of(source, **PLAIN)) == [EXPECTED.replace("q", "q\n\nctx")]
 
 
 def test_a_file_of_single_messages_is_refused_unless_it_is_meant_as_text(tmp_path):
     (source := tmp_path / "a.json").write_text(json.dumps([USER, ANSWER]))
     with pytest.raises(InputError, match=r"single message.*--data.text_field content"):
-        corpus_of(source, **PLAIN)
-    assert corpus_of(source, text_field="content").tokenized[str(source)].store.documents == 2
+        dataset_of(source, **PLAIN)
+    assert dataset_of(source, text_field="content").tokenized[str(source)].store.documents == 2
     source.write_text(json.dumps([[USER, ANSWER]]))
-    assert bracketed(corpus_of(source, **PLAIN)) == [EXPECTED]
+    assert bracketed(dataset_of(source, **PLAIN)) == [EXPECTED]
 
 
 def test_calls_and_reasoning_in_other_forms():
@@ -196,7 +196,7 @@ def test_calls_and_reasoning_in_other_forms():
 def test_a_row_gives_variables_to_its_template(tmp_path):
     tokenizer = write_tokenizer(tmp_path / "t", "{{ mood }}{{ documents[0].text if documents else '' }}" + CHATML)
     rows = [PAIR | {"chat_template_kwargs": {"mood": "calm"}}, PAIR | {"documents": [{"text": "doc"}]}, PAIR]
-    texts = bracketed(corpus_of(write_rows(tmp_path / "a.jsonl", rows), tokenizer=tokenizer, seq_len=256))
+    texts = bracketed(dataset_of(write_rows(tmp_path / "a.jsonl", rows), tokenizer=tokenizer, seq_len=256))
     assert [text.partition("<")[0] for text in texts] == ["calm", "doc", ""]
 
 

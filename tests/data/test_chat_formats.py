@@ -8,12 +8,12 @@ import pyarrow.parquet
 import pytest
 
 from jaxlm.data.chat.conversation import to_conversation
-from jaxlm.data.corpus import find_sources
+from jaxlm.data.prepare import find_sources
 from jaxlm.data.record import Record
 from jaxlm.data.sources import ChatSource, TextSource, find_source
 from jaxlm.errors import InputError
 from tests.data.chats import bracketed, call, turns, write_rows
-from tests.data.support import corpus_of, data_config
+from tests.data.support import data_config, dataset_of
 
 USER, ANSWER = turns("a\n\nb", "c")
 EXPECTED = "User:\na\n\nb\n\nAssistant:\n⟦c<|endoftext|>⟧\n"
@@ -23,7 +23,7 @@ PLAIN = {"chat_template": "plain", "seq_len": 256}
 
 
 def read(tmp_path, *rows, **options):
-    return bracketed(corpus_of(write_rows(tmp_path / "a.jsonl", rows), **PLAIN, **options))
+    return bracketed(dataset_of(write_rows(tmp_path / "a.jsonl", rows), **PLAIN, **options))
 
 
 def test_every_layout_gives_the_same_conversation(tmp_path):
@@ -52,8 +52,8 @@ def test_every_file_format_holds_conversations(tmp_path):
         csv.writer(file).writerows([rows[0], *((json.dumps(row["chat"]), row["only_last"]) for row in rows)])
     called = 'Assistant:\nCall: {"name": "f", "arguments": {"x": 1}}<|endoftext|>\nTool:\n2\n\nAssistant:'
     for extension in ("jsonl", "json", "parquet", "csv"):
-        corpus = corpus_of(tmp_path / f"a.{extension}", rename="chat=messages", **PLAIN)
-        assert bracketed(corpus) == [EXPECTED, EXPECTED.replace("Assistant:", called)], extension
+        dataset = dataset_of(tmp_path / f"a.{extension}", rename="chat=messages", **PLAIN)
+        assert bracketed(dataset) == [EXPECTED, EXPECTED.replace("Assistant:", called)], extension
 
     as_tfds = {"role": np.array([b"user", b"assistant"], object), "content": np.array([b"a\n\nb", b"c"], object)}
     assert to_conversation(Record("", {"messages": as_tfds}), {}).messages == [USER, ANSWER]
@@ -87,7 +87,7 @@ def test_turns_are_switched_off(tmp_path):
 def test_a_row_with_text_too_is_a_conversation_unless_the_text_is_named(tmp_path, warnings):
     name = str(write_rows(tmp_path / "a.jsonl", [{"instruction": "a", "output": "b", "text": "a b"}]))
     assert (type(find_source(name)), type(find_source(name, "text"))) == (ChatSource, TextSource)
-    corpus_of(name, text_field="text", rename="a=input")
+    dataset_of(name, text_field="text", rename="a=input")
     assert "every source was taken for text" in warnings.text
 
 

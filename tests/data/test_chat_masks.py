@@ -13,13 +13,13 @@ from jaxlm.data.tokenizer import open_tokenizer
 from jaxlm.data.tokenizer_formats import sentencepiece_spec
 from jaxlm.errors import InputError
 from tests.data.chats import CHATS, REASONING, TEMPLATES, bracketed, call, stored, turns, write_rows, write_tokenizer
-from tests.data.support import corpus_of
+from tests.data.support import dataset_of
 from tests.support import published
 
 
 def rendered(tmp_path, template, rows, spec=None):
     tokenizer = write_tokenizer(tmp_path / "tokenizer", template, spec)
-    return corpus_of(write_rows(tmp_path / "a.jsonl", rows), tokenizer=tokenizer, seq_len=4096)
+    return dataset_of(write_rows(tmp_path / "a.jsonl", rows), tokenizer=tokenizer, seq_len=4096)
 
 
 def merging_spec():
@@ -34,11 +34,11 @@ def merging_spec():
 
 @pytest.mark.parametrize("style", TEMPLATES)
 def test_the_mask_is_what_the_generation_tags_would_say(tmp_path, style):
-    corpus = rendered(tmp_path, TEMPLATES[style], CHATS.values())
+    dataset = rendered(tmp_path, TEMPLATES[style], CHATS.values())
     marking = re.sub(r"{%(-?) generation %}", r"{{\1 '⟦' }}", TEMPLATES[style])
     marking = re.sub(r"{%(-?) endgeneration %}", r"{{\1 '⟧' }}", marking)
     marker = open_tokenizer(write_tokenizer(tmp_path / "marking", marking))
-    assert bracketed(corpus) == [render_chat(marker, **chat) for chat in CHATS.values()]
+    assert bracketed(dataset) == [render_chat(marker, **chat) for chat in CHATS.values()]
 
 
 def test_masks_by_hand_where_earlier_turns_are_rewritten(tmp_path):
@@ -54,10 +54,10 @@ def test_masks_by_hand_where_earlier_turns_are_rewritten(tmp_path):
 
 def test_a_system_prompt_that_is_shown_only_until_the_answer_goes_where_the_model_will_see_it(tmp_path):
     as_mistral_v3 = TEMPLATES["mistral"].replace("system if last else", "system if loop.last else")
-    corpus = rendered(tmp_path, as_mistral_v3, [CHATS["repeats"], CHATS["repeats"] | {"only_last": True}])
+    dataset = rendered(tmp_path, as_mistral_v3, [CHATS["repeats"], CHATS["repeats"] | {"only_last": True}])
     prompt = "<s>[INST] yes[/INST] yes</s>[INST] Echo.\n\nassistant[/INST]"
-    assert render_chat(corpus.tokenizer, CHATS["repeats"]["messages"][:-1], add_generation_prompt=True) == prompt
-    assert bracketed(corpus) == [
+    assert render_chat(dataset.tokenizer, CHATS["repeats"]["messages"][:-1], add_generation_prompt=True) == prompt
+    assert bracketed(dataset) == [
         "<s>[INST] yes[/INST]⟦ yes</s>⟧[INST] Echo.\n\nassistant[/INST]⟦ assistant</s>⟧",
         f"{prompt}⟦ assistant</s>⟧",
     ]
@@ -83,7 +83,7 @@ def test_calls_from_parquet_gain_no_arguments_from_other_rows(tmp_path):
     rows = [{"messages": [*turns("Go"), {"role": "assistant", "content": "", "tool_calls": [each]}]} for each in calls]
     expected = bracketed(rendered(tmp_path, TEMPLATES["chatml"], rows))
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "a.parquet")
-    assert bracketed(corpus_of(tmp_path / "a.parquet", tokenizer=str(tmp_path / "tokenizer"), seq_len=512)) == expected
+    assert bracketed(dataset_of(tmp_path / "a.parquet", tokenizer=str(tmp_path / "tokenizer"), seq_len=512)) == expected
 
 
 def test_a_token_that_joins_the_header_to_the_answer_trains(tmp_path):
@@ -113,9 +113,9 @@ def test_a_mask_that_is_not_certain_is_a_located_bad_row(tmp_path, body, chat, c
 
 
 def test_a_template_that_tells_the_date_trains_the_same_on_any_day(tmp_path):
-    corpus = rendered(tmp_path, "{{ strftime_now('%d %b %Y') }}" + TEMPLATES["chatml"], [CHATS["one turn"]])
-    assert bracketed(corpus)[0].startswith("01 Jan 2025<|im_start|>")
-    assert str(datetime.date.today().year) in render_chat(corpus.tokenizer, turns("hi"))
+    dataset = rendered(tmp_path, "{{ strftime_now('%d %b %Y') }}" + TEMPLATES["chatml"], [CHATS["one turn"]])
+    assert bracketed(dataset)[0].startswith("01 Jan 2025<|im_start|>")
+    assert str(datetime.date.today().year) in render_chat(dataset.tokenizer, turns("hi"))
 
 
 def test_the_built_in_templates_by_hand(tmp_path):
@@ -123,12 +123,12 @@ def test_the_built_in_templates_by_hand(tmp_path):
     chat = {"messages": [*messages, {"role": "assistant", "content": "Sunny."}], "tools": [{"name": "weather"}]}
     source, tokenizer = write_rows(tmp_path / "a.jsonl", [chat]), write_tokenizer(tmp_path / "tokenizer", None)
     called = '{"name": "weather", "arguments": {"city": "Bonn"}}'
-    assert bracketed(corpus_of(source, tokenizer=tokenizer, chat_template="chatml", seq_len=512)) == [
+    assert bracketed(dataset_of(source, tokenizer=tokenizer, chat_template="chatml", seq_len=512)) == [
         '<s><|im_start|>system\nYou can call these tools:\n{"name": "weather"}\n<|im_end|>\n'
         f"<|im_start|>user\nUnd Bonn?<|im_end|>\n<|im_start|>assistant\n⟦<tool_call>\n{called}\n</tool_call>"
         "<|im_end|>⟧\n<|im_start|>tool\nsun<|im_end|>\n<|im_start|>assistant\n⟦Sunny.<|im_end|>⟧\n"
     ]
-    assert bracketed(corpus_of(source, chat_template="plain", seq_len=512)) == [
+    assert bracketed(dataset_of(source, chat_template="plain", seq_len=512)) == [
         f'Tools:\n{{"name": "weather"}}\n\nUser:\nUnd Bonn?\n\nAssistant:\n⟦Call: {called}<|endoftext|>⟧\n'
         "Tool:\nsun\n\nAssistant:\n⟦Sunny.<|endoftext|>⟧\n"
     ]
@@ -138,7 +138,7 @@ def test_a_named_template_and_its_stop_token_join_the_tokenizer(tmp_path):
     source = write_rows(tmp_path / "a.jsonl", [CHATS["one turn"]])
     base, other = write_tokenizer(tmp_path / "base"), write_tokenizer(tmp_path / "other", TEMPLATES["llama3"])
     (file := tmp_path / "a.jinja").write_text(open_tokenizer(other).chat_template)
-    by_folder, by_file = (corpus_of(source, tokenizer=base, chat_template=str(x), seq_len=99) for x in (other, file))
+    by_folder, by_file = (dataset_of(source, tokenizer=base, chat_template=str(x), seq_len=99) for x in (other, file))
     tokenizer = by_folder.tokenizer
     assert tokenizer.files == by_file.tokenizer.files
     assert tokenizer.spell(tokenizer.stop_ids) == "</s><|eom_id|><|eot_id|>"
@@ -161,7 +161,7 @@ def test_a_named_template_and_its_stop_token_join_the_tokenizer(tmp_path):
 )
 def test_a_template_that_cannot_serve_is_refused(tmp_path, template, message):
     with pytest.raises(InputError, match=message):
-        corpus_of(write_rows(tmp_path / "a.jsonl", [CHATS["one turn"]]), chat_template=template)
+        dataset_of(write_rows(tmp_path / "a.jsonl", [CHATS["one turn"]]), chat_template=template)
 
 
 @pytest.mark.reference
@@ -184,8 +184,10 @@ def test_smollm2_with_its_own_template_equals_transformers(tmp_path):
     name = published("HuggingFaceTB/SmolLM2-135M-Instruct")
     chats = [{"messages": c["messages"]} for c in CHATS.values()][:-1]
     source, theirs = write_rows(tmp_path / "a.jsonl", chats), AutoTokenizer.from_pretrained(name)
-    ours = stored(corpus_of(source, tokenizer=name, seq_len=1024))
-    assert stored(corpus_of(source, tokenizer=name.removesuffix("-Instruct"), chat_template=name, seq_len=1024)) == ours
+    ours = stored(dataset_of(source, tokenizer=name, seq_len=1024))
+    assert (
+        stored(dataset_of(source, tokenizer=name.removesuffix("-Instruct"), chat_template=name, seq_len=1024)) == ours
+    )
     for (ids, mask), chat in zip(ours, chats, strict=True):
         assert ids == theirs.apply_chat_template(chat["messages"]).input_ids
         trained = theirs.decode([index for index, trains in zip(ids, mask, strict=True) if trains])

@@ -9,7 +9,7 @@ import pytest
 from jaxlm.data.chat.packing import pack
 from jaxlm.errors import InputError, StorageError
 from tests.data.chats import stored, turns, write_rows
-from tests.data.support import corpus_of, data_config, make_texts, write_jsonl
+from tests.data.support import data_config, dataset_of, make_texts, write_jsonl
 
 PLAIN = {"chat_template": "plain", "seq_len": 128}
 FRAME = len("User:\n\n\nAssistant:\n")
@@ -49,9 +49,9 @@ def test_packing_uses_each_item_once_and_fills_the_rows(count, mean, spread, cap
 @pytest.mark.parametrize("documents", ["isolated", "joined"])
 def test_an_epoch_has_each_conversation_once_and_the_next_a_new_order(tmp_path, small_parts, documents):
     rows = pairs(100)
-    corpus = corpus_of(write_rows(tmp_path / "a.jsonl", rows), documents=documents, holdout=0.05, **PLAIN)
-    size, (valid,) = corpus.rows_per_epoch, corpus.valid.values()
-    epochs = [list(conversations_in(corpus.mixture[epoch * size + i] for i in range(size))) for epoch in (0, 1)]
+    dataset = dataset_of(write_rows(tmp_path / "a.jsonl", rows), documents=documents, holdout=0.05, **PLAIN)
+    size, (valid,) = dataset.rows_per_epoch, dataset.valid.values()
+    epochs = [list(conversations_in(dataset.mixture[epoch * size + i] for i in range(size))) for epoch in (0, 1)]
     assert Counter(epochs[0]) == Counter(epochs[1]) == Counter(map(by_hand, rows[:95]))
     assert epochs[0] != epochs[1]
     assert Counter(conversations_in(valid)) == Counter(map(by_hand, rows[95:]))
@@ -59,8 +59,8 @@ def test_an_epoch_has_each_conversation_once_and_the_next_a_new_order(tmp_path, 
 
 @pytest.mark.parametrize(("count", "holdout", "held_out"), [(1, 0.5, 0), (2, 0.01, 1), (2, 0.99, 1), (9, 0, 0)])
 def test_at_least_one_conversation_is_held_out_but_never_all(tmp_path, count, holdout, held_out):
-    corpus = corpus_of(write_rows(tmp_path / "a.jsonl", pairs(count)), holdout=holdout, **PLAIN)
-    assert sum(len(list(conversations_in(table))) for table in corpus.valid.values()) == held_out
+    dataset = dataset_of(write_rows(tmp_path / "a.jsonl", pairs(count)), holdout=holdout, **PLAIN)
+    assert sum(len(list(conversations_in(table))) for table in dataset.valid.values()) == held_out
 
 
 def test_long_and_target_less_conversations_are_counted_and_located(tmp_path, command):
@@ -82,22 +82,22 @@ def test_long_and_target_less_conversations_are_counted_and_located(tmp_path, co
     assert f"has 1 truncated conversations, such as {source}:2" in messages
     assert prepared("drop")[:2] == (["1", "41", "12"], {"dropped": [2, 3], "target-less": [4], "empty": [5]})
     with pytest.raises(InputError, match=r"(?s)no row of .*4 target-less, such as .*a\.jsonl:1: .*data\.seq_len"):
-        corpus_of(source, chat_template="plain", seq_len=8)
+        dataset_of(source, chat_template="plain", seq_len=8)
 
 
 def test_chat_and_text_mix_by_their_share_of_tokens(tmp_path):
     chat, text = write_rows(tmp_path / "a.jsonl", pairs(50)), write_jsonl(tmp_path / "b.jsonl", make_texts())
-    corpus = corpus_of(chat, text, weights=(3, 1), **PLAIN)
+    dataset = dataset_of(chat, text, weights=(3, 1), **PLAIN)
     tokens = Counter()
-    for row in map(corpus.mixture.__getitem__, range(200)):
+    for row in map(dataset.mixture.__getitem__, range(200)):
         tokens[bytes(row.tokens[:5].clip(0, 255).tolist()) == b"User:"] += (row.segments > 0).sum()
     assert tokens[True] / tokens.total() == pytest.approx(0.75, abs=0.01)
-    assert (corpus.chat_tokens, corpus_of(text).chat_tokens) == ({256: "<|endoftext|>"}, {})
+    assert (dataset.chat_tokens, dataset_of(text).chat_tokens) == ({256: "<|endoftext|>"}, {})
 
 
 def test_the_fingerprint_and_the_checksums_cover_the_mask(tmp_path, cache):
     source, row = tmp_path / "a.jsonl", {"messages": turns("a", "b", "c", "d")}
-    every, last = (corpus_of(write_rows(source, [row | {"only_last": x}]), **PLAIN) for x in (False, True))
+    every, last = (dataset_of(write_rows(source, [row | {"only_last": x}]), **PLAIN) for x in (False, True))
     assert stored(every)[0][0] == stored(last)[0][0]
     assert every.fingerprint != last.fingerprint
     for file in cache.glob("*/*.bin"):
@@ -111,7 +111,7 @@ def test_shards_and_a_trained_tokenizer_work_on_conversations(tmp_path, small_pa
     options = {"tokenizer": None, "chat_template": "plain", "seq_len": 70, "changes": {"model.vocab_size": 280}}
     outputs = [command("prepare", data_config(source, **options), "--shard", f"{shard}/2")[1] for shard in (0, 1)]
     assert ("others are not yet" in outputs[0], "4 target-less rows" in outputs[1]) == (True, True)
-    assert stored(corpus_of(source, **options)) == stored(corpus_of(source, cache_dir=tmp_path / "other", **options))
+    assert stored(dataset_of(source, **options)) == stored(dataset_of(source, cache_dir=tmp_path / "other", **options))
 
 
 def test_inspect_highlights_what_trains(tmp_path, command, monkeypatch):

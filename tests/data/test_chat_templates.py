@@ -9,7 +9,7 @@ from jaxlm.data.chat.rendering import render_chat
 from jaxlm.data.tokenizer import open_tokenizer
 from jaxlm.errors import InputError
 from tests.data.chats import CHATML, CHATS, LLAMA3, REASONING, bracketed, call, turns, write_rows, write_tokenizer
-from tests.data.support import corpus_of, data_config
+from tests.data.support import data_config, dataset_of
 
 # As DeepSeek-R1's: it cuts the reasoning from every answer, and opens it in the generation prompt.
 CUTTING = r"""
@@ -46,9 +46,9 @@ def calls(*ports, text=""):
 def prepared(tmp_path, template, *rows, **options):
     """The text of each conversation, and the incomplete ones."""
     tokenizer = write_tokenizer(tmp_path / "tokenizer", template)
-    corpus = corpus_of(write_rows(tmp_path / "a.jsonl", rows), tokenizer=tokenizer, seq_len=2048, **options)
-    (tokenized,) = corpus.tokenized.values()
-    return bracketed(corpus), tokenized.tally.examples.get("incomplete", [])
+    dataset = dataset_of(write_rows(tmp_path / "a.jsonl", rows), tokenizer=tokenizer, seq_len=2048, **options)
+    (tokenized,) = dataset.tokenized.values()
+    return bracketed(dataset), tokenized.tally.examples.get("incomplete", [])
 
 
 def trained(text):

@@ -15,7 +15,7 @@ from jaxlm.data.record import LongText
 from jaxlm.data.tokenizer import ByteTokenizer, open_tokenizer
 from jaxlm.data.tokenizer_formats import byte_spec, starting_with
 from jaxlm.errors import InputError
-from tests.data.support import corpus_of, data_config, stored_ids, write_csv, write_jsonl
+from tests.data.support import data_config, dataset_of, stored_ids, write_csv, write_jsonl
 
 CODE = inspect.getsource(argparse)[:40_000]
 AWKWARD = [
@@ -83,9 +83,9 @@ def test_ids_equal_the_library_s_with_bos_and_eos_once(tmp_path, kind, small_par
     for number, text in enumerate(TEXTS):
         (tmp_path / f"{number}.txt").write_text(text)
     for source in (tmp_path / "*.txt", write_jsonl(tmp_path / "a.jsonl", TEXTS), write_csv(tmp_path / "a.csv", TEXTS)):
-        corpus = corpus_of(source, tokenizer=str(path))
-        assert stored_ids(corpus) == list(map(reference, TEXTS))
-        assert corpus.tokenized[str(source)].tally.characters == sum(map(len, TEXTS))
+        dataset = dataset_of(source, tokenizer=str(path))
+        assert stored_ids(dataset) == list(map(reference, TEXTS))
+        assert dataset.tokenized[str(source)].tally.characters == sum(map(len, TEXTS))
     assert len(list(encoding.cut(CODE, open_tokenizer(str(path))))) > 100
 
 
@@ -116,8 +116,8 @@ def test_text_that_cannot_be_cut_is_named_by_its_file(tmp_path, command, monkeyp
 def test_the_rows_bytes_add_up_to_the_text_s_wherever_they_are_cut(tmp_path, kind, seq_len):
     texts = ["the café is 日本語 🙂🙂 it's", "a", "é the   argument parser"]
     name = kind if kind == "bytes" else str(TOKENIZERS[kind](tmp_path)[0])
-    corpus = corpus_of(write_jsonl(tmp_path / "a.jsonl", texts), tokenizer=name, seq_len=seq_len)
-    (table,) = corpus.train.values()
+    dataset = dataset_of(write_jsonl(tmp_path / "a.jsonl", texts), tokenizer=name, seq_len=seq_len)
+    (table,) = dataset.train.values()
     added_spaces = len(texts) if kind == "tokenizer.json" else 0  # this one decodes the space that it puts first
-    size = sum(table.text_bytes(row, corpus.tokenizer) for row in range(len(table)))
+    size = sum(table.text_bytes(row, dataset.tokenizer) for row in range(len(table)))
     assert size == len("".join(texts).encode()) + added_spaces

@@ -29,8 +29,8 @@ from jaxlm.errors import InputError
 from tests.data.support import (
     batches,
     byte_ids,
-    corpus_of,
     data_config,
+    dataset_of,
     make_texts,
     stored_ids,
     write_csv,
@@ -112,12 +112,12 @@ def documents(path, **options):
 
 @pytest.mark.parametrize("name", [*WRITERS, *(f"a.jsonl{c}" for c in COMPRESSORS), "array.json.zst", "a.csv.gz"])
 def test_the_same_documents_give_the_same_batches_from_every_format(tmp_path, name, request):
-    expected = corpus_of(write_jsonl(tmp_path / "reference.jsonl", TEXTS), holdout=0.1)
+    expected = dataset_of(write_jsonl(tmp_path / "reference.jsonl", TEXTS), holdout=0.1)
     request.getfixturevalue("small_parts")
-    corpus = corpus_of(written(tmp_path, name), holdout=0.1)
-    assert stored_ids(corpus) == byte_ids(TEXTS)
-    assert batches(corpus) == batches(expected)
-    assert corpus.fingerprint == expected.fingerprint
+    dataset = dataset_of(written(tmp_path, name), holdout=0.1)
+    assert stored_ids(dataset) == byte_ids(TEXTS)
+    assert batches(dataset) == batches(expected)
+    assert dataset.fingerprint == expected.fingerprint
 
 
 @pytest.mark.slow

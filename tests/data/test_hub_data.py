@@ -12,7 +12,7 @@ from jaxlm.data.sources import find_source
 from jaxlm.errors import InputError, StorageError
 from tests.data.chats import write_rows
 from tests.data.servers import _HubHandler, serving_bucket, serving_hub
-from tests.data.support import batches, corpus_of, data_config, make_texts, write_jsonl, write_parquet
+from tests.data.support import batches, data_config, dataset_of, make_texts, write_jsonl, write_parquet
 from tests.support import config_file, run_jaxlm
 
 NAME = "hf://datasets/me/ferries"
@@ -144,11 +144,11 @@ def test_a_finished_cache_needs_no_hub(hub, command, warnings):
     write_rows(hub.folder / "test.jsonl", [{"question": "q", "completion": "a"}])
     settings = {"valid": NAME, "rename": "question=prompt", "chat_template": "plain", "tokenizer": None}
     settings["changes"] = {"model.vocab_size": 320}
-    online = corpus_of(NAME, **settings)
+    online = dataset_of(NAME, **settings)
     forget()
     hub.failures = 99
 
-    offline = corpus_of(NAME, **settings)
+    offline = dataset_of(NAME, **settings)
 
     assert (batches(offline), list(offline.valid)) == (batches(online), list(online.valid))
     assert f"Going on with the cache of {NAME}" in warnings.text
@@ -170,5 +170,5 @@ def test_an_object_with_a_content_encoding_is_read_or_refused(tmp_path):
         result, refused = inspect("gs://bucket/d [1]/*.jsonl"), inspect("gs://bucket/d [1]#test")
 
     assert result.returncode == 0, result.stderr
-    assert [json.loads(result.stdout)] == batches(corpus_of(tmp_path / "a.jsonl"), [1])
+    assert [json.loads(result.stdout)] == batches(dataset_of(tmp_path / "a.jsonl"), [1])
     assert (refused.returncode, "test.jsonl.gz is stored with Content-Encoding: gzip" in refused.stderr) == (2, True)

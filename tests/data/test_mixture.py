@@ -5,7 +5,7 @@ import pytest
 
 from jaxlm.data.mixture import Mixture
 from jaxlm.errors import InputError
-from tests.data.support import EOS, corpus_of, data_config, write_jsonl
+from tests.data.support import EOS, data_config, dataset_of, write_jsonl
 
 
 class Table:
@@ -38,17 +38,17 @@ def test_weights_are_shares_of_tokens_when_lengths_differ_a_hundredfold(tmp_path
     """The third source is half a row long, so it needs twice as many rows."""
     texts = {"a": ["a" * 9] * 2000, "b": ["b" * 999] * 7, "c": ["c" * 50]}
     sources = [write_jsonl(tmp_path / f"{name}.jsonl", documents) for name, documents in texts.items()]
-    corpus = corpus_of(*sources, weights=(0.7, 0.2999, 0.0001), seq_len=100)
-    tables, tokens = list(corpus.train.values()), np.zeros(3)
-    for (table, row), times in collections.Counter(map(corpus.mixture.locate, range(50_000))).items():
+    dataset = dataset_of(*sources, weights=(0.7, 0.2999, 0.0001), seq_len=100)
+    tables, tokens = list(dataset.train.values()), np.zeros(3)
+    for (table, row), times in collections.Counter(map(dataset.mixture.locate, range(50_000))).items():
         tokens[table] += times * (tables[table][row].segments > 0).sum()
     np.testing.assert_allclose(tokens / tokens.sum(), [0.7, 0.2999, 0.0001], rtol=0.02)
-    np.testing.assert_allclose(list(corpus.shares.values()), [0.7, 0.2999, 0.0001])
+    np.testing.assert_allclose(list(dataset.shares.values()), [0.7, 0.2999, 0.0001])
 
 
 def test_with_no_weights_an_epoch_holds_each_source_once(tmp_path):
     sources = write_jsonl(tmp_path / "a.jsonl", ["a" * 192]), write_jsonl(tmp_path / "b.jsonl", ["b" * 64])
-    batch = corpus_of(*sources).batch(5)
+    batch = dataset_of(*sources).batch(5)
     assert collections.Counter(batch.tokens.ravel().tolist()) == {ord("a"): 192, ord("b"): 64}
     assert (batch.targets == EOS).sum() == 2
 

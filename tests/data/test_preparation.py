@@ -18,8 +18,8 @@ from jaxlm.errors import InputError, StorageError
 from tests.data.support import (
     batches,
     byte_ids,
-    corpus_of,
     data_config,
+    dataset_of,
     make_texts,
     stored_ids,
     write_jsonl,
@@ -44,26 +44,26 @@ def parts_in(cache):
 
 
 def test_the_cache_is_keyed_on_all_that_shapes_it_and_nothing_else(source, cache):
-    first, before = corpus_of(source), snapshot(cache)
-    corpus_of(source, seq_len=8, documents="joined", holdout=0.5, changes={"seed": 1})
+    first, before = dataset_of(source), snapshot(cache)
+    dataset_of(source, seq_len=8, documents="joined", holdout=0.5, changes={"seed": 1})
     assert snapshot(cache) == before
 
     os.utime(source, (1, 1))
-    assert corpus_of(source).fingerprint == first.fingerprint
+    assert dataset_of(source).fingerprint == first.fingerprint
     source.write_text(source.read_text().replace("cat", "cot", 1))
-    assert corpus_of(source).fingerprint != first.fingerprint
+    assert dataset_of(source).fingerprint != first.fingerprint
 
     source.write_text('{"text": "a b", "title": "c"}\nbad\n')
-    assert stored_ids(corpus_of(source, bad_rows="skip")) == byte_ids(["a b"])
-    assert stored_ids(corpus_of(source, bad_rows="skip", text_field="title")) == byte_ids(["c"])
-    assert stored_ids(corpus_of(source, bad_rows="skip", tokenizer=None)) != byte_ids(["a b"])
+    assert stored_ids(dataset_of(source, bad_rows="skip")) == byte_ids(["a b"])
+    assert stored_ids(dataset_of(source, bad_rows="skip", text_field="title")) == byte_ids(["c"])
+    assert stored_ids(dataset_of(source, bad_rows="skip", tokenizer=None)) != byte_ids(["a b"])
     with pytest.raises(InputError, match=r"a\.jsonl:2"):
-        corpus_of(source)
+        dataset_of(source)
 
 
 def test_the_fingerprint_sees_order_and_boundaries(tmp_path):
     sources = [[[1, 2], [3, 4]], [[3, 4], [1, 2]], [[1], [2, 3, 4]], [[1, 2], [3, 4, 0]]]
-    assert len({corpus_of(write_megatron(tmp_path / "a", ids)).fingerprint for ids in sources}) == 4
+    assert len({dataset_of(write_megatron(tmp_path / "a", ids)).fingerprint for ids in sources}) == 4
 
 
 def test_a_killed_preparation_resumes_with_the_parts_that_were_whole(tmp_path, source, cache, small_parts):
@@ -79,7 +79,7 @@ main(sys.argv[1:])"""
     whole = parts_in(cache)
     assert (killed.returncode, len(whole), len(list(cache.glob("*/*.draft")))) == (-signal.SIGKILL, 3, 1)
 
-    assert stored_ids(corpus_of(source)) == byte_ids(TEXTS)
+    assert stored_ids(dataset_of(source)) == byte_ids(TEXTS)
     assert whole.items() < parts_in(cache).items()
     assert not list(cache.glob("*/*.draft"))
 
@@ -94,16 +94,16 @@ def test_shards_divide_the_work_and_do_none_twice(tmp_path, cache, small_parts, 
         assert (code, "others are not yet" in output, "documents" in output) == (0, shard != 1, shard == 1)
         assert done.items() < parts_in(cache).items()
         done = parts_in(cache)
-    assert stored_ids(corpus_of(tmp_path / "*.jsonl")) == byte_ids(TEXTS)
+    assert stored_ids(dataset_of(tmp_path / "*.jsonl")) == byte_ids(TEXTS)
     assert parts_in(cache) == done
 
 
 def test_an_unfinished_cache_is_finished_and_a_damaged_one_refused(source, cache, small_parts, command):
     command("prepare", data_config(source), "--shard", "1/2")
-    assert stored_ids(corpus_of(source)) == byte_ids(TEXTS)
+    assert stored_ids(dataset_of(source)) == byte_ids(TEXTS)
     next(cache.glob("*/0-2.bin")).unlink()
     with pytest.raises(StorageError, match=r"a\.jsonl has lost .*0-2\.bin"):
-        corpus_of(source)
+        dataset_of(source)
 
 
 def test_statistics_by_hand(tmp_path, command):
@@ -131,7 +131,7 @@ def test_a_bad_row_stops_preparation_or_is_skipped_and_counted(source, command):
     for _ in ("fresh", "cached"):
         code, output, messages = command("prepare", data_config(source, bad_rows="skip"))
         assert (code, "skipped 2 bad rows" in messages, f"{source}:4: no field" in output) == (0, True, True)
-    assert stored_ids(corpus_of(source, bad_rows="skip")) == byte_ids("ac")
+    assert stored_ids(dataset_of(source, bad_rows="skip")) == byte_ids("ac")
 
 
 def test_check_lists_every_bad_row_of_every_source_and_writes_nothing(tmp_path, source, cache, command):
@@ -160,12 +160,12 @@ def test_builtin_is_the_standard_library_without_its_tests():
 
 def test_a_trained_tokenizer_is_cached_and_the_same_from_any_format(tmp_path, source, cache):
     options = {"tokenizer": None, "changes": {"model.vocab_size": 320}}
-    corpus, before = corpus_of(source, **options), snapshot(cache)
-    assert corpus.tokenizer.vocab_size == 320
-    assert list(map(corpus.tokenizer.decode, stored_ids(corpus))) == TEXTS
-    assert corpus_of(source, **options).fingerprint == corpus.fingerprint
+    dataset, before = dataset_of(source, **options), snapshot(cache)
+    assert dataset.tokenizer.vocab_size == 320
+    assert list(map(dataset.tokenizer.decode, stored_ids(dataset))) == TEXTS
+    assert dataset_of(source, **options).fingerprint == dataset.fingerprint
     assert snapshot(cache) == before
-    assert batches(corpus_of(write_parquet(tmp_path / "a.parquet", TEXTS), **options)) == batches(corpus)
+    assert batches(dataset_of(write_parquet(tmp_path / "a.parquet", TEXTS), **options)) == batches(dataset)
 
 
 HOST = """
@@ -173,7 +173,8 @@ import json, sys, jax, numpy
 from jax.experimental.multihost_utils import process_allgather
 from jaxlm.config.flags import load_config
 from jaxlm.data import preparation
-from jaxlm.data.corpus import Hosts, find_sources, open_corpus
+from jaxlm.data.dataset import open_dataset
+from jaxlm.data.prepare import ProcessGroup, find_sources
 from jaxlm.parallel.mesh import build_mesh
 from jaxlm.parallel.processes import all_gather_object, join_cluster
 from jaxlm.parallel.sharding import local_rows, shard_rows
@@ -182,9 +183,9 @@ preparation.PART_SIZE, written = 1500, []
 sys.addaudithook(lambda event, a: event == "os.rename" and a[1].endswith((".bin", ".model")) and written.append(a[1]))
 join_cluster()
 config = load_config(sys.argv[1])
-hosts = Hosts(preparation.Shard(jax.process_index(), jax.process_count()), all_gather_object)
-corpus, mesh = open_corpus(config, find_sources(config.data), hosts=hosts), build_mesh(config.mesh, jax.devices())
-mine = corpus.batches(range(1, 4), local_rows(mesh, 8))
+hosts = ProcessGroup(preparation.Shard(jax.process_index(), jax.process_count()), all_gather_object)
+dataset, mesh = open_dataset(config, find_sources(config.data), processes=hosts), build_mesh(config.mesh, jax.devices())
+mine = dataset.batches(range(1, 4), local_rows(mesh, 8))
 batches = [process_allgather(shard_rows(mesh, rows, 8), tiled=True) for rows in mine]
 batches = [jax.tree.map(numpy.ndarray.tolist, batch._asdict()) for batch in batches]
 open(sys.argv[2], "w").write(json.dumps({"written": written, "batches": batches}))
@@ -216,4 +217,4 @@ def test_several_processes_tokenize_once_and_make_the_batches_of_one(tmp_path, s
     assert len(written) == len(set(written))
     for host in hosts:
         assert host["written"]
-        assert host["batches"] == batches(corpus_of(source, text_file, **options), [1, 2, 3])
+        assert host["batches"] == batches(dataset_of(source, text_file, **options), [1, 2, 3])

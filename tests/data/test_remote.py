@@ -13,7 +13,7 @@ import pytest
 from jaxlm.config.fields import flatten, override
 from jaxlm.config.flags import load_config
 from tests.data.servers import serving_hub
-from tests.data.support import batches, corpus_of, data_config, make_texts, write_jsonl, write_megatron, write_parquet
+from tests.data.support import batches, data_config, dataset_of, make_texts, write_jsonl, write_megatron, write_parquet
 from tests.support import config_file, finish, read_jsonl, run_jaxlm
 
 pytestmark = pytest.mark.slow
@@ -47,7 +47,7 @@ def test_sources_and_the_cache_live_in_a_bucket_that_sometimes_fails(tmp_path, b
             return 503
 
     bucket.fails = fails
-    (expected,) = batches(corpus_of(write_jsonl(tmp_path / "all.jsonl", TEXTS)), [3])
+    (expected,) = batches(dataset_of(write_jsonl(tmp_path / "all.jsonl", TEXTS)), [3])
     first = jaxlm("inspect", data_config("gs://bucket/my data", cache_dir="gs://bucket/cache"), "--step", 3, "--json")
     again = jaxlm("inspect", data_config("gs://bucket/my data/*", cache_dir="gs://bucket/cache"), "--step", 3, "--json")
 
@@ -66,7 +66,7 @@ def test_token_files_in_a_bucket_are_read_by_range(tmp_path, bucket, jaxlm):
 
     result = jaxlm("inspect", data_config("gs://bucket/tokens"), "--step", 70_000, "--json")
 
-    assert [json.loads(result.stdout)] == batches(corpus_of(prefix), [70_000])
+    assert [json.loads(result.stdout)] == batches(dataset_of(prefix), [70_000])
     downloaded = collections.Counter()
     for name, size in bucket.downloads:
         downloaded[name] += size

@@ -14,7 +14,7 @@ from jaxlm.kernels.cross_entropy import token_losses
 from jaxlm.model.weights import bind
 from jaxlm.parallel.sharding import jit_on
 from jaxlm.training.state import initial_state
-from tests.data.support import EOS, batches, corpus_of, data_config, make_texts, write_jsonl, write_megatron
+from tests.data.support import EOS, batches, data_config, dataset_of, make_texts, write_jsonl, write_megatron
 from tests.support import read_jsonl, small_program
 
 A, B, C, D, E, F = b"abcdef"
@@ -33,7 +33,7 @@ def all_rows(table):
     ],
 )
 def test_the_three_modes_by_hand(tmp_path, mode, segments, positions, weights):
-    (table,) = corpus_of(
+    (table,) = dataset_of(
         write_jsonl(tmp_path / "a.jsonl", ["ab", "cde", "f"]), seq_len=5, documents=mode
     ).train.values()
     rows = all_rows(table)
@@ -46,7 +46,7 @@ def test_the_three_modes_by_hand(tmp_path, mode, segments, positions, weights):
 
 def test_padding_comes_from_structure_and_not_from_ids(tmp_path):
     """Here documents end in 0, as padding is, which also stands inside one."""
-    (table,) = corpus_of(write_megatron(tmp_path / "a", [[5, 0, 6, 0], [7, 0]]), seq_len=6).train.values()
+    (table,) = dataset_of(write_megatron(tmp_path / "a", [[5, 0, 6, 0], [7, 0]]), seq_len=6).train.values()
     assert table[0].segments.tolist() == [1, 1, 1, 1, 2, 0]
     assert table[0].weights.tolist() == [1, 1, 1, 0, 1, 0]
 
@@ -58,20 +58,22 @@ def test_each_token_is_a_target_once_an_epoch(tmp_path, mode, seed):
     random = np.random.default_rng(seed)
     documents = np.split(np.arange(250), np.unique(random.integers(1, 250, random.integers(1, 60))))
     changes = {"train.batch_size": 1, "seed": seed}
-    corpus = corpus_of(write_megatron(tmp_path / "a", documents), seq_len=seed * 5 + 1, documents=mode, changes=changes)
+    dataset = dataset_of(
+        write_megatron(tmp_path / "a", documents), seq_len=seed * 5 + 1, documents=mode, changes=changes
+    )
     firsts = {ids[0] for ids in documents} if mode == "isolated" else {0}  # no token is EOS
     owner = np.repeat(np.arange(len(documents)), list(map(len, documents)))
     for epoch in range(2):
         targets = []
-        for step in range(corpus.rows_per_epoch):
-            row = corpus.batch(epoch * corpus.rows_per_epoch + step + 1)
+        for step in range(dataset.rows_per_epoch):
+            row = dataset.batch(epoch * dataset.rows_per_epoch + step + 1)
             targets += row.targets[row.weights > 0].tolist()
             filled = row.segments > 0
             assert (row.targets[filled] == row.tokens[filled] + 1).all()
             if mode == "isolated":
                 assert (row.segments[filled] == owner[row.tokens[filled]] - owner[row.tokens[0, 0]] + 1).all()
         assert sorted(targets) == sorted(set(range(250)) - firsts)
-        assert next(iter(corpus.train.values())).targets == len(targets)
+        assert next(iter(dataset.train.values())).targets == len(targets)
 
 
 def test_a_packed_document_scores_as_it_does_alone(tmp_path):
@@ -86,7 +88,7 @@ def test_a_packed_document_scores_as_it_does_alone(tmp_path):
     score = jit_on(program.mesh, score)
 
     def losses_of_the_last(*texts, **data):
-        batch = corpus_of(write_jsonl(tmp_path / f"{texts[0]}.jsonl", texts), **data).batch(1, [0])
+        batch = dataset_of(write_jsonl(tmp_path / f"{texts[0]}.jsonl", texts), **data).batch(1, [0])
         return jax.device_get(score(params, batch))[batch.segments > 0][-len(texts[-1]) :]
 
     alone = losses_of_the_last("the cat sat")
@@ -101,9 +103,9 @@ def test_a_shuffle_is_a_permutation(size):
 
 
 def test_sorted_topics_come_out_mixed_and_in_a_new_order_each_epoch(tmp_path):
-    corpus = corpus_of(write_jsonl(tmp_path / "a.jsonl", [topic * 4000 for topic in "abcde"]), seq_len=8)
-    size = corpus.rows_per_epoch
-    first, second = ([corpus.mixture.locate(epoch * size + i)[1] for i in range(size)] for epoch in range(2))
+    dataset = dataset_of(write_jsonl(tmp_path / "a.jsonl", [topic * 4000 for topic in "abcde"]), seq_len=8)
+    size = dataset.rows_per_epoch
+    first, second = ([dataset.mixture.locate(epoch * size + i)[1] for i in range(size)] for epoch in range(2))
     for start in range(size - 200):
         counts = collections.Counter(5 * row // size for row in first[start : start + 200])
         assert all(18 < counts[topic] < 62 for topic in range(5))  # 40, within four standard deviations
@@ -112,22 +114,22 @@ def test_sorted_topics_come_out_mixed_and_in_a_new_order_each_epoch(tmp_path):
 
 
 def test_the_seed_decides_the_order_and_prefetching_does_not(text_file):
-    corpus = corpus_of(text_file)
-    assert batches(corpus) == batches(corpus_of(text_file)) != batches(corpus_of(text_file, changes={"seed": 1}))
-    for step, batch in zip(range(5, 9), corpus.batches(range(5, 9), [1, 6]), strict=True):
-        np.testing.assert_equal(tuple(batch), tuple(array[[1, 6]] for array in corpus.batch(step)))
+    dataset = dataset_of(text_file)
+    assert batches(dataset) == batches(dataset_of(text_file)) != batches(dataset_of(text_file, changes={"seed": 1}))
+    for step, batch in zip(range(5, 9), dataset.batches(range(5, 9), [1, 6]), strict=True):
+        np.testing.assert_equal(tuple(batch), tuple(array[[1, 6]] for array in dataset.batch(step)))
 
 
 def test_the_end_of_a_source_is_held_out_unless_there_is_a_validation_set(tmp_path, text_file, warnings):
     source = write_megatron(tmp_path / "a", [np.arange(200)])
-    corpus = corpus_of(source, holdout=0.1)
-    for tables, expected in [(corpus.train, range(180)), (corpus.valid, range(180, 200))]:
+    dataset = dataset_of(source, holdout=0.1)
+    for tables, expected in [(dataset.train, range(180)), (dataset.valid, range(180, 200))]:
         rows = all_rows(tables[str(source)])
         assert {*rows.tokens[rows.segments > 0], *rows.targets[rows.segments > 0]} == set(expected)
-    corpus = corpus_of(source, holdout=0.1, valid=str(text_file))
-    assert (corpus.tokens, list(corpus.valid)) == (200, [str(text_file)])
+    dataset = dataset_of(source, holdout=0.1, valid=str(text_file))
+    assert (dataset.tokens, list(dataset.valid)) == (200, [str(text_file)])
     assert "in both" not in warnings.text
-    corpus_of(text_file, valid=str(text_file))
+    dataset_of(text_file, valid=str(text_file))
     assert "in both data.train and data.valid" in warnings.text
 
 
@@ -159,4 +161,4 @@ def test_inspect_shows_a_step_as_text_or_json(tmp_path, text_file, command):
     ]
     shown = json.loads(command("inspect", data_config(text_file), "--step", 7, "--json")[1])
     assert list(shown) == ["tokens", "targets", "segments", "positions", "weights"]
-    assert [shown] == batches(corpus_of(text_file), [7])
+    assert [shown] == batches(dataset_of(text_file), [7])

@@ -5,9 +5,10 @@ import types
 
 import pytest
 
-from jaxlm.data import cache, corpus, preparation
-from jaxlm.data.corpus import Hosts, find_sources, open_corpus
-from tests.data.support import batches, corpus_of, data_config, make_texts, write_jsonl
+from jaxlm.data import cache, preparation, prepare
+from jaxlm.data.dataset import open_dataset
+from jaxlm.data.prepare import ProcessGroup, find_sources
+from tests.data.support import batches, data_config, dataset_of, make_texts, write_jsonl
 from tests.threaded_cluster import on_each_process
 
 
@@ -25,19 +26,19 @@ def test_hosts_with_caches_of_their_own_tokenize_once_into_the_run_folder(
     tmp_path, monkeypatch, small_parts, homes, cache_dir, is_in_a_bucket, used
 ):
     source = write_jsonl(tmp_path / "text.jsonl", make_texts())
-    expected, disks = batches(corpus_of(source)), tmp_path / "disks"
+    expected, disks = batches(dataset_of(source)), tmp_path / "disks"
     config = data_config(source, cache_dir=cache_dir and str(disks / cache_dir), changes={"out_dir": f"{disks}/run"})
     host, cluster, written = threading.local(), types.SimpleNamespace(all_gather_object=None), []
     write = preparation.write_token_file
     monkeypatch.setattr(preparation, "write_token_file", lambda at, *rest: written.append(at) or write(at, *rest))
-    monkeypatch.setattr(corpus, "is_remote", lambda path: is_in_a_bucket)
-    for module in (cache, corpus):
+    monkeypatch.setattr(prepare, "is_remote", lambda path: is_in_a_bucket)
+    for module in (cache, prepare):
         monkeypatch.setattr(module, "default_cache_dir", lambda: host.home)
 
     def open_on(number):
         host.home = disks / homes[number]
-        hosts = Hosts(preparation.Shard(number, len(homes)), cluster.all_gather_object)
-        return batches(open_corpus(config, find_sources(config.data), hosts=hosts))
+        hosts = ProcessGroup(preparation.Shard(number, len(homes)), cluster.all_gather_object)
+        return batches(open_dataset(config, find_sources(config.data), processes=hosts))
 
     assert on_each_process(monkeypatch, len(homes), open_on, [cluster]) == [expected] * len(homes)
     assert len(written) == len(set(written)) > len(homes)

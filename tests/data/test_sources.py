@@ -12,11 +12,11 @@ import pytest
 
 import jaxlm
 from jaxlm.config.fields import override
-from jaxlm.data.corpus import find_sources
+from jaxlm.data.prepare import find_sources
 from jaxlm.data.sources import find_source
 from jaxlm.errors import InputError
 from tests.data.chats import write_rows
-from tests.data.support import byte_ids, corpus_of, data_config, stored_ids, write_jsonl, write_parquet
+from tests.data.support import byte_ids, data_config, dataset_of, stored_ids, write_jsonl, write_parquet
 from tests.support import read_jsonl
 from tests.test_compatibility import CONFIG, FORMAT_1
 
@@ -151,8 +151,8 @@ def test_token_files_have_splits(make, names):
 
 def test_one_folder_gives_both_the_training_and_the_validation_data(make, warnings):
     make("train.jsonl test.jsonl")
-    corpus = corpus_of("d", valid="d")
-    stores = {name: [ids.tolist() for ids in each.store.ids_by_document()] for name, each in corpus.tokenized.items()}
+    dataset = dataset_of("d", valid="d")
+    stores = {name: [ids.tolist() for ids in each.store.ids_by_document()] for name, each in dataset.tokenized.items()}
     assert stores == {"d": byte_ids(["train.jsonl"]), "d (held out)": byte_ids(["test.jsonl"])}
     assert "flatter" not in warnings.text
 
@@ -268,7 +268,7 @@ def test_rows_that_name_their_split(tmp_path, warnings, name):
     write_rows(tmp_path / "a.jsonl", [{"text": str(number), "split": split} for number, split in enumerate(splits)])
     (tmp_path / "a.csv").write_text("text,Split\n" + "".join(f"{n},{split}\n" for n, split in enumerate(splits)))
     write_parquet(tmp_path / "a.parquet", list("01234"), split=splits)
-    assert stored_ids(corpus_of(name, valid=name)) == byte_ids("134")
+    assert stored_ids(dataset_of(name, valid=name)) == byte_ids("134")
     assert re.search(r"2 excluded rows, .*its split is 'test'", warnings.text)
     assert "flatter" not in warnings.text
     assert (read(name, held_out=True), read(f"{name}#validation")) == ("0 2 4", "2")
@@ -309,7 +309,7 @@ def test_text_beside_fields_called_chosen_and_rejected_is_text(tmp_path):
 
 def test_conversations_that_name_their_split(tmp_path):
     write_rows(tmp_path / "a.jsonl", [{"prompt": "q", "completion": s, "split": s} for s in ("test", "train")])
-    (tokenized,) = corpus_of("a.jsonl", chat_template="plain").tokenized.values()
+    (tokenized,) = dataset_of("a.jsonl", chat_template="plain").tokenized.values()
     assert (tokenized.store.documents, tokenized.tally.rows) == (1, {"excluded": 1})
 
 
@@ -324,8 +324,8 @@ def test_text_that_is_marked_as_not_to_be_trained(tmp_path, command):
     write_rows(tmp_path / "a.jsonl", [{"text": str(number)} | mark for number, mark in enumerate(marks)])
     assert read("a.jsonl") == "2 3 4 5"
     assert read("a.jsonl", version=1) == "0 1 2 3 4 5"
-    assert stored_ids(corpus_of("a.jsonl")) == byte_ids("2345")
-    assert stored_ids(corpus_of("a.jsonl", rename="weight=ignore")) == byte_ids("02345")
+    assert stored_ids(dataset_of("a.jsonl")) == byte_ids("2345")
+    assert stored_ids(dataset_of("a.jsonl", rename="weight=ignore")) == byte_ids("02345")
     code, output, messages = command("prepare", data_config("a.jsonl"), "--check")
     assert (code, output, "2 excluded rows" in messages) == (0, "No bad rows.\n", True)
 

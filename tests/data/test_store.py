@@ -14,7 +14,7 @@ from jaxlm.data.store import TokenStore
 from jaxlm.data.stretch import Stretch, sum_of_neighbours
 from jaxlm.data.token_file import TokenFile, write_token_file
 from jaxlm.errors import InputError, StorageError
-from tests.data.support import EOS, byte_ids, corpus_of, data_config, make_texts, stored_ids, write_megatron
+from tests.data.support import EOS, byte_ids, data_config, dataset_of, make_texts, stored_ids, write_megatron
 
 DOCUMENTS = byte_ids(make_texts())
 
@@ -91,7 +91,7 @@ def test_the_cache_writes_what_megatron_would(tmp_path):
 @pytest.mark.parametrize("stale_index", [[0], [0, 1, 2]])
 def test_a_pair_is_found_by_any_of_its_names_and_read_in_place(tmp_path, name, stale_index, cache):
     write_megatron(tmp_path / "a", DOCUMENTS, document_index=stale_index)
-    assert stored_ids(corpus_of(tmp_path / name)) == DOCUMENTS
+    assert stored_ids(dataset_of(tmp_path / name)) == DOCUMENTS
     assert not cache.exists()
 
 
@@ -117,14 +117,14 @@ def test_a_bad_pair_is_refused(tmp_path, file, change, message):
     write_megatron(tmp_path / "a", DOCUMENTS)
     (tmp_path / file).write_bytes(change((tmp_path / file).read_bytes()))
     with pytest.raises(InputError, match=message):
-        corpus_of(tmp_path / "a")
+        dataset_of(tmp_path / "a")
 
 
 def test_a_pair_needs_the_tokenizer_that_wrote_it(tmp_path, warnings):
     write_megatron(tmp_path / "a", [[5, 6, 2]])
     with pytest.raises(InputError, match=r"already tokenized; set data\.tokenizer"):
-        corpus_of(tmp_path / "a", tokenizer=None)
-    corpus_of(tmp_path / "a")
+        dataset_of(tmp_path / "a", tokenizer=None)
+    dataset_of(tmp_path / "a")
     assert f"a.bin does not have the id {EOS}, which divides documents" in warnings.text
 
 
@@ -172,15 +172,15 @@ def test_nothing_wraps_and_nothing_is_loaded_in_a_store_of_four_billion_rows(tmp
         file.truncate(4 * 2**34)
         file.seek(4 * 2 * (2**32 + 5))
         file.write(np.array([11, 12, 13], "<i4").tobytes())
-    corpus = corpus_of(tmp_path / "a", seq_len=2, reader_version=1)
-    (table,) = corpus.train.values()
+    dataset = dataset_of(tmp_path / "a", seq_len=2, reader_version=1)
+    (table,) = dataset.train.values()
 
     tracemalloc.start()
-    row, far = table[2**32 + 5], corpus.batch(10**12)
+    row, far = table[2**32 + 5], dataset.batch(10**12)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
 
     assert (row.tokens.tolist(), row.targets.tolist()) == ([11, 12], [12, 13])
-    assert (corpus.tokens, table.targets, far.weights.sum()) == (2**34, 2**34 - 9, 16)
+    assert (dataset.tokens, table.targets, far.weights.sum()) == (2**34, 2**34 - 9, 16)
     assert table[2**30 - 1].weights.tolist() == [0, 1]  # the first document's last token is 2**31 - 2
     assert peak < 100_000

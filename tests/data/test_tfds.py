@@ -11,7 +11,7 @@ import pytest
 import jaxlm
 from jaxlm.data.sources import find_source
 from jaxlm.errors import InputError
-from tests.data.support import batches, corpus_of, data_config, make_texts, write_jsonl
+from tests.data.support import batches, data_config, dataset_of, make_texts, write_jsonl
 
 SPLITS = {"train": make_texts(), "validation": make_texts(9, seed=1)}
 
@@ -64,8 +64,8 @@ def prepared(request, tmp_path_factory):
 
 def test_a_folder_and_a_name_give_the_documents_of_a_split(prepared, tmp_path, monkeypatch):
     monkeypatch.setattr("tensorflow_datasets.core.constants.DATA_DIR", str(prepared.parent.parent))
-    expected = batches(corpus_of(write_jsonl(tmp_path / "a.jsonl", SPLITS["train"])))
-    assert batches(corpus_of(prepared)) == batches(corpus_of("tfds:notes")) == expected
+    expected = batches(dataset_of(write_jsonl(tmp_path / "a.jsonl", SPLITS["train"])))
+    assert batches(dataset_of(prepared)) == batches(dataset_of("tfds:notes")) == expected
     assert list(find_source("tfds:notes:1.0.0#validation").documents()) == SPLITS["validation"]
     assert "tensorflow" not in sys.modules
 

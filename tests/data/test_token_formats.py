@@ -12,7 +12,7 @@ from jaxlm.data import store
 from jaxlm.data.sources import find_source
 from jaxlm.data.tokenizer import ByteTokenizer
 from jaxlm.errors import DamageError, InputError
-from tests.data.support import EOS, batches, byte_ids, corpus_of, data_config, make_texts, stored_ids, write_megatron
+from tests.data.support import EOS, batches, byte_ids, data_config, dataset_of, make_texts, stored_ids, write_megatron
 
 DOCUMENTS = byte_ids(make_texts())
 STREAM = np.concatenate(DOCUMENTS)
@@ -27,7 +27,7 @@ def llmc(ids, magic=GPT2[0], version=1, dtype="<u2"):
 
 def first_row(source, **data):
     """Its segments, positions and weights, as digits."""
-    row = next(iter(corpus_of(source, seq_len=8, **data).train.values()))[0]
+    row = next(iter(dataset_of(source, seq_len=8, **data).train.values()))[0]
     return " ".join("".join(str(int(x)) for x in array) for array in (row.segments, row.positions, row.weights))
 
 
@@ -57,21 +57,24 @@ def test_an_old_run_has_the_rows_and_the_fingerprint_that_the_release_gave(tmp_p
     packed, no_eod = write_megatron(tmp_path / "a", PACKED), write_megatron(tmp_path / "b", NO_EOD)
     assert first_row(packed, reader_version=1) == "11111111 01234567 11111111"
     assert first_row(no_eod, reader_version=1, documents="joined_no_eod_loss") == "11111111 01234567 11011011"
-    assert corpus_of(packed, reader_version=1).fingerprint == "b5add0b2a524a0f89b8bd5b3825c1643"
+    assert dataset_of(packed, reader_version=1).fingerprint == "b5add0b2a524a0f89b8bd5b3825c1643"
 
 
 @pytest.mark.parametrize("name", ["train.bin", "tokens.bin"])
 def test_nanogpt_files_give_the_batches_of_their_documents(tmp_path, cache, warnings, name):
     STREAM.astype("<u2").tofile(tmp_path / name)
-    corpus, indexed = corpus_of(tmp_path / name), corpus_of(write_megatron(tmp_path / "a", DOCUMENTS), reader_version=1)
-    assert (batches(corpus), corpus.fingerprint) == (batches(indexed), indexed.fingerprint)
+    dataset, indexed = (
+        dataset_of(tmp_path / name),
+        dataset_of(write_megatron(tmp_path / "a", DOCUMENTS), reader_version=1),
+    )
+    assert (batches(dataset), dataset.fingerprint) == (batches(indexed), indexed.fingerprint)
     assert ("has no .idx and no header" in warnings.text) == (name == "tokens.bin")
     assert not cache.exists()
 
 
 def test_a_file_with_no_eos_is_one_document_with_a_warning(tmp_path, warnings):
     np.arange(9, 60, dtype="<u2").tofile(tmp_path / "train.bin")
-    assert stored_ids(corpus_of(tmp_path / "train.bin")) == [list(range(9, 60))]
+    assert stored_ids(dataset_of(tmp_path / "train.bin")) == [list(range(9, 60))]
     assert "it is one long document, or data.tokenizer is not the one" in warnings.text
 
 
@@ -79,8 +82,8 @@ def test_a_file_with_no_eos_is_one_document_with_a_warning(tmp_path, warnings):
 def test_llmc_documents_start_at_the_delimiter_and_run_on_into_the_next_shard(tmp_path, kind):
     for number, ids in enumerate([[EOS, 1], [2, EOS, 3, 4], [EOS, 5, 6]]):
         (tmp_path / f"web_train_{number:06}.bin").write_bytes(llmc(ids, *kind))
-    assert stored_ids(corpus := corpus_of(tmp_path / "*.bin")) == [[EOS, 1, 2], [EOS, 3, 4], [EOS, 5, 6]]
-    assert [table.targets for table in corpus.train.values()] == [8]
+    assert stored_ids(dataset := dataset_of(tmp_path / "*.bin")) == [[EOS, 1, 2], [EOS, 3, 4], [EOS, 5, 6]]
+    assert [table.targets for table in dataset.train.values()] == [8]
     assert first_row(tmp_path / "*.bin") == "11122233 01201201 11111111"
     assert first_row(tmp_path / "*.bin", documents="joined_no_eod_loss") == "11111111 01234567 01101101"
 
@@ -133,17 +136,17 @@ def zipped():
 def test_a_bin_with_no_index_is_not_misread(tmp_path, name, content, message):
     (tmp_path / name).write_bytes(content)
     with pytest.raises(InputError, match=message):
-        corpus_of(tmp_path / name)
+        dataset_of(tmp_path / name)
 
 
 def test_the_files_of_a_source_and_its_tokenizer_must_agree(tmp_path, monkeypatch):
     (tmp_path / "a.bin").write_bytes(llmc(STREAM))
     write_megatron(tmp_path / "b", DOCUMENTS)
     with pytest.raises(InputError, match=r"a\.idx is missing"):
-        corpus_of(tmp_path / "*.bin")
+        dataset_of(tmp_path / "*.bin")
     (tmp_path / "b.idx").unlink()
     with pytest.raises(InputError, match="different formats"):
-        corpus_of(tmp_path / "*.bin")
+        dataset_of(tmp_path / "*.bin")
     monkeypatch.setattr(tokenizer := ByteTokenizer(), "vocab_size", 128_256)
     with pytest.raises(InputError, match="16-bit ids, but the tokenizer has 128,256"):
         find_source(str(tmp_path / "b.bin")).open(128_256, tokenizer)
@@ -167,7 +170,7 @@ def test_what_an_index_says_is_honoured_or_refused(tmp_path, at, content, messag
     write_megatron(tmp_path / "a", [[1, 2, EOS]] * 3)
     overwrite(tmp_path / "a.idx", at, content)
     with pytest.raises(InputError, match=message):
-        corpus_of(tmp_path / "a")
+        dataset_of(tmp_path / "a")
 
 
 def test_check_reads_the_whole_index(tmp_path, command, monkeypatch):
@@ -181,9 +184,9 @@ def test_check_reads_the_whole_index(tmp_path, command, monkeypatch):
 @pytest.mark.parametrize("first", [-5, 4, 2**62])
 def test_a_document_index_out_of_order_is_refused_where_it_is_used(tmp_path, first):
     with pytest.raises(DamageError, match="documents are out of order"):
-        corpus_of(write_megatron(tmp_path / "a", [[1, 2]] * 5, document_index=[0, first, 2, 5]))
+        dataset_of(write_megatron(tmp_path / "a", [[1, 2]] * 5, document_index=[0, first, 2, 5]))
 
 
 def test_a_64_bit_id_does_not_wrap_into_the_vocabulary(tmp_path):
     with pytest.raises(InputError, match="has the id"):
-        corpus_of(write_megatron(tmp_path / "a", [[1, 2**32 + 5, EOS]], "<i8"))
+        dataset_of(write_megatron(tmp_path / "a", [[1, 2**32 + 5, EOS]], "<i8"))

@@ -8,7 +8,7 @@ import pytest
 from jaxlm.data.tokenizer import SentencePieceTokenizer, open_tokenizer
 from jaxlm.data.tokenizer_formats import END_OF_TEXT, added_token, byte_spec, starting_with
 from jaxlm.errors import InputError
-from tests.data.support import corpus_of
+from tests.data.support import dataset_of
 from tests.data.test_tokenizer import ids, trained, write
 from tests.support import published
 
@@ -168,5 +168,5 @@ OLD_FILES = {
 
 
 def test_version_1_reads_a_folder_as_the_first_release_did(tmp_path, text_file):
-    tokenizer = corpus_of(text_file, tokenizer=write_folder(tmp_path, None, OLD_FILES), reader_version=1).tokenizer
+    tokenizer = dataset_of(text_file, tokenizer=write_folder(tmp_path, None, OLD_FILES), reader_version=1).tokenizer
     assert (tokenizer.vocab_size, tokenizer.fingerprint) == (257, "a584a432b11142fc17209d95ec8a3d60")

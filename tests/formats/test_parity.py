@@ -7,7 +7,8 @@ import pytest
 
 import jaxlm
 from jaxlm.config.fields import override
-from jaxlm.data.corpus import find_sources, open_corpus
+from jaxlm.data.dataset import open_dataset
+from jaxlm.data.prepare import find_sources
 from jaxlm.data.tokenizer import SentencePieceTokenizer, open_tokenizer
 from jaxlm.data.tokenizer_training import train_sentencepiece
 from jaxlm.formats.export import export_model
@@ -107,7 +108,7 @@ def test_twenty_steps_track_a_pytorch_loop(variant, config, tmp_path, use_device
     config = starting_from(base, config, {"train.steps": 20, "data.documents": "joined", "optim.lr": 3e-3})
     jaxlm.fit(config)
 
-    model, corpus, losses = stock(base), open_corpus(config, find_sources(config.data)), []
+    model, corpus, losses = stock(base), open_dataset(config, find_sources(config.data)), []
     weights = list(model.parameters())
     decayed, plain = [w for w in weights if w.ndim > 1], [w for w in weights if w.ndim == 1]
     groups = [{"params": decayed, "weight_decay": 0.1}, {"params": plain, "weight_decay": 0}]

@@ -9,7 +9,7 @@ import pytest
 
 import jaxlm
 from jaxlm.config.fields import override
-from jaxlm.data.corpus import Corpus
+from jaxlm.data.dataset import Dataset
 from jaxlm.errors import InputError
 from jaxlm.parallel import devices
 from jaxlm.training import logbook
@@ -128,7 +128,7 @@ def test_waiting_for_data_counts_against_the_speed_and_is_named(config, monkeypa
             time.sleep(0.1)
             yield corpus.batch(step, rows)
 
-    monkeypatch.setattr(Corpus, "batches", slowly)
+    monkeypatch.setattr(Dataset, "batches", slowly)
     monkeypatch.setattr(logbook, "_STARVED_SECONDS", 0.3)
     monkeypatch.setattr(logbook, "_STARVED_SHARE", 0.01)
     rows = train(config)

@@ -8,7 +8,7 @@ import pytest
 from jaxlm.cli import main
 from jaxlm.config.fields import override
 from jaxlm.data.cache import Cache
-from tests.data.support import batches, corpus_of
+from tests.data.support import batches, dataset_of
 from tests.support import config_file, snapshot
 from tests.test_compatibility import CONFIG, FORMAT_1
 
@@ -31,7 +31,7 @@ def test_the_tokenizer_is_the_checkpoint_s(command, monkeypatch, changes):
     config, before = override(CONFIG, changes), snapshot("run")
     shown, statistics = command("inspect", "--step", "3", "--json", config=config), command("prepare", config=config)
     its_own = {"tokenizer": "run/checkpoints/4/about/tokenizer.model", "changes": {"train.batch_size": 4}}
-    assert [json.loads(shown.out)] == batches(corpus_of("notes.jsonl", holdout=0.15, **its_own), [3])
+    assert [json.loads(shown.out)] == batches(dataset_of("notes.jsonl", holdout=0.15, **its_own), [3])
     assert statistics.out.splitlines()[1].split()[:3] == ["notes.jsonl", "12", "557"]
     assert "warning" not in shown.err + statistics.err
     assert snapshot("run") == before

@@ -19,7 +19,7 @@ import pytest
 import jaxlm
 from jaxlm.cli import main
 from jaxlm.config.fields import override
-from jaxlm.data.corpus import Corpus
+from jaxlm.data.dataset import Dataset
 from jaxlm.errors import Diverged, InputError, Interrupted
 from jaxlm.inference.scoring import Scorer
 from jaxlm.monitor.records import Records
@@ -30,7 +30,7 @@ from tests.training.runs import assert_same_run, before_step, events, fit, flip_
 
 def poison(monkeypatch, steps, weight=1.0):
     """Those steps' targets become a byte that the text never holds."""
-    clean = Corpus.batch
+    clean = Dataset.batch
 
     def batch(corpus, step, rows=None):
         found = clean(corpus, step, rows)
@@ -38,7 +38,7 @@ def poison(monkeypatch, steps, weight=1.0):
             return found
         return found._replace(targets=np.full_like(found.targets, 1), weights=found.weights * np.float32(weight))
 
-    monkeypatch.setattr(Corpus, "batch", batch)
+    monkeypatch.setattr(Dataset, "batch", batch)
 
 
 def crash(_):

@@ -10,7 +10,7 @@ from jax.sharding import AbstractMesh
 
 from jaxlm.config import Config, MeshConfig
 from jaxlm.config.fields import override
-from jaxlm.data.corpus import TRAINED_VOCAB_SIZE
+from jaxlm.data.prepare import TRAINED_VOCAB_SIZE
 from jaxlm.data.tokenizer import open_tokenizer
 from jaxlm.errors import refuse
 from jaxlm.kernels.attention_hopper import refuse_unsupported

@@ -1,0 +1,196 @@
+"""Preparing a config's data: find its sources, choose a tokenizer, and tokenize them on one process or many."""
+
+import contextlib
+import hashlib
+import logging
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from jaxlm import storage
+from jaxlm.config import Config, DataConfig
+from jaxlm.config.fields import override
+from jaxlm.config.sections import IGNORE, default_cache_dir, listed, renaming
+from jaxlm.data.cache import Cache, Tokenized
+from jaxlm.data.chat.templates import for_chat
+from jaxlm.data.listing import HUB
+from jaxlm.data.preparation import Shard
+from jaxlm.data.sources import ChatSource, RecordSource, Source, TokenSource, find_source, unused_renames
+from jaxlm.data.splits import TRAIN, is_held_out, split_in
+from jaxlm.data.tally import report_losses
+from jaxlm.data.tokenizer import Tokenizer, open_tokenizer
+from jaxlm.errors import DamageError, InputError, StorageError, refuse
+from jaxlm.storage import full_path, is_remote
+
+log = logging.getLogger(__name__)
+
+TRAINED_VOCAB_SIZE = 8192
+_HELD_OUT_SUFFIX = " (held out)"
+
+
+@dataclass(frozen=True)
+class Sources:
+    train: list[Source]
+    valid: list[Source]
+    offline: bool = False  # the Hub was down, so the lists of files came from the cache
+
+    @property
+    def size(self) -> int:
+        """Bytes of training data. A resumed run compares this before it spends time on tokenizing."""
+        return sum(file.size for source in self.train for file in source.files)
+
+    @property
+    def has_conversations(self) -> bool:
+        return any(isinstance(source, ChatSource) for source in self.train + self.valid)
+
+
+class ProcessGroup(NamedTuple):
+    """The processes that open a dataset together."""
+
+    shard: Shard  # this process's rank, and the number of processes
+    all_gather_object: Callable[[Any], list[Any]]
+
+    @contextlib.contextmanager
+    def barrier(self) -> Iterator[None]:
+        """Waits for all processes at the end of the block. If the block fails on one, all raise that error."""
+        failure = None
+        try:
+            yield
+        except (InputError, StorageError, OSError) as error:
+            failure = type(error).__name__, str(error)
+        for kind, message in filter(None, self.all_gather_object(failure)):
+            raise {"InputError": InputError, "DamageError": DamageError}.get(kind, StorageError)(message)
+
+
+def find_sources(data: DataConfig) -> Sources:
+    """Lists the files of `data.train` and `data.valid`, and checks their first rows. Writes nothing."""
+    problems: list[str] = []
+    offline: list[str] = []
+
+    def find(field: str, names: str | tuple[str, ...], held_out: bool) -> Iterator[Source]:
+        settings = data.text_field, data.bad_rows == "skip", data.rename, data.format, data.version
+        for name in listed(names):
+            try:
+                yield find_source(name, *settings, held_out)
+            except InputError as error:
+                problems.append(f"{field}: {error}")
+            except StorageError as error:
+                if not (name.startswith(HUB) and (saved := Cache(data).saved_listing(name, held_out))):
+                    raise
+                log.warning(f"{error}\nGoing on with the cache of {name}, which may be out of date")
+                offline.append(name)
+                yield saved
+
+    train, valid = list(find("data.train", data.train, False)), list(find("data.valid", data.valid, True))
+    sources = Sources(train, _with_distinct_names(valid, train), bool(offline))
+    refuse(problems or (() if offline else unused_renames("data.rename", train + valid)))
+    if set(renaming(data.rename).values()) - {IGNORE} and not sources.has_conversations:
+        log.warning("data.rename is for conversations, but every source was taken for text")
+    _warn_of_leaks(sources)
+    return sources
+
+
+def choose_tokenizer(config: Config, sources: Sources, fallback: Tokenizer | None = None) -> Tokenizer:
+    """Returns `data.tokenizer` if it is set, or else `fallback`, or else a tokenizer trained on the data."""
+    data, vocab_size = config.data, config.model.vocab_size
+    tokenizer = open_tokenizer(data.tokenizer, data.version) if data.tokenizer else fallback
+    tokenizer = tokenizer or Cache(data).trained_tokenizer(sources.train, vocab_size or TRAINED_VOCAB_SIZE)
+    if (vocab_size or tokenizer.vocab_size) < tokenizer.vocab_size:
+        fix = "use the tokenizer of init_from" if config.init_from else f"add --model.vocab_size {tokenizer.vocab_size}"
+        raise InputError(
+            f"the tokenizer has {tokenizer.vocab_size:,} tokens, more than the {vocab_size:,} rows "
+            f"of the embedding table; {fix}"
+        )
+    return for_chat(tokenizer, data.chat_template) if data.chat_template or sources.has_conversations else tokenizer
+
+
+def tokenize_sources(
+    config: Config, sources: Sources, fallback: Tokenizer | None, processes: ProcessGroup | None
+) -> tuple[Tokenizer, dict[str, Tokenized]]:
+    """Returns the tokenizer and each source's tokens, by name. Tokenizes only what the cache lacks."""
+    local_cache = Cache(config.data)
+    if processes and processes.shard.total > 1:
+        config = _with_shared_cache(config, sources, processes)
+        _tokenize_together(config, sources, fallback, processes)
+    cache, tokenizer = Cache(config.data), choose_tokenizer(config, sources, fallback)
+    tokenized = {source.name: cache.tokenized(source, tokenizer) for source in sources.train + sources.valid}
+    if not (processes and processes.shard.number and is_remote(local_cache.folder)):  # one writer to a bucket
+        _save_hub_listings(sources, local_cache)
+    for name, each in tokenized.items():
+        report_losses(name, each.tally, is_total=not len(each.store))
+    return tokenizer, tokenized
+
+
+def _with_distinct_names(valid: list[Source], train: list[Source]) -> list[Source]:
+    """One name in both lists can stand for two different splits. The validation source then gets a suffix."""
+    by_name = {source.name: source for source in train}
+    return [
+        source if by_name.get(source.name, source) == source else replace(source, name=source.name + _HELD_OUT_SUFFIX)
+        for source in valid
+    ]
+
+
+def _warn_of_leaks(sources: Sources) -> None:
+    trained_on = {file for source in sources.train for file in source.files}
+    shared = ((source, file) for source in sources.valid for file in source.files if file in trained_on)
+    source, file = next(shared, (None, None))
+    # A file may be in both if its rows name their splits.
+    if file and not (isinstance(source, RecordSource) and (sources.offline or source.names_splits(file))):
+        log.warning(f"{file.path} is in both data.train and data.valid, so the validation loss will flatter the model")
+    # A shell that expands a glob makes each file a source, test files included.
+    names = [source.files[0].name for source in sources.train if source.name.endswith(source.files[0].name)]
+    if TRAIN in map(split_in, names) and (held_out := list(filter(is_held_out, names))):
+        log.warning(f"data.train has {held_out[0]}, which is named like a test or validation split")
+
+
+def _save_hub_listings(sources: Sources, cache: Cache) -> None:
+    """Saves the list of files of each Hub source, so that a run can start while the Hub is down."""
+    for held_out, group in ((False, sources.train), (True, sources.valid)):
+        for source in group:
+            if source.name.startswith(HUB) and not isinstance(source, TokenSource):
+                with contextlib.suppress(OSError, StorageError):  # a finished cache may be read-only
+                    cache.save_listing(replace(source, name=source.name.removesuffix(_HELD_OUT_SUFFIX)), held_out)
+
+
+def _tokenize_together(config: Config, sources: Sources, fallback: Tokenizer | None, processes: ProcessGroup) -> None:
+    """Rank 0 trains the tokenizer if need be, every process tokenizes its shard, and rank 0 writes the manifests."""
+    every, is_first = sources.train + sources.valid, processes.shard.number == 0
+    with processes.barrier():
+        if is_first:
+            choose_tokenizer(config, sources, fallback)
+    with processes.barrier():
+        cache, tokenizer = Cache(config.data), choose_tokenizer(config, sources, fallback)
+        cache.prepare(every, tokenizer, processes.shard)
+    with processes.barrier():
+        if is_first:
+            cache.finish(every, tokenizer)
+
+
+def _with_shared_cache(config: Config, sources: Sources, processes: ProcessGroup) -> Config:
+    """Moves the cache into the run folder if each host has its own default cache, as on a TPU pod.
+
+    This is only for remote data. Local copies differ in their modification times, so they share no cache entry.
+    """
+    out_dir = full_path(config.out_dir)
+    run = hashlib.sha256(out_dir.encode()).hexdigest()[:16]
+    is_shared = _is_shared_filesystem(processes, f"{default_cache_dir()}/hosts-{run}")  # every process takes part
+    has_remote_data = any(is_remote(file.path) for source in sources.train + sources.valid for file in source.files)
+    if is_shared or config.data.cache_dir or not has_remote_data:
+        return config
+    log.info(f"The hosts share no cache, so the tokens go to {out_dir}/cache; data.cache_dir can name another place")
+    return override(config, {"data.cache_dir": f"{out_dir}/cache"})
+
+
+def _is_shared_filesystem(processes: ProcessGroup, prefix: str) -> bool:
+    """The first and the last process each write a file. A process sees both only if the folder is shared."""
+    markers = {rank: f"{prefix}-{rank}" for rank in (0, processes.shard.total - 1)}
+    own = markers.get(processes.shard.number)
+    with processes.barrier(), contextlib.suppress(OSError):  # a cache that cannot be written is not shared
+        if own:
+            storage.write_bytes(own, b"")
+    is_shared = all(map(os.path.exists, markers.values()))
+    processes.all_gather_object(None)
+    if own and os.path.exists(own):
+        os.remove(own)
+    return is_shared
