@@ -16,8 +16,7 @@ from jaxlm.config.flags import load_config
 from jaxlm.errors import InputError
 from jaxlm.kernels.cross_entropy import weighted_loss
 from jaxlm.kernels.selection import Workload, candidates, choose_kernel
-from jaxlm.parallel.mesh import build_mesh
-from jaxlm.parallel.sharding import jit_on
+from jaxlm.parallel.sharding import build_mesh, jit_on
 
 Result = dict[str, Any]
 

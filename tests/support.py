@@ -14,8 +14,7 @@ import pytest
 from jaxlm import Config, DataConfig, EvalConfig, LogConfig, ModelConfig, OptimConfig, TrainConfig
 from jaxlm.config.fields import override
 from jaxlm.data.batch import Batch
-from jaxlm.parallel.mesh import build_mesh
-from jaxlm.parallel.sharding import jit_on
+from jaxlm.parallel.sharding import build_mesh, jit_on
 from jaxlm.training.gradients import loss_and_gradients
 from jaxlm.training.program import Program
 from jaxlm.training.state import abstract_state, initial_state, step_seed

@@ -13,7 +13,7 @@ from jaxlm.formats.saved_model import AdaptedModel, SavedModel
 from jaxlm.formats.writing import new_folder, write_description, write_tokenizer, write_weights
 from jaxlm.model.transformer import Transformer
 from jaxlm.model.weights import Params, abstract_params
-from jaxlm.parallel.mesh import build_mesh
+from jaxlm.parallel.sharding import build_mesh
 
 
 def export_model(saved: SavedModel, out: Path, dtype: str, overwrite: bool) -> None:

@@ -13,8 +13,7 @@ from jaxlm.data.tally import Tally, report_losses
 from jaxlm.data.tokenizer import Tokenizer
 from jaxlm.errors import InputError
 from jaxlm.inference.language_model import LanguageModel
-from jaxlm.inference.passages import Passage
-from jaxlm.inference.scoring import total
+from jaxlm.inference.scoring import Passage, total
 
 log = logging.getLogger(__name__)
 

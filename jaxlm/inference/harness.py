@@ -16,9 +16,9 @@ from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
 from jaxlm.config.fields import typed
 from jaxlm.errors import InputError, did_you_mean, refuse
+from jaxlm.inference.generation import Sampling
 from jaxlm.inference.language_model import LanguageModel
-from jaxlm.inference.passages import Passage
-from jaxlm.inference.sampling import Sampling
+from jaxlm.inference.scoring import Passage
 
 _BATCH_SIZE = 8
 _LENGTH_NAMES = ("max_gen_toks", "max_new_tokens", "max_tokens", "max_completion_tokens")  # the first one given counts

@@ -15,18 +15,15 @@ from jaxlm.data.chat.rendering import Message, render_chat
 from jaxlm.data.record import utf8_size
 from jaxlm.errors import InputError
 from jaxlm.formats.saved_model import SavedModel
-from jaxlm.inference.decoding import by_layer, power_of_two, restacked
-from jaxlm.inference.generation import Generator, Piece
-from jaxlm.inference.passages import Passage, pack
-from jaxlm.inference.sampling import Sampling
-from jaxlm.inference.scoring import Score, Scorer, total
+from jaxlm.inference.generation import Generator, Piece, Sampling, by_layer, power_of_two, restacked
+from jaxlm.inference.scoring import Passage, Score, Scorer, pack, total
 from jaxlm.kernels.selection import KERNELS, Workload, candidates, choose_kernel
 from jaxlm.model.transformer import Execution
 from jaxlm.model.weights import abstract_params
 from jaxlm.parallel.compile_cache import use_compile_cache
 from jaxlm.parallel.devices import multiplies_in_bfloat16
-from jaxlm.parallel.mesh import build_mesh, row_shards
 from jaxlm.parallel.processes import join_cluster
+from jaxlm.parallel.sharding import build_mesh, row_shards
 
 Prompt = str | Sequence[Message]
 """Text to continue, or a conversation to answer."""
@@ -108,7 +105,7 @@ class LanguageModel:
             self._weights = self._saved.load(abstract_params(self._model, self._mesh, self._dtype))
             self._is_by_layer = False
         if decoding != self._is_by_layer:
-            self._weights = by_layer(self._weights, self._dtype) if decoding else restacked(self._weights)
+            self._weights = by_layer(self._model, self._weights, self._dtype) if decoding else restacked(self._weights)
             self._is_by_layer = decoding
         return dict(self._weights)  # a stream that is under way keeps its own
 

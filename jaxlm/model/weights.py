@@ -20,7 +20,7 @@ Params = dict[str, jax.Array]
 Axis = tuple[str | None, int]
 """A logical name from the sharding table, and a size."""
 Role = Literal["matrix", "adapter", "embedding", "norm", "bias"]
-"""What a weight is for. An `adapter` is one of LoRA's matrices; an `embedding` is the input table or the output head."""
+"""What a weight is for. An `adapter` is a LoRA matrix. An `embedding` is the input table or the output head."""
 
 ModuleT = TypeVar("ModuleT", bound=nnx.Module)
 

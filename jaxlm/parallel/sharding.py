@@ -1,17 +1,27 @@
-"""The one table from the logical axes that arrays name to the axes of the mesh."""
+"""The device mesh, and the one table that says how arrays are sharded over it.
 
+Weights and activations name logical axes, such as `batch` or `heads`. `MESH_AXES` maps each to axes of the mesh.
+A new kind of parallelism is an entry in that table, and a field of `MeshConfig` with the new mesh axis's name.
+"""
+
+import collections
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.experimental import mesh_utils
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
+
+from jaxlm.config import Config, MeshConfig
+from jaxlm.errors import InputError
 
 MESH_AXES: dict[str | None, tuple[str, ...]] = {
     "batch": ("data", "fsdp"),
-    "width": ("fsdp",),  # of a weight; an activation's width is whole
+    "seq": (),
+    "width": ("fsdp",),  # of a weight; an activation's width is not sharded
     "heads": ("tensor",),
     "mlp": ("tensor",),
     "vocab": ("tensor",),
@@ -21,7 +31,7 @@ MESH_AXES: dict[str | None, tuple[str, ...]] = {
 
 
 def spec(*axes: str | None) -> PartitionSpec:
-    """Within a `shard_map` over some of the mesh's axes, only the others are left to split along."""
+    """The `PartitionSpec` for logical axes. Inside a `shard_map`, it leaves out the mesh axes that are mapped."""
     manual = jax.sharding.get_abstract_mesh().manual_axes
     return PartitionSpec(*(tuple(name for name in MESH_AXES[axis] if name not in manual) or None for axis in axes))
 
@@ -33,13 +43,13 @@ def parts(axis: str | None, mesh: Any = None) -> int:
 
 
 def sharding(mesh: Mesh, shape: Sequence[int] = (), axes: Sequence[str | None] = ()) -> NamedSharding:
-    """Where an array lives. An axis that does not divide, such as an odd vocabulary, stays whole."""
+    """The sharding of an array. An axis that does not divide evenly, such as an odd vocabulary, is replicated."""
     even = [axis if size % parts(axis, mesh) == 0 else None for size, axis in zip(shape, axes, strict=True)]
     return NamedSharding(mesh, spec(*even))
 
 
 def constrain(x: jax.Array, *axes: str | None) -> jax.Array:
-    """Pins an activation's layout, so that the compiler moves weights to it and not the reverse."""
+    """Fixes an activation's sharding, so that the compiler gathers the weights and not the activation."""
     return jax.lax.with_sharding_constraint(x, spec(*axes))
 
 
@@ -54,6 +64,11 @@ def jit_on(mesh: Mesh, function: Callable[..., Any], **options: Any) -> Any:
     return jax.jit(traced, **{"out_shardings": sharding(mesh), **options})
 
 
+def row_shards(mesh: Mesh) -> int:
+    """Into how many parts a batch's rows are split."""
+    return parts("batch", mesh)
+
+
 def local_rows(mesh: Mesh, rows: int) -> np.ndarray:
     """Which of a global batch's rows this process holds, in order."""
     slices = NamedSharding(mesh, spec("batch")).addressable_devices_indices_map((rows,)).values()
@@ -64,3 +79,64 @@ def shard_rows(mesh: Mesh, tree: Any, rows: int) -> Any:
     """Global arrays of `rows` rows, from this process's `local_rows` of each."""
     by_row = NamedSharding(mesh, spec("batch"))
     return jax.tree.map(lambda x: jax.make_array_from_process_local_data(by_row, x, (rows, *x.shape[1:])), tree)
+
+
+def build_mesh(config: MeshConfig, devices: Sequence[Any]) -> Mesh:
+    """A mesh whose slow links, between TPU slices or GPU nodes, run along `data` as far as they can."""
+    slices = count_slices(devices)
+    sizes = mesh_sizes(config, len(devices), slices)
+    data_across = math.gcd(sizes["data"], slices)
+    across = dict.fromkeys(sizes, 1) | {"data": data_across, "fsdp": slices // data_across}
+    within = tuple(sizes[axis] // across[axis] for axis in sizes)
+    # In plain device order, a pod's all-gathers compile to all-reduces.
+    if slices == 1:
+        grid = mesh_utils.create_device_mesh(within, devices, allow_split_physical_axes=True)
+    else:
+        between = tuple(across.values())
+        grid = mesh_utils.create_hybrid_device_mesh(within, between, devices, allow_split_physical_axes=True)
+    return Mesh(grid, tuple(sizes))
+
+
+def abstract_mesh(config: MeshConfig, devices: int, slices: int = 1) -> Any:
+    """The shape of `build_mesh`'s result, for devices that this machine does not have."""
+    sizes = mesh_sizes(config, devices, slices)
+    return AbstractMesh(tuple(sizes.values()), tuple(sizes))
+
+
+def mesh_sizes(config: MeshConfig, devices: int, slices: int) -> dict[str, int]:
+    """The size of each mesh axis, slowest links first. An unset `data` or `fsdp` takes the devices that are left."""
+    given = {axis: getattr(config, axis) for axes in MESH_AXES.values() for axis in axes}
+    inner = {axis: size for axis, size in given.items() if axis not in ("data", "fsdp")}
+    left = devices // math.prod(inner.values())
+    data = config.data or (left // config.fsdp if config.fsdp else slices) or 1
+    sizes = {"data": data, "fsdp": config.fsdp or left // data or 1, **inner}
+    if math.prod(sizes.values()) != devices:
+        raise InputError(f"{_product(sizes)} must equal the number of devices ({devices})")
+    if sizes["data"] * sizes["fsdp"] % slices:
+        raise InputError(f"{_product(inner)} must fit within each of the {slices} slices or nodes")
+    return sizes
+
+
+def count_slices(devices: Sequence[Any]) -> int:
+    """TPU slices, or GPU nodes. Nodes of unequal size make no grid, and count as one."""
+    sizes = collections.Counter(getattr(device, "slice_index", 0) for device in devices)
+    return len(sizes) if len(set(sizes.values())) == 1 else 1
+
+
+def division_problems(config: Config, mesh: Mesh) -> Iterator[str]:
+    """A message for each size in a resolved config that the mesh does not divide. Nothing is rounded to fit."""
+    for name, size, axis in [
+        ("train.batch_size", config.train.batch_size, "batch"),
+        ("data.seq_len", config.data.seq_len, "seq"),
+        ("model.width", config.model.width, "width"),
+        ("model.heads", config.model.heads, "heads"),
+        ("model.kv_heads", config.model.kv_heads, "heads"),
+        ("model.mlp_width", config.model.mlp_width, "mlp"),
+    ]:
+        if parts(axis, mesh) > 1 and size % parts(axis, mesh):
+            fields = " x ".join(f"mesh.{each}" for each in MESH_AXES[axis])
+            yield f"{name} ({size}) must be a multiple of {fields} ({parts(axis, mesh)})"
+
+
+def _product(sizes: dict[str, int]) -> str:
+    return " x ".join(f"mesh.{axis} ({size})" for axis, size in sizes.items())

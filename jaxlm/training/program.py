@@ -12,7 +12,7 @@ from jaxlm.kernels.selection import KERNELS, Workload, candidates
 from jaxlm.model.lora import model_to_train, trained_names
 from jaxlm.model.transformer import Execution, Transformer
 from jaxlm.parallel.devices import default_precision
-from jaxlm.parallel.mesh import row_shards
+from jaxlm.parallel.sharding import row_shards
 
 _COMPUTED_IN = {
     "float32": jnp.float32,

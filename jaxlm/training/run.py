@@ -22,8 +22,8 @@ from jaxlm.formats.saved_model import BASE_FINGERPRINT, CheckpointModel, SavedMo
 from jaxlm.kernels.selection import candidates, choose_kernel
 from jaxlm.parallel.compile_cache import use_compile_cache
 from jaxlm.parallel.devices import memory_limit
-from jaxlm.parallel.mesh import build_mesh, division_problems
 from jaxlm.parallel.processes import all_gather_object
+from jaxlm.parallel.sharding import build_mesh, division_problems
 from jaxlm.storage import accessing, full_path
 from jaxlm.training.autofit import autofit
 from jaxlm.training.base import starting_point

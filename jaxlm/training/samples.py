@@ -2,9 +2,7 @@
 
 from jaxlm.data.tokenizer import Tokenizer
 from jaxlm.errors import InputError
-from jaxlm.inference.decoding import by_layer
-from jaxlm.inference.generation import Generator
-from jaxlm.inference.sampling import Sampling
+from jaxlm.inference.generation import Generator, Sampling, by_layer
 from jaxlm.model.weights import Params
 from jaxlm.training.program import Program
 
@@ -17,10 +15,13 @@ class Sampler:
         room = program.config.model.context_length - len(self._ids[0])
         if room < 1:
             raise InputError(f"eval.prompt has {len(self._ids[0]):,} tokens and fills the model's context; shorten it")
+        self._model = program.model
         self._generator = Generator(program.model, tokenizer, self._dtype, program.mesh)
         self._sampling = Sampling(max_tokens=min(_TOKENS, room), temperature=_TEMPERATURE, seed=program.config.seed)
 
     def __call__(self, params: Params) -> str:
         """The prompt and its continuation. The weights are copied, into the room that gradients take in a step."""
-        pieces = self._generator(by_layer(dict(params), self._dtype), self._ids, self._sampling, batch_size=1)
+        pieces = self._generator(
+            by_layer(self._model, dict(params), self._dtype), self._ids, self._sampling, batch_size=1
+        )
         return self._prompt + "".join(piece.text for piece in pieces)

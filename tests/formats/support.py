@@ -12,8 +12,7 @@ from jaxlm.formats.writing import SHARD_BYTES, write_description, write_weights
 from jaxlm.kernels.attention import reference
 from jaxlm.model.transformer import Execution, Transformer
 from jaxlm.model.weights import abstract_params, bind, declared
-from jaxlm.parallel.mesh import build_mesh
-from jaxlm.parallel.sharding import jit_on
+from jaxlm.parallel.sharding import build_mesh, jit_on
 
 SMALL = {"layers": 2, "width": 32, "heads": 4, "kv_heads": 2, "mlp_width": 48, "vocab_size": 264, "context_length": 512}
 NEOX = {"preset": "pythia-70m", "kv_heads": 4}

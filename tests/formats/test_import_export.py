@@ -22,7 +22,7 @@ from jaxlm.formats.hf_config import read_config, write_config
 from jaxlm.formats.saved_model import open_model
 from jaxlm.model.transformer import Transformer
 from jaxlm.model.weights import abstract_params
-from jaxlm.parallel.mesh import build_mesh
+from jaxlm.parallel.sharding import build_mesh
 from tests.data.servers import serving_model
 from tests.formats.support import NEOX, SMALL, amend, logits_of, write_model
 from tests.support import ROOT, config_file, read_jsonl, run_jaxlm, saved_arrays, snapshot

@@ -7,7 +7,7 @@ from jaxlm.checkpoint import format as checkpoint_format
 from jaxlm.formats import saved_model as saved
 from jaxlm.formats.saved_model import open_model
 from jaxlm.model.weights import abstract_params
-from jaxlm.parallel.mesh import build_mesh
+from jaxlm.parallel.sharding import build_mesh
 from tests.support import ROOT, assert_trees_equal, saved_arrays
 
 

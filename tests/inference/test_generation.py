@@ -12,12 +12,10 @@ from jaxlm.cli.generate import read_prompts
 from jaxlm.data.tokenizer import ByteTokenizer
 from jaxlm.errors import InputError
 from jaxlm.formats.saved_model import open_model
-from jaxlm.inference.decoding import Decoder, by_layer
-from jaxlm.inference.generation import _Continuation
-from jaxlm.inference.sampling import Sampling, sample
+from jaxlm.inference.generation import Decoder, Sampling, _Continuation, by_layer, sample
 from jaxlm.model.transformer import Transformer
 from jaxlm.model.weights import abstract_params
-from jaxlm.parallel.mesh import build_mesh
+from jaxlm.parallel.sharding import build_mesh
 from tests.formats.support import NEOX, amend, logits_of, write_model
 
 WINDOWED = {"window": 8, "attention_pattern": ("local", "global"), "qk_norm": True, "tie_embeddings": True}
@@ -46,7 +44,7 @@ def test_cached_decoding_equals_the_full_forward_pass(tmp_path, settings, device
     write_model(tmp_path, **settings)
     saved, mesh = open_model(str(tmp_path)), build_mesh(MeshConfig(tensor=min(devices, 2)), jax.devices()[:devices])
     model = Transformer(saved.config)
-    weights = by_layer(saved.load(abstract_params(model, mesh, np.float32)), np.float32)
+    weights = by_layer(model, saved.load(abstract_params(model, mesh, np.float32)), np.float32)
     prompts = [np.random.default_rng(size).integers(0, 256, size) for size in (1, 11, longest)]
     steps = Decoder(model, np.float32, mesh).steps(weights, prompts, Sampling(max_tokens=20, temperature=1.0), 257)
     tokens, logits = (np.stack(each, axis=1) for each in zip(*steps, strict=True))

@@ -1,6 +1,6 @@
 import numpy as np
 
-from jaxlm.inference.passages import Passage, pack
+from jaxlm.inference.scoring import Passage, pack
 
 
 def test_a_long_prompt_gives_way_so_that_its_answer_keeps_the_nearest_context():

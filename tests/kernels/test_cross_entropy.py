@@ -6,8 +6,7 @@ import pytest
 
 from jaxlm import MeshConfig
 from jaxlm.kernels.cross_entropy import token_losses, weighted_loss
-from jaxlm.parallel.mesh import build_mesh
-from jaxlm.parallel.sharding import jit_on
+from jaxlm.parallel.sharding import build_mesh, jit_on
 
 
 @pytest.mark.parametrize("as_on_a_cpu", [True, False])

@@ -13,7 +13,7 @@ from jaxlm.kernels.attention_cudnn import cudnn_attention
 from jaxlm.kernels.attention_hopper import hopper_attention
 from jaxlm.kernels.attention_splash import splash_attention
 from jaxlm.model.transformer import _KEPT
-from jaxlm.parallel.mesh import build_mesh
+from jaxlm.parallel.sharding import build_mesh
 from tests.accelerators import h100s
 
 

@@ -39,7 +39,9 @@ def test_the_forward_kernel_runs_again_only_under_full_remat(monkeypatch, kernel
     def forward_passes(remat):
         how = Execution(jnp.bfloat16, kernel, packed=False, remat=remat)
         with jax.set_mesh(program.mesh):
-            gradient = jax.make_jaxpr(jax.grad(lambda model: model(tokens, tokens, tokens, how)[0].sum()))(program.model)
+            gradient = jax.make_jaxpr(jax.grad(lambda model: model(tokens, tokens, tokens, how)[0].sum()))(
+                program.model
+            )
         return sum(map(is_forward, equations(gradient.jaxpr)))
 
     kept = 2 if kernel is splash_attention and jax.__version_info__ < (0, 12) else 1  # a limit that the manual states
@@ -52,7 +54,9 @@ def test_each_policy_repeats_only_the_projections_that_it_names():
     def names(remat):
         how = Execution(jnp.float32, xla_attention, packed=False, remat=remat)
         with jax.set_mesh(program.mesh):
-            gradient = jax.make_jaxpr(jax.grad(lambda model: model(tokens, tokens, tokens, how)[0].sum()))(program.model)
+            gradient = jax.make_jaxpr(jax.grad(lambda model: model(tokens, tokens, tokens, how)[0].sum()))(
+                program.model
+            )
         return [equation.primitive.name for equation in equations(gradient.jaxpr)]
 
     none, *others = map(names, ("none", "matmuls", "qkv", "attention"))

@@ -6,8 +6,7 @@ import pytest
 
 from jaxlm.config import MeshConfig
 from jaxlm.parallel.compiler_options import compile_with, deterministic_options, overlap_options
-from jaxlm.parallel.mesh import build_mesh
-from jaxlm.parallel.sharding import constrain, jit_on, sharding
+from jaxlm.parallel.sharding import build_mesh, constrain, jit_on, sharding
 from jaxlm.training.planner.targets import named_target
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from jaxlm.errors import InputError
-from jaxlm.parallel.mesh import build_mesh
+from jaxlm.parallel.sharding import build_mesh
 from jaxlm.training import noise_scale
 from jaxlm.training.diagnostics import readable
 from jaxlm.training.program import Program

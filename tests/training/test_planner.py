@@ -11,8 +11,7 @@ from jaxlm.cli import main
 from jaxlm.config import MeshConfig
 from jaxlm.config.flags import load_config
 from jaxlm.errors import InputError
-from jaxlm.parallel.mesh import build_mesh
-from jaxlm.parallel.sharding import sharding
+from jaxlm.parallel.sharding import build_mesh, sharding
 from jaxlm.training.planner import search as searching
 from jaxlm.training.planner.collectives import collectives
 from jaxlm.training.planner.cost import seconds_outside_matmuls

@@ -11,7 +11,7 @@ import pytest
 
 from jaxlm import MeshConfig
 from jaxlm.cluster.coordinator import Address, coordinating
-from jaxlm.parallel.mesh import build_mesh
+from jaxlm.parallel.sharding import build_mesh
 from jaxlm.training import preflight
 from tests.support import ROOT, finish
 

@@ -97,12 +97,10 @@ def _local_inputs(config: Config) -> Iterator[tuple[str, str]]:
 
 
 def _mesh_problems(config: Config, request: Request) -> Iterator[str]:
-    from jax.sharding import AbstractMesh
+    from jaxlm.parallel.sharding import abstract_mesh, division_problems
 
-    from jaxlm.parallel.mesh import AXES, division_problems, mesh_sizes
-
-    mesh = AbstractMesh(mesh_sizes(config.mesh, request.devices, request.slices), AXES)
+    mesh = abstract_mesh(config.mesh, request.devices, request.slices)
     # The sizes of a model that is still to be downloaded are checked on the pod.
     model = Config().model if config.init_from else config.model
-    found = division_problems(override(config, {"model": model.resolved()}), mesh)  # type: ignore[arg-type]
+    found = division_problems(override(config, {"model": model.resolved()}), mesh)
     yield from (problem for problem in found if not (config.init_from and problem.startswith("model.")))

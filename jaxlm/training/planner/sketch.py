@@ -6,7 +6,6 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self
 
 import jax.numpy as jnp
-from jax.sharding import AbstractMesh
 
 from jaxlm.config import Config, MeshConfig
 from jaxlm.config.fields import override
@@ -17,7 +16,7 @@ from jaxlm.kernels.attention_hopper import refuse_unsupported
 from jaxlm.kernels.selection import candidates
 from jaxlm.model.flops import FlopsPerToken, flops_per_token
 from jaxlm.model.weights import declared
-from jaxlm.parallel.mesh import AXES, build_mesh, division_problems, mesh_sizes
+from jaxlm.parallel.sharding import abstract_mesh, build_mesh, division_problems
 from jaxlm.training.base import starting_point
 from jaxlm.training.memory import shard_bytes
 from jaxlm.training.planner.targets import Target
@@ -120,8 +119,7 @@ def resolved(config: Config) -> Config:
 
 def sketch(config: Config, target: Target) -> Sketch:
     """Refuses what a run of this resolved config would refuse on the target."""
-    sizes = mesh_sizes(config.mesh, target.count, target.slices)
-    mesh: Any = AbstractMesh(sizes, AXES)
+    mesh = abstract_mesh(config.mesh, target.count, target.slices)
     refuse(division_problems(config, mesh))
     if "pallas-hopper" in candidates(config.train.attention, target.chip.platform):
         refuse_unsupported(config.model.head_dim, jnp.bfloat16, target.present[0] if target.present else target.chip)

@@ -14,7 +14,7 @@ from jax.experimental import topologies
 from jaxlm.errors import InputError
 from jaxlm.parallel.accelerators import CUDA_PLUGINS
 from jaxlm.parallel.devices import memory_limit
-from jaxlm.parallel.mesh import count_slices
+from jaxlm.parallel.sharding import count_slices
 
 _GPUS_IN_A_NODE = 8
 
