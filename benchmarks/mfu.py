@@ -34,7 +34,7 @@ from jaxlm.config.flags import load_config
 from jaxlm.errors import InputError
 from jaxlm.model.flops import FlopsPerToken, flops_per_token
 from jaxlm.model.transformer import Transformer
-from jaxlm.parallel.accelerators import wanted_accelerator
+from jaxlm.parallel.devices import wanted_accelerator
 
 Result = dict[str, Any]
 

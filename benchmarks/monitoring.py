@@ -17,7 +17,7 @@ from jaxlm.monitor.records import Records, Row
 from jaxlm.monitor.report.page import render_report
 from jaxlm.monitor.timers import Timers
 from jaxlm.monitor.trackers import Trackers
-from jaxlm.parallel.cpu import reuse_scratch_memory, run_on_the_calling_thread
+from jaxlm.parallel.cpu import keep_freed_memory, synchronous_cpu_dispatch
 from jaxlm.parallel.sharding import shard_rows
 from jaxlm.training.logbook import Logbook
 from jaxlm.training.memory import peak_bytes
@@ -40,15 +40,14 @@ def cpu_seconds(work: Callable[[], object]) -> float:
     return time.process_time() - started
 
 
+@synchronous_cpu_dispatch()
 def logging_share(scratch: str, pairs: int) -> float:
     """Of `tiny`'s time: a diagnosed step's extra time and a row's, over the plain steps between two rows."""
-    run_on_the_calling_thread()
     run = prepare_run(load_config("tiny", ["--out_dir", scratch]))
-    reuse_scratch_memory(peak_bytes(run.train_step))
     program, state = run.program, initial_state(run.program)
     inputs = ({}, shard_rows(program.mesh, run.corpus.batch(1), program.config.train.batch_size), np.float32(1e-4))
     seconds: dict[bool, list[float]] = {False: [], True: []}
-    with Logbook(run, Timers()) as logbook:
+    with keep_freed_memory(peak_bytes(run.train_step)), Logbook(run, Timers()) as logbook:
         logbook.rewind(0, [])
         for step, logs in enumerate([False, True] * (1 + pairs)):
             started = time.perf_counter()

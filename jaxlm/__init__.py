@@ -4,6 +4,7 @@ import os
 import sys
 from typing import TYPE_CHECKING, Any
 
+from jaxlm._compat import check_versions
 from jaxlm.config import (
     CheckpointConfig,
     Config,
@@ -20,7 +21,6 @@ from jaxlm.config import (
 )
 from jaxlm.config.loading import config_from
 from jaxlm.errors import InputError, JaxlmError
-from jaxlm.versions import check_versions
 
 if TYPE_CHECKING:
     from jaxlm.inference.language_model import LanguageModel

@@ -7,7 +7,7 @@ import sys
 from tests.support import ROOT
 
 LAYERS = [
-    *("errors", "versions", "storage", "config", "data", "parallel", "kernels", "model"),
+    *("errors", "_compat", "storage", "config", "data", "parallel", "kernels", "model"),
     *("checkpoint", "huggingface", "monitor", "recovery", "inference", "training", "cluster", "cli"),
 ]
 

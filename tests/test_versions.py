@@ -10,8 +10,8 @@ import pytest
 from packaging.requirements import Requirement
 
 import jaxlm
+from jaxlm._compat import SUPPORTED, check_versions
 from jaxlm.cli import COMMANDS, main
-from jaxlm.versions import SUPPORTED, check_versions
 from tests.support import ROOT
 
 NEWEST = {name: newest for name, (_, newest) in SUPPORTED.items()}

@@ -6,22 +6,23 @@ N/about/<file>         small files, such as the tokenizer's
 """
 
 import contextlib
+import functools
 import hashlib
 import json
 import logging
+import os
 import time
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, TypeVar
 
 import jax
-from etils import epath
+import jax.numpy as jnp
 
 from jaxlm import storage
 from jaxlm.checkpoint import arrays
-from jaxlm.checkpoint.checksum import checksums
 from jaxlm.errors import DamageError, InputError, OutOfMemoryError, StorageError
 from jaxlm.parallel.devices import is_out_of_memory
-from jaxlm.parallel.processes import all_gather_object
+from jaxlm.parallel.distributed import all_gather_object
 from jaxlm.storage import exists, full_path, is_remote, read_bytes
 
 log = logging.getLogger(__name__)
@@ -36,7 +37,7 @@ _MANIFEST = "manifest.json"
 
 
 class DamagedCheckpoint(DamageError):
-    def __init__(self, path: epath.PathLike, damage: str, kind: str = "checkpoint") -> None:
+    def __init__(self, path: str | os.PathLike[str], damage: str, kind: str = "checkpoint") -> None:
         super().__init__(f"the {kind} {path} is damaged: {damage}")
         self.path = str(path)
 
@@ -44,8 +45,8 @@ class DamagedCheckpoint(DamageError):
 class Checkpoint:
     """A finished checkpoint. Opening one reads only its manifest, and reading it changes no file."""
 
-    def __init__(self, path: epath.PathLike) -> None:
-        self.path = epath.Path(full_path(path))
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = full_path(path)
         if not is_checkpoint(self.path):
             raise InputError(f"{self.path} is not a jaxlm checkpoint")
         if not (manifest := unsealed(self._read(f"{_ABOUT}/{_MANIFEST}"))):
@@ -66,7 +67,7 @@ class Checkpoint:
     def confirm(self) -> None:
         """Raises unless it opens, and no file is missing or cut short. It works alone, and reads no array."""
         self.files()
-        self._retrying(lambda: arrays.confirm(str(self.path), self._manifest["arrays"]), lambda failure: [failure])
+        self._retrying(lambda: arrays.confirm(self.path, self._manifest["arrays"]), lambda failure: [failure])
 
     def digest(self, tree: str) -> str:
         """Of one tree's arrays, from the checksums that loading verifies."""
@@ -90,7 +91,7 @@ class Checkpoint:
             tree: {name: like.update(dtype=records[tree][name]["dtype"]) for name, like in named(likes).items()}
             for tree, likes in abstract.items()
         }
-        loaded = self._retrying(lambda: arrays.load(str(self.path), wanted), all_gather_object)
+        loaded = self._retrying(lambda: arrays.load(self.path, wanted), all_gather_object)
         for tree, sums in checksums(loaded).items():
             for name, checksum in sums.items():
                 if checksum != records[tree][name]["checksum"]:
@@ -137,7 +138,7 @@ class Checkpoint:
         return b""
 
 
-def is_checkpoint(path: epath.Path) -> bool:
+def is_checkpoint(path: str | os.PathLike[str]) -> bool:
     return exists(f"{path}/{COMMIT_FILE}" if is_remote(path) else f"{path}/{_ABOUT}/")
 
 
@@ -203,3 +204,39 @@ def _canonical(manifest: Any) -> bytes:
 
 def _digest(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()
+
+
+# --- Checksums of arrays: computed on the devices, and the same for any sharding ---
+
+
+def checksums(tree: Any) -> Any:
+    """An int in the place of each array. Any change to a single element changes it."""
+    arrays, structure = jax.tree.flatten(tree)
+    return jax.tree.unflatten(structure, checksum_vector(arrays).tolist())
+
+
+# That pass makes float sums more accurate. On a CPU it would cost a scratch copy of each array, and ten times the time.
+@functools.partial(jax.jit, compiler_options={"xla_disable_hlo_passes": "tree_reduction_rewriter"})
+def checksum_vector(arrays: list[jax.Array]) -> jax.Array:
+    return jnp.array([_checksum(x) for x in arrays], jnp.uint32)
+
+
+def _checksum(x: jax.Array) -> jax.Array:
+    """The wrapping sum of a hash of each element's bits and global index: integer sums have no order."""
+    bits = jax.lax.bitcast_convert_type(x, jnp.dtype(f"uint{8 * x.dtype.itemsize}")).astype(jnp.uint32)
+    return hash_with_index(bits).sum(dtype=jnp.uint32)
+
+
+def hash_with_index(bits: jax.Array) -> jax.Array:
+    """A hash of each uint32 and its global index, which is the same on any mesh."""
+    index = jnp.zeros(bits.shape, jnp.uint32)
+    for axis, size in enumerate(bits.shape):
+        index = index * jnp.uint32(size) + jax.lax.broadcasted_iota(jnp.uint32, bits.shape, axis)
+    return _mix(bits + (index + 1) * jnp.uint32(0x9E3779B9))
+
+
+def _mix(x: jax.Array) -> jax.Array:
+    """MurmurHash3's finalizer, which is one to one."""
+    x = (x ^ x >> 16) * jnp.uint32(0x85EBCA6B)
+    x = (x ^ x >> 13) * jnp.uint32(0xC2B2AE35)
+    return x ^ x >> 16

@@ -12,7 +12,7 @@ from etils import epath
 from jaxlm.checkpoint import arrays
 from jaxlm.checkpoint.format import COMMIT_FILE, Checkpoint, DamagedCheckpoint, checkpointables, is_checkpoint
 from jaxlm.errors import InputError, StorageError
-from jaxlm.parallel.processes import barrier, is_leader
+from jaxlm.parallel.distributed import barrier, is_leader
 from jaxlm.storage import exists, files_under, full_path, in_parallel, is_remote, names_in, remote, remove, require_held
 
 log = logging.getLogger(__name__)

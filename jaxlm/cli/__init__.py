@@ -6,9 +6,9 @@ import os
 import sys
 from collections.abc import Sequence
 
+from jaxlm._compat import check_versions
 from jaxlm.errors import Interrupted, JaxlmError, OutOfMemoryError, StorageError
 from jaxlm.monitor.console import say
-from jaxlm.versions import check_versions
 
 COMMANDS = {
     "train": "train a model, or resume its run",

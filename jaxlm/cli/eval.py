@@ -48,7 +48,7 @@ def main(arguments: Sequence[str]) -> None:
     from jaxlm.inference.evaluation import evaluate
     from jaxlm.inference.language_model import LanguageModel
     from jaxlm.monitor.console import messages_shown
-    from jaxlm.parallel.processes import is_leader
+    from jaxlm.parallel.distributed import is_leader
 
     source = None
     with messages_shown():

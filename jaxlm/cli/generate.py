@@ -41,7 +41,7 @@ def main(arguments: Sequence[str]) -> None:
     from jaxlm.formats.saved_model import open_model
     from jaxlm.inference.language_model import LanguageModel
     from jaxlm.monitor.console import messages_shown
-    from jaxlm.parallel.processes import is_leader
+    from jaxlm.parallel.distributed import is_leader
 
     with messages_shown():
         model = LanguageModel(open_model(options.model, changes, options.base), options.precision)

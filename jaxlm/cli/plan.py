@@ -1,5 +1,6 @@
 """Say whether a run fits on a target, what it exchanges and how long it may take, without the target or the data."""
 
+import contextlib
 import json
 from collections.abc import Sequence
 
@@ -20,7 +21,7 @@ def main(arguments: Sequence[str]) -> None:
     import jax
 
     from jaxlm.monitor.console import messages_shown
-    from jaxlm.parallel.compile_cache import use_compile_cache
+    from jaxlm.parallel.compiling import use_compile_cache
     from jaxlm.training.planner.plan import make_plan
     from jaxlm.training.planner.search import best_plan, open_settings, search
     from jaxlm.training.planner.sketch import resolved, sketch
@@ -29,11 +30,10 @@ def main(arguments: Sequence[str]) -> None:
 
     if options.target is None:
         target = target_at_hand()
-        use_compile_cache()
     else:
         target = named_target(options.target)
         jax.config.update("jax_platforms", "cpu")  # leaves this machine's own accelerators to whoever has them
-    with messages_shown():
+    with messages_shown(), use_compile_cache() if options.target is None else contextlib.nullcontext():
         config = resolved(config)
         plan = search(config, target) if options.search else best_plan(open_settings(sketch(config, target)), make_plan)
     print(json.dumps(as_data(plan)) if options.json else as_text(plan))

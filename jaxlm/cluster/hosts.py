@@ -13,7 +13,7 @@ from jaxlm.cluster.hostfile import Hosts, filtered
 from jaxlm.cluster.local import LocalSlot, local_slots
 from jaxlm.cluster.remote import AGENT, RemoteSlot, over_ssh
 from jaxlm.errors import InputError, refuse
-from jaxlm.parallel.accelerators import ASKED_VARIABLE
+from jaxlm.parallel.devices import ASKED_VARIABLE
 
 _PROBE = "import os, jaxlm.cluster.agent; print(os.environ['SSH_CONNECTION'])"
 

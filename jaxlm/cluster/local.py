@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from jaxlm.errors import InputError, OutOfMemoryError
-from jaxlm.parallel.accelerators import tpu_chips, wanted_accelerator
+from jaxlm.parallel.devices import tpu_chips, wanted_accelerator
 
 _TRAIN = (sys.executable, "-m", "jaxlm.train")
 _MEMORY_EVENTS = Path("/proc/vmstat")

@@ -20,8 +20,8 @@ from jaxlm.config import Config
 from jaxlm.config.sections import default_cache_dir
 from jaxlm.errors import DamageError, Diverged, InputError, Interrupted, JaxlmError, OutOfMemoryError, StorageError
 from jaxlm.monitor.records import Records
-from jaxlm.parallel.accelerators import WORKED_VARIABLE
-from jaxlm.parallel.roll_call import allow_open_files
+from jaxlm.parallel.devices import WORKED_VARIABLE
+from jaxlm.parallel.rendezvous import allow_open_files
 from jaxlm.recovery.channel import Fault, SupervisorInfo
 from jaxlm.recovery.lock import locked
 from jaxlm.recovery.signals import handling

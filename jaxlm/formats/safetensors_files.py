@@ -16,8 +16,8 @@ from jaxlm.data.model_folder import ModelFolder
 from jaxlm.errors import InputError
 from jaxlm.formats.tensors import Group, groups, module_names
 from jaxlm.model.weights import Params
-from jaxlm.parallel.processes import all_gather_object
-from jaxlm.parallel.roll_call import name_processes
+from jaxlm.parallel.distributed import all_gather_object
+from jaxlm.parallel.rendezvous import name_processes
 from jaxlm.storage import read_bytes
 
 SINGLE_FILE = "model.safetensors"

@@ -20,9 +20,9 @@ from jaxlm.inference.scoring import Passage, Score, Scorer, pack, total
 from jaxlm.kernels.selection import KERNELS, Workload, candidates, choose_kernel
 from jaxlm.model.transformer import Execution
 from jaxlm.model.weights import abstract_params
-from jaxlm.parallel.compile_cache import use_compile_cache
+from jaxlm.parallel.compiling import use_compile_cache
 from jaxlm.parallel.devices import multiplies_in_bfloat16
-from jaxlm.parallel.processes import join_cluster
+from jaxlm.parallel.distributed import join_cluster
 from jaxlm.parallel.sharding import build_mesh, row_shards
 
 Prompt = str | Sequence[Message]
@@ -40,7 +40,6 @@ class LanguageModel:
         self.config, self.tokenizer = saved.config, saved.tokenizer
         saved.check_weights()
         join_cluster(allows_cpus=True)
-        use_compile_cache()
         self._saved, self._model, self._device = saved, saved.transformer(), jax.local_devices()[0]
         in_bfloat16 = precision == "bfloat16" or (precision == "auto" and multiplies_in_bfloat16(self._device))
         self._dtype, self._mesh = jnp.bfloat16 if in_bfloat16 else jnp.float32, _mesh_for(saved.config)
@@ -74,8 +73,16 @@ class LanguageModel:
         if batch_size < 1:
             raise InputError(f"batch_size must be at least 1, not {batch_size}")
         self._generator.check(prompts)
-        return self._generator(self._weights_for(decoding=True), prompts, sampling, batch_size)
+        with use_compile_cache():
+            weights = self._weights_for(decoding=True)
 
+        def pieces() -> Iterator[Piece]:
+            with use_compile_cache():
+                yield from self._generator(weights, prompts, sampling, batch_size)
+
+        return pieces()
+
+    @use_compile_cache()
     def score_ids(self, passages: Sequence[Passage], seq_len: int | None, count_misses: bool = False) -> list[Score]:
         context = self.config.context_length
         seq_len = min(context, _DEFAULT_ROW) if seq_len is None else seq_len

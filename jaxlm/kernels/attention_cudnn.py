@@ -4,8 +4,6 @@ Packed documents go to it as a dense mask, so one kernel serves any number of th
 then sizes its workspace as if each document that a row may hold filled the row, which takes far more than the mask.
 """
 
-from typing import Any
-
 import jax
 
 
@@ -16,8 +14,3 @@ def cudnn_attention(q: jax.Array, k: jax.Array, v: jax.Array, segments: jax.Arra
     return jax.nn.dot_product_attention(
         q, k, v, mask=mask, is_causal=True, local_window_size=reach, implementation="cudnn"
     )
-
-
-def is_cudnn_forward(primitive: Any, *_: Any, **__: Any) -> bool:
-    """A remat policy. JAX gives cuDNN's log-sum-exp no `checkpoint_name`, so this goes by its private primitive."""
-    return primitive.name == "dot_product_attention_fwd_wrapper"

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
+from jaxlm._compat import jax_is_at_least
 from jaxlm.errors import InputError
 from jaxlm.kernels.attention import RESULTS
 from jaxlm.kernels.hopper.schedule import TILE, spans
@@ -25,7 +26,7 @@ def hopper_attention(q: jax.Array, k: jax.Array, v: jax.Array, segments: jax.Arr
 def refuse_unsupported(head_dim: int, dtype: Any, device: Any = None) -> None:
     if device is not None and str(getattr(device, "compute_capability", "")) != "9.0":
         lack = f"a Hopper GPU, such as an H100 or H200, not {device.device_kind}"
-    elif jax.__version_info__ < (0, 11, 2):
+    elif not jax_is_at_least(0, 11, 2):
         lack = f"jax 0.11.2 or newer, not {jax.__version__}"
     elif dtype != jnp.bfloat16:
         lack = f"a bf16 train.precision, not {jnp.dtype(dtype).name}"

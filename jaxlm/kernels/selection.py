@@ -16,9 +16,9 @@ from jaxlm.kernels.attention_cudnn import cudnn_attention
 from jaxlm.kernels.attention_hopper import hopper_attention, refuse_unsupported
 from jaxlm.kernels.attention_splash import splash_attention
 from jaxlm.kernels.attention_xla import xla_attention
-from jaxlm.parallel.compiler_options import deterministic_options
+from jaxlm.parallel.compiling import deterministic_options
 from jaxlm.parallel.devices import is_out_of_memory, memory_limit
-from jaxlm.parallel.processes import all_reduce_max
+from jaxlm.parallel.distributed import all_reduce_max
 
 log = logging.getLogger(__name__)
 

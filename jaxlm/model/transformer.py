@@ -13,10 +13,10 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 
+from jaxlm._compat import is_cudnn_forward
 from jaxlm.config import ModelConfig
 from jaxlm.config.sections import Remat
 from jaxlm.kernels.attention import RESULTS, Kernel, attend
-from jaxlm.kernels.attention_cudnn import is_cudnn_forward
 from jaxlm.kernels.elementwise import normalize, swiglu
 from jaxlm.kernels.matmul import matmul
 from jaxlm.model.rope import Rotation, rotation

@@ -11,7 +11,7 @@ from etils import epath
 
 from jaxlm.config import LogConfig
 from jaxlm.errors import StorageError
-from jaxlm.parallel.ranks import own_rank
+from jaxlm.parallel.distributed import own_rank
 from jaxlm.storage import FolderLost, write_bytes
 
 log = logging.getLogger(__name__)

@@ -1,1 +1,1 @@
-"""Processes, devices, and how arrays are laid over them."""
+"""Running on many devices: start-up, the mesh and sharding, device properties, and compiling."""

@@ -7,8 +7,7 @@ from types import FrameType
 import jax
 
 from jaxlm.errors import InputError
-from jaxlm.parallel.processes import barrier
-from jaxlm.parallel.ranks import own_rank
+from jaxlm.parallel.distributed import barrier, own_rank
 from jaxlm.recovery.watchdog import Watchdog
 
 

@@ -13,8 +13,8 @@ from jax.sharding import Mesh
 from jaxlm.checkpoint.format import named
 from jaxlm.config import RecoveryConfig
 from jaxlm.errors import gibibytes
-from jaxlm.parallel.host_memory import free_memory_by_limit
-from jaxlm.parallel.processes import all_gather_object
+from jaxlm.parallel.devices import free_memory_by_limit
+from jaxlm.parallel.distributed import all_gather_object
 from jaxlm.recovery.replicas import compare_replicas, device_checksums, replica_grid
 from jaxlm.recovery.snapshot import Snapshot
 from jaxlm.recovery.snapshot_folder import SnapshotFolder

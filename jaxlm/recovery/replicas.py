@@ -8,8 +8,8 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxlm.checkpoint.checksum import checksum_vector
-from jaxlm.parallel.ranks import ranks_by_process_index
+from jaxlm.checkpoint.format import checksum_vector
+from jaxlm.parallel.distributed import ranks_by_process_index
 from jaxlm.recovery.ballot import gather
 from jaxlm.recovery.guard import Setback
 

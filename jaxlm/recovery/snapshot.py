@@ -10,9 +10,8 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxlm.checkpoint.checksum import checksum_vector
-from jaxlm.checkpoint.format import DamagedCheckpoint, array_name, named
-from jaxlm.parallel.processes import all_reduce_max
+from jaxlm.checkpoint.format import DamagedCheckpoint, array_name, checksum_vector, named
+from jaxlm.parallel.distributed import all_reduce_max
 from jaxlm.recovery.replicas import replica_grid, shards_by_device
 
 Box = list[list[int]]  # [start, stop] along each axis

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 
 from jaxlm.config.loading import config_from_json
-from jaxlm.parallel.processes import all_gather_object
+from jaxlm.parallel.distributed import all_gather_object
 from jaxlm.training.memory import compile_if_fits, compile_within, out_of_memory
 from jaxlm.training.planner.footprint import footprint
 from jaxlm.training.planner.plan import Plan

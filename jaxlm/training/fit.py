@@ -12,9 +12,10 @@ from jaxlm.errors import InputError, OutOfMemoryError, refuse
 from jaxlm.monitor.console import messages_shown
 from jaxlm.monitor.records import Row
 from jaxlm.monitor.timers import Timers
-from jaxlm.parallel.cpu import run_on_the_calling_thread
+from jaxlm.parallel.compiling import use_compile_cache
+from jaxlm.parallel.cpu import synchronous_cpu_dispatch
 from jaxlm.parallel.devices import is_out_of_memory
-from jaxlm.parallel.processes import all_gather_object, is_leader, join_cluster
+from jaxlm.parallel.distributed import all_gather_object, is_leader, join_cluster
 from jaxlm.recovery.channel import report, supervisor_info
 from jaxlm.recovery.lock import is_locked_with, locked
 from jaxlm.recovery.watchdog import Watchdog
@@ -33,12 +34,11 @@ def fit(config: Config) -> Row:
         Timers() as timers,
         Watchdog(timers, config.recovery.stall_seconds) as watchdog,
     ):
-        run_on_the_calling_thread()
-        join_cluster()
-        jax.devices()  # starts the back end, in which libtpu installs a SIGTERM handler that ends the process
+        with synchronous_cpu_dispatch():
+            join_cluster()  # opens the devices, and libtpu then installs a SIGTERM handler that ends the process
         watchdog.take_signals_back()
         watchdog.is_in_cluster = jax.process_count() > 1
-        with messages_shown(is_leader()):
+        with messages_shown(is_leader()), use_compile_cache():
             lock.enter_context(_holding(config))
             run = prepare_run(config, on_data_ready=lambda: setattr(watchdog, "phase", "setup"))
             announce_start(run)

@@ -17,8 +17,7 @@ from jaxlm.monitor.throughput import Throughput
 from jaxlm.monitor.timers import Timers
 from jaxlm.monitor.trackers import Trackers
 from jaxlm.parallel.devices import memory_in_use, peak_memory
-from jaxlm.parallel.processes import all_gather_object, is_leader
-from jaxlm.parallel.ranks import own_rank
+from jaxlm.parallel.distributed import all_gather_object, is_leader, own_rank
 from jaxlm.training.diagnostics import readable
 from jaxlm.training.run import Run
 from jaxlm.training.saved_states import step_of

@@ -1,5 +1,6 @@
 """The training loop. `take_steps` is its heart."""
 
+import contextlib
 import logging
 import statistics
 import time
@@ -11,8 +12,8 @@ from jaxlm.errors import Diverged
 from jaxlm.monitor.profiler import Profiler
 from jaxlm.monitor.records import Row
 from jaxlm.monitor.timers import Timers
-from jaxlm.parallel.cpu import reuse_scratch_memory
-from jaxlm.parallel.processes import barrier
+from jaxlm.parallel.cpu import keep_freed_memory
+from jaxlm.parallel.distributed import barrier
 from jaxlm.parallel.sharding import local_rows, shard_rows
 from jaxlm.recovery.ballot import Wish, cast
 from jaxlm.recovery.channel import supervisor_info
@@ -45,9 +46,10 @@ class Loop:
 
     def train(self) -> Row:
         """Returns the last row of metrics."""
-        with self.logbook, self.profiler:
+        with self.logbook, self.profiler, contextlib.ExitStack() as stack:
             self.now.resume()
-            reuse_scratch_memory(peak_bytes(self.run.train_step))  # only now, or it would keep the load's buffers
+            # Only now, or it would keep the load's buffers.
+            stack.enter_context(keep_freed_memory(peak_bytes(self.run.train_step)))
             self.watchdog.phase, self.watchdog.step, self.watchdog.rescue = "training", self.now.step, self.now.rescue
             if self.now.step == 0:
                 run = self.run

@@ -10,7 +10,7 @@ import jax
 
 from jaxlm.config.fields import override
 from jaxlm.errors import OutOfMemoryError, gibibytes
-from jaxlm.parallel.compiler_options import (
+from jaxlm.parallel.compiling import (
     Options,
     compile_with,
     deterministic_options,
@@ -21,7 +21,7 @@ from jaxlm.parallel.compiler_options import (
 )
 from jaxlm.parallel.cpu import cpu_options
 from jaxlm.parallel.devices import is_out_of_memory
-from jaxlm.parallel.processes import all_gather_object, all_reduce_max
+from jaxlm.parallel.distributed import all_gather_object, all_reduce_max
 from jaxlm.training.program import Program
 from jaxlm.training.state import abstract_frozen, abstract_state
 from jaxlm.training.step import lower_step
@@ -79,7 +79,7 @@ def compile_step(program: Program, extra: Options | None = None) -> jax.stages.C
     optional = matmul_options(mesh) | overlap_options(mesh, program.pipelines_layers)
     if program.device.platform == "cpu":
         optional = unless_mentioned(cpu_options(program.execution.dtype, train.deterministic))
-    return compile_with(lower_step(program), required, optional | (extra or {}))
+    return compile_with(lower_step(program), mesh, required, optional | (extra or {}))
 
 
 def peak_bytes(step: jax.stages.Compiled) -> int:

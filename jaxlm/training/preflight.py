@@ -21,8 +21,8 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxlm.config import Config
 from jaxlm.config.fields import flatten
 from jaxlm.errors import InputError, StorageError
-from jaxlm.parallel.processes import all_gather_object, is_leader
-from jaxlm.parallel.roll_call import name_processes
+from jaxlm.parallel.distributed import all_gather_object, is_leader
+from jaxlm.parallel.rendezvous import name_processes
 from jaxlm.storage import full_path, read_bytes, remove, write_bytes
 
 log = logging.getLogger(__name__)

@@ -20,9 +20,8 @@ from jaxlm.data.tokenizer import Tokenizer
 from jaxlm.errors import InputError, refuse
 from jaxlm.formats.saved_model import BASE_FINGERPRINT, CheckpointModel, SavedModel
 from jaxlm.kernels.selection import candidates, choose_kernel
-from jaxlm.parallel.compile_cache import use_compile_cache
 from jaxlm.parallel.devices import memory_limit
-from jaxlm.parallel.processes import all_gather_object
+from jaxlm.parallel.distributed import all_gather_object
 from jaxlm.parallel.sharding import build_mesh, division_problems
 from jaxlm.storage import accessing, full_path
 from jaxlm.training.autofit import autofit
@@ -81,7 +80,6 @@ def prepare_run(config: Config, on_data_ready: Callable[[], None] = lambda: None
         raise InputError(f"{folder.states.newest.path} is at step {reached:,}, past the budget of {steps:,} steps")
 
     on_data_ready()
-    use_compile_cache()
     check_links(mesh)
     program = Program(config, mesh, has_conversations=sources.has_conversations)
     used = saved.get("attention")  # another rounds otherwise

@@ -13,7 +13,7 @@ from jaxlm.config import Config
 from jaxlm.config.loading import config_from_json, config_to_json
 from jaxlm.errors import InputError
 from jaxlm.monitor.records import Records
-from jaxlm.parallel.processes import is_leader
+from jaxlm.parallel.distributed import is_leader
 from jaxlm.storage import exists, full_path, read_bytes, write_bytes
 from jaxlm.training.identity import differences, refuse_changes
 from jaxlm.training.saved_states import SavedStates

@@ -11,7 +11,7 @@ from jaxlm.checkpoint.series import CheckpointSeries, checkpoint_at, set_aside
 from jaxlm.config import Config
 from jaxlm.config.loading import config_from_json
 from jaxlm.errors import DamageError, InputError, Interrupted
-from jaxlm.parallel.processes import all_gather_object, barrier, is_leader
+from jaxlm.parallel.distributed import all_gather_object, barrier, is_leader
 from jaxlm.recovery.snapshot import Snapshot
 from jaxlm.recovery.snapshot_folder import SnapshotFolder
 from jaxlm.storage import accessing, exists, full_path
@@ -71,7 +71,7 @@ class SavedStates:
         yield from [self.checkpoint] if self.checkpoint and is_checkpoint(self.checkpoint.path) else []
 
     def owns(self, saved: Saved) -> bool:
-        return isinstance(saved, Snapshot) or saved.path.parent == self.checkpoints.folder
+        return isinstance(saved, Snapshot) or epath.Path(saved.path).parent == self.checkpoints.folder
 
     def newest_checkpoint_step(self) -> int:
         return max(self.checkpoints.steps(), default=0)

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxlm.checkpoint.checksum import hash_with_index
+from jaxlm.checkpoint.format import hash_with_index
 from jaxlm.data.batch import Batch, padding_row
 from jaxlm.model.weights import Params
 from jaxlm.parallel.sharding import jit_on, sharding

@@ -19,8 +19,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxlm import storage
 from jaxlm.checkpoint import arrays
 from jaxlm.checkpoint import format as checkpoint_format
-from jaxlm.checkpoint.checksum import checksums
-from jaxlm.checkpoint.format import Checkpoint, DamagedCheckpoint
+from jaxlm.checkpoint.format import Checkpoint, DamagedCheckpoint, checksums
 from jaxlm.checkpoint.series import CheckpointSeries, checkpoint_at
 from jaxlm.errors import InputError, StorageError
 from jaxlm.recovery.lock import locked

@@ -11,10 +11,11 @@ import pytest
 from jax._src import cloud_tpu_init, xla_bridge
 from jax._src.clusters import cloud_tpu_cluster
 
+from jaxlm import _compat
 from jaxlm.cli import launch, main
 from jaxlm.errors import InputError, JaxlmError
-from jaxlm.parallel import accelerators, backend, processes
-from jaxlm.parallel.processes import join_cluster
+from jaxlm.parallel import devices, distributed
+from jaxlm.parallel.distributed import join_cluster
 from tests.support import config_file, read_jsonl, run_jaxlm
 
 V5E, V6E, NETWORK_CARD = "0x0063", "0x006f", "0x0042"
@@ -40,12 +41,12 @@ def machine(tmp_path, monkeypatch):
     for name in list(os.environ):
         if name.startswith(("JAX_PLATFORMS", "CUDA_", "SLURM_", "TPU_")):
             monkeypatch.delenv(name)
-    monkeypatch.setattr(accelerators, "_NVIDIA_FILES", [f"{tmp_path}/nvidia[0-9]*"])
-    monkeypatch.setattr(accelerators, "CUDA_PLUGINS", ["json"])  # installed, and no use to JAX
-    monkeypatch.setattr(accelerators, "_PCI_DEVICES", tmp_path)
+    monkeypatch.setattr(devices, "_NVIDIA_FILES", [f"{tmp_path}/nvidia[0-9]*"])
+    monkeypatch.setattr(devices, "CUDA_PLUGINS", ["json"])  # installed, and no use to JAX
+    monkeypatch.setattr(devices, "_PCI_DEVICES", tmp_path)
     monkeypatch.setattr(cloud_tpu_init, "get_tpu_library_path", lambda: None)
     monkeypatch.setattr(xla_bridge, "_backend_factories", {"cpu": xla_bridge._backend_factories["cpu"]})
-    monkeypatch.setattr(backend, "_mismatched_plugins", list)
+    monkeypatch.setattr(distributed, "_mismatched_plugins", list)
     monkeypatch.setattr(cloud_tpu_cluster, "get_metadata", Mock(side_effect=ConnectionError))
     before = {name: jax.config.values[name] for name in jax.config.values if "platforms" in name or "visible" in name}
     yield describe
@@ -62,7 +63,7 @@ def join_on_tpu(machine, monkeypatch):
         if metadata is not None:
             answers = defaultdict(lambda: ("", 404), {key: (value, 200) for key, value in metadata.items()})
             monkeypatch.setattr(cloud_tpu_cluster, "get_metadata", answers.__getitem__)
-        monkeypatch.setattr(processes, "backends_are_initialized", lambda: bool(processes_seen))
+        monkeypatch.setattr(_compat, "backends_are_initialized", lambda: bool(processes_seen))
         monkeypatch.setattr(jax, "process_count", lambda: processes_seen)
         join_cluster()
         return initialize.call_args and initialize.call_args.args
@@ -71,7 +72,7 @@ def join_on_tpu(machine, monkeypatch):
     monkeypatch.setattr(cloud_tpu_cluster, "running_in_cloud_tpu_vm", True)
     monkeypatch.setattr(jax, "default_backend", lambda: "tpu")
     monkeypatch.setattr(jax.distributed, "initialize", initialize := Mock())
-    monkeypatch.setattr(processes, "_wait_for_all", Mock())
+    monkeypatch.setattr(distributed, "_rendezvous", Mock())
     monkeypatch.setattr(socket, "gethostbyname", lambda name: name)
     return join
 
@@ -164,8 +165,8 @@ def test_a_job_for_accelerators_does_not_run_on_cpus(machine, monkeypatch, descr
 
 def test_a_laptop_with_a_gpu_and_no_cuda_extra_trains_on_its_cpu(machine, monkeypatch):
     machine(gpus=1)
-    monkeypatch.setattr(accelerators, "CUDA_PLUGINS", ["not_installed"])
-    assert accelerators.wanted_accelerator(None) is None
+    monkeypatch.setattr(devices, "CUDA_PLUGINS", ["not_installed"])
+    assert devices.wanted_accelerator(None) is None
 
 
 def test_loading_a_model_falls_back_to_cpus(machine):
@@ -186,14 +187,14 @@ def test_loading_a_model_falls_back_to_cpus(machine):
 def test_a_job_without_accelerators_is_left_alone(machine, monkeypatch, description):
     machine(**description)
     monkeypatch.setattr(os, "access", lambda *_: False)
-    assert accelerators.wanted_accelerator(None) is None
+    assert devices.wanted_accelerator(None) is None
 
 
 @pytest.mark.parametrize(
     ("outcome", "cause"),
     [
-        (["cpu"], "it finds none"),
-        (AssertionError(), "it finds none"),
+        (["cpu"], "no device was found"),
+        (AssertionError(), "no device was found"),
         (RuntimeError("no supported devices (you may need to uninstall the plugin)"), "no supported devices"),
     ],
 )

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import pytest
 
 from jaxlm.config import MeshConfig
-from jaxlm.parallel.compiler_options import compile_with, deterministic_options, overlap_options
+from jaxlm.parallel.compiling import compile_with, deterministic_options, overlap_options
 from jaxlm.parallel.sharding import build_mesh, constrain, jit_on, sharding
 from jaxlm.training.planner.targets import named_target
 
@@ -40,7 +40,7 @@ def sharded_layers(mesh):
 def test_the_compiler_knows_every_option_and_overlaps_only_with_them(target, sign):
     mesh = mesh_of(target)
     lowered = sharded_layers(mesh)
-    assert sign in compile_with(lowered, overlap_options(mesh, pipelines=True), {}).as_text()
+    assert sign in compile_with(lowered, mesh, overlap_options(mesh, pipelines=True), {}).as_text()
     assert sign not in lowered.compile().as_text()
 
 
@@ -54,7 +54,7 @@ def test_an_embeddings_gradient_has_no_atomic_sums_when_deterministic():
         return any(" scatter(" in line and "unique_indices=true" not in line for line in step.as_text().splitlines())
 
     assert collides(lowered.compile())
-    assert not collides(compile_with(lowered, deterministic_options(mesh), {}))
+    assert not collides(compile_with(lowered, mesh, deterministic_options(mesh), {}))
 
 
 @pytest.mark.parametrize(
@@ -75,8 +75,8 @@ def test_the_users_own_flags_win(monkeypatch, target, variable, name):
 
 @pytest.mark.smoke
 def test_an_unknown_option_is_left_out_unless_it_is_required(caplog):
-    lowered = jax.jit(lambda x: x + 1).lower(1)
-    assert compile_with(lowered, {"xla_gpu_deterministic_ops": True}, {"xla_renamed": True})(1) == 2
+    lowered, mesh = jax.jit(lambda x: x + 1).lower(1), build_mesh(MeshConfig(), jax.devices()[:1])
+    assert compile_with(lowered, mesh, {"xla_gpu_deterministic_ops": True}, {"xla_renamed": True})(1) == 2
     assert "has no xla_renamed" in caplog.text
     with pytest.raises(jax.errors.JaxRuntimeError, match="xla_renamed"):
-        compile_with(lowered, {"xla_renamed": True}, {})
+        compile_with(lowered, mesh, {"xla_renamed": True}, {})

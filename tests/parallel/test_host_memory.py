@@ -2,8 +2,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from jaxlm.parallel import host_memory
-from jaxlm.parallel.host_memory import free_host_memory, free_memory_by_limit
+from jaxlm.parallel import devices
+from jaxlm.parallel.devices import free_host_memory, free_memory_by_limit
 
 HOST, UNLIMITED = 1000, 2**63 - 4096
 
@@ -54,9 +54,9 @@ MACHINES = {
 
 @pytest.fixture
 def stand_in(tmp_path, monkeypatch):
-    monkeypatch.setattr(host_memory, "_MEMBERSHIPS", tmp_path / "self")
-    monkeypatch.setattr(host_memory, "_CGROUPS", tmp_path / "cgroup")
-    monkeypatch.setattr(host_memory.psutil, "virtual_memory", lambda: SimpleNamespace(available=HOST))
+    monkeypatch.setattr(devices, "_MEMBERSHIPS", tmp_path / "self")
+    monkeypatch.setattr(devices, "_CGROUPS", tmp_path / "cgroup")
+    monkeypatch.setattr(devices.psutil, "virtual_memory", lambda: SimpleNamespace(available=HOST))
 
     def make(memberships, groups):
         if memberships:

@@ -6,15 +6,16 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from jaxlm import _compat
 from jaxlm.cluster.coordinator import Address, coordinating
 from jaxlm.errors import InputError
-from jaxlm.parallel import processes
-from jaxlm.parallel.roll_call import ADDRESS_VARIABLE, answer_roll_call, calling_roll, name_processes
+from jaxlm.parallel import distributed
+from jaxlm.parallel.rendezvous import ADDRESS_VARIABLE, host_rendezvous, join_rendezvous, name_processes
 
 
 def verdicts(address, *answers):
     with ThreadPoolExecutor(len(answers)) as pool:
-        calls = [pool.submit(answer_roll_call, address, rank, count) for rank, count in answers]
+        calls = [pool.submit(join_rendezvous, address, rank, count) for rank, count in answers]
     return {str(call.exception() or "all here") for call in calls}
 
 
@@ -24,7 +25,7 @@ def free_address():
 
 
 def test_all_pass_together_despite_a_stray_connection():
-    with calling_roll("127.0.0.1", 0, 3) as port:
+    with host_rendezvous("127.0.0.1", 0, 3) as port:
         with socket.create_connection(("127.0.0.1", port)) as stray:
             stray.sendall(b"GET / HTTP/1.1\r\n\r\n")
         assert verdicts(f"127.0.0.1:{port}", (2, 3), (0, 3), (1, 3)) == {"all here"}
@@ -43,7 +44,7 @@ def test_under_a_supervisor_all_who_came_hear_who_did_not(monkeypatch):
     [([(1, 3), (1, 3)], "two processes have the id 1"), ([(1, 4)], "expects 4 processes, and the others 3")],
 )
 def test_a_wrong_description_is_refused_at_once(answers, problem):
-    with calling_roll("127.0.0.1", 0, 3) as port:
+    with host_rendezvous("127.0.0.1", 0, 3) as port:
         (verdict,) = verdicts(f"127.0.0.1:{port}", *answers)
     assert problem in verdict
 
@@ -59,7 +60,7 @@ def test_a_coordinator_with_no_file_left_says_so_at_once(monkeypatch):
 
     monkeypatch.setenv("JAXLM_JOIN_SECONDS", "5")
     monkeypatch.setattr(socket.socket, "accept", accept_only_one)
-    with calling_roll("127.0.0.1", 0, 3) as port:
+    with host_rendezvous("127.0.0.1", 0, 3) as port:
         (verdict,) = verdicts(f"127.0.0.1:{port}", (0, 3))
     assert "ran out of open files: 1 of 3 processes have joined" in verdict
 
@@ -77,9 +78,9 @@ def test_started_on_one_host_only(monkeypatch, rank, problem):
     cluster = {"JAX_COORDINATOR_ADDRESS": address, "JAX_COORDINATOR_BIND_ADDRESS": address, "JAX_NUM_PROCESSES": "2"}
     for name, value in (cluster | {"JAX_PROCESS_ID": rank, "JAXLM_JOIN_SECONDS": "1"}).items():
         monkeypatch.setenv(name, value)
-    monkeypatch.setattr(processes, "backends_are_initialized", lambda: False)
+    monkeypatch.setattr(_compat, "backends_are_initialized", lambda: False)
     with pytest.raises(InputError, match=problem):
-        processes.join_cluster()
+        distributed.join_cluster()
 
 
 @pytest.mark.smoke
@@ -95,7 +96,7 @@ def test_a_task_of_srun_finds_its_place(monkeypatch):
     for name, value in task.items():
         monkeypatch.setenv(f"SLURM_{name}", value)
     monkeypatch.setenv("JAX_COORDINATOR_PORT", "1234")
-    assert processes._detected_place(on_tpu=False) == ("n3:1234", 4, 3)
+    assert distributed._detected_membership(on_tpu=False) == ("n3:1234", 4, 3)
 
 
 @pytest.mark.parametrize(
@@ -115,7 +116,7 @@ def test_a_process_takes_one_gpu_only_if_it_shares_them(monkeypatch, variables, 
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     for variable in variables.split():
         monkeypatch.setenv(*variable.split("="))
-    assert processes.own_gpu() == gpu
+    assert distributed.own_gpu() == gpu
 
 
 def test_processes_are_named_in_ranges():

@@ -9,7 +9,7 @@ from jaxlm import MeshConfig
 from jaxlm.errors import InputError
 from jaxlm.parallel import sharding as mesh_module
 from jaxlm.parallel.devices import default_precision, multiplies_in_bfloat16, peak_flops
-from jaxlm.parallel.processes import join_cluster
+from jaxlm.parallel.distributed import join_cluster
 from jaxlm.parallel.sharding import build_mesh
 from jaxlm.training.state import abstract_state
 from tests.support import small_program

@@ -12,7 +12,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxlm import RecoveryConfig
 from jaxlm.checkpoint.format import DamagedCheckpoint
-from jaxlm.parallel import ranks
+from jaxlm.parallel import distributed as ranks
 from jaxlm.recovery import keeper as keeper_module
 from jaxlm.recovery import snapshot_folder
 from jaxlm.recovery.guard import Setback

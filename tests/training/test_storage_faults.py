@@ -60,7 +60,7 @@ def sound_steps(run):
     series, here = CheckpointSeries(run / "checkpoints"), jax.numpy.zeros(()).sharding
     for step in series.steps():
         checkpoint = Checkpoint(series.path(step))
-        records = json.loads((checkpoint.path / "about/manifest.json").read_text())["arrays"]
+        records = json.loads(Path(checkpoint.path, "about/manifest.json").read_text())["arrays"]
         checkpoint.load(
             **{
                 tree: {name: jax.ShapeDtypeStruct(x["shape"], x["dtype"], sharding=here) for name, x in arrays.items()}

@@ -14,7 +14,7 @@ from jaxlm.cluster.supervisor import Policy, Supervisor
 from jaxlm.config.flags import load_config
 from jaxlm.errors import JaxlmError
 from jaxlm.monitor.console import messages_shown, say
-from jaxlm.parallel.accelerators import ASKED_VARIABLE
+from jaxlm.parallel.devices import ASKED_VARIABLE
 
 log = logging.getLogger("jaxlm.cluster.tpu")
 

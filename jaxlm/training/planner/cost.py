@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from jaxlm.parallel.compiler_options import Options
+from jaxlm.parallel.compiling import Options
 from jaxlm.training.planner.collectives import array_bytes
 
 COST_OPTIONS: Options = {"xla_gpu_collect_cost_model_stats": True}

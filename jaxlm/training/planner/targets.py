@@ -12,8 +12,7 @@ import jax
 from jax.experimental import topologies
 
 from jaxlm.errors import InputError
-from jaxlm.parallel.accelerators import CUDA_PLUGINS
-from jaxlm.parallel.devices import memory_limit
+from jaxlm.parallel.devices import CUDA_PLUGINS, memory_limit
 from jaxlm.parallel.sharding import count_slices
 
 _GPUS_IN_A_NODE = 8

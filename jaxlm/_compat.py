@@ -1,0 +1,172 @@
+"""The supported versions of JAX and its libraries, and every private or version-dependent API that jaxlm uses.
+
+After an upgrade of a dependency, this is the file to check. Each function imports what it needs when it is called, so
+importing this module does not import JAX.
+"""
+
+import logging
+import os
+import shlex
+import sys
+from collections.abc import Iterator, Mapping
+from importlib import metadata
+from typing import Any
+
+from packaging.requirements import Requirement
+from packaging.specifiers import SpecifierSet
+
+from jaxlm.errors import InputError
+
+# --- Versions ---
+
+# The oldest and the newest supported version of each, as in pyproject.toml.
+SUPPORTED = {
+    "jax": ("0.10.2", "0.12.1"),
+    "jaxlib": ("0.10.2", "0.12.1"),
+    "flax": ("0.12.8", "0.12.12"),
+    "optax": ("0.2.6", "0.2.9"),
+    "orbax-checkpoint": ("0.12", "0.12.13"),
+    "grain": ("0.2.16", "0.2.19"),
+}
+# An upgrade of jax alone would leave its accelerator's plugin behind.
+_EXTRA_OF_PLUGIN = {"jax-cuda13-plugin": "[cuda13]", "jax-cuda12-plugin": "[cuda12]", "libtpu": "[tpu]"}
+
+
+def check_versions() -> None:
+    """Raises if the installed versions do not work with jaxlm or with each other, and gives the pip command to run.
+
+    pip enforces the ranges only while it installs jaxlm. A later upgrade can leave a mix that fails inside an import.
+    """
+    installed = {name: found for name in SUPPORTED if (found := next(iter(metadata.distributions(name=name)), None))}
+    if mismatch := next(_mismatches(installed), None):
+        raise InputError(f"{mismatch}. To fix it:\n  {_upgrade_command()}")
+
+
+def _mismatches(installed: Mapping[str, metadata.Distribution]) -> Iterator[str]:
+    versions = {name: found.version for name, found in installed.items()}
+
+    def is_outside(name: str, specifier: str) -> bool:
+        return name in versions and not SpecifierSet(specifier).contains(versions[name], prereleases=True)
+
+    for name, (oldest, newest) in SUPPORTED.items():
+        if is_outside(name, f">={oldest},<={newest}"):
+            yield f"{name} {versions[name]} is installed, and jaxlm works with {oldest} to {newest}"
+    for name, found in installed.items():
+        for needed in (Requirement(line) for line in found.requires or () if ";" not in line):
+            if is_outside(needed.name, str(needed.specifier)):
+                yield f"{needed.name} {versions[needed.name]} is installed, and {name} {found.version} needs {needed}"
+    # These releases of flax declare no newest jax, but import a name that it has dropped.
+    if is_outside("jax", "<0.11.2") and is_outside("flax", ">=0.12.10"):
+        yield f"flax {versions['flax']} is installed, and jax {versions['jax']} needs flax>=0.12.10"
+
+
+def _upgrade_command() -> str:
+    """Installs the newest supported version of each package that is available for this Python."""
+    extra = next((extra for plugin, extra in _EXTRA_OF_PLUGIN.items() if any(metadata.distributions(name=plugin))), "")
+    wanted = [f"{name}{extra if name == 'jax' else ''}<={newest}" for name, (_, newest) in SUPPORTED.items()]
+    return shlex.join([sys.executable, "-m", "pip", "install", "--upgrade", *wanted])
+
+
+def jax_is_at_least(*version: int) -> bool:
+    import jax
+
+    return jax.__version_info__ >= version
+
+
+# --- JAX's distributed runtime ---
+
+
+def distributed_rank() -> int:
+    """The `process_id` that was given to `jax.distributed.initialize`, or 0. JAX has no public name for it."""
+    from jax._src.distributed import global_state
+
+    return global_state.process_id
+
+
+def distributed_client() -> Any:
+    """The coordination service's client. JAX has no public barrier or key-value store that works without devices."""
+    from jax._src.distributed import global_state
+
+    return global_state.client
+
+
+def start_coordination_service(address: str, processes: int) -> Any:
+    """Starts the service in this process, until its `shutdown()`. JAX's public API starts it only inside rank 0."""
+    from unittest import mock
+
+    # The service would log every barrier. The level is read on import, and child processes must not inherit it.
+    with mock.patch.dict(os.environ, TF_CPP_MIN_LOG_LEVEL="3"):
+        from jaxlib._jax import get_distributed_runtime_service
+
+    return get_distributed_runtime_service(address, processes, recoverable=True)
+
+
+def detect_cluster() -> tuple[str, int, int] | None:
+    """The coordinator's address, the process count and this rank. JAX's public API detects only while it connects."""
+    from jax._src.clusters import ClusterEnv
+
+    address, count, rank, _ = ClusterEnv.auto_detect_unset_distributed_params(None, None, None, None, None, 300)
+    return None if address is None or count is None or rank is None else (address, count, rank)
+
+
+def count_tpu_hosts() -> int:
+    """Raises `OSError` if no environment variable lists the hosts and the metadata server does not answer."""
+    from jax._src.clusters import GceTpuCluster, GkeTpuCluster
+
+    if GkeTpuCluster.is_env_present():  # variables list the hosts, as they also do on Kaggle and Colab
+        return len(GkeTpuCluster._get_worker_list_in_slice())
+    return GceTpuCluster.get_process_count() if GceTpuCluster.is_env_present() else 1
+
+
+# --- JAX's backends and compilers ---
+
+
+def backends_are_initialized() -> bool:
+    from jax._src import xla_bridge
+
+    return xla_bridge.backends_are_initialized()
+
+
+def has_libtpu() -> bool:
+    from jax._src import cloud_tpu_init
+
+    return cloud_tpu_init.get_tpu_library_path() is not None
+
+
+def load_plugins() -> tuple[bool, list[BaseException]]:
+    """Loads the accelerator plugins without opening a device. Returns whether any loaded, and the errors of the rest.
+
+    JAX's public API loads them only while it opens the devices, and only logs the errors.
+    """
+    from jax._src import xla_bridge
+
+    errors: list[BaseException] = []
+
+    def take_error(record: logging.LogRecord) -> bool:
+        if error := record.exc_info and record.exc_info[1]:
+            errors.append(error)
+        return not error
+
+    xla_bridge.logger.addFilter(take_error)
+    try:
+        xla_bridge._discover_and_register_pjrt_plugins()
+    finally:
+        xla_bridge.logger.removeFilter(take_error)
+    return any(factory.c_api for factory in xla_bridge._backend_factories.values()), errors
+
+
+def backend_error(platform: str) -> str | None:
+    """Why JAX skipped a platform, such as "cuda", when it opened the devices."""
+    from jax._src import xla_bridge
+
+    return xla_bridge._backend_errors.get(platform)
+
+
+def is_compile_only(device: Any) -> bool:
+    """Whether the device only describes hardware to compile for, as those of `jax.experimental.topologies` do."""
+    return bool(device.client.runtime_type == "compile_only_runtime")
+
+
+def is_cudnn_forward(primitive: Any, *_: Any, **__: Any) -> bool:
+    """A remat policy that saves the outputs of cuDNN attention. JAX gives its log-sum-exp no `checkpoint_name`."""
+    return bool(primitive.name == "dot_product_attention_fwd_wrapper")
