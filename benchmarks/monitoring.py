@@ -19,8 +19,8 @@ from jaxlm.monitor.timers import Timers
 from jaxlm.monitor.trackers import Trackers
 from jaxlm.parallel.cpu import keep_freed_memory, synchronous_cpu_dispatch
 from jaxlm.parallel.sharding import shard_rows
+from jaxlm.training.autofit import peak_bytes
 from jaxlm.training.logbook import Logbook
-from jaxlm.training.memory import peak_bytes
 from jaxlm.training.run import prepare_run
 from jaxlm.training.state import initial_state, step_seed
 

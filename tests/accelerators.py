@@ -9,12 +9,10 @@ import numpy as np
 from jaxlm.config.fields import override
 from jaxlm.config.flags import load_config
 from jaxlm.model.weights import count_parameters
-from jaxlm.training.planner.collectives import collectives
-from jaxlm.training.planner.cost import instructions
-from jaxlm.training.planner.plan import by_arithmetic
-from jaxlm.training.planner.search import best_plan, open_settings
-from jaxlm.training.planner.sketch import resolved, sketch
-from jaxlm.training.planner.targets import named_target
+from jaxlm.plan.hlo import collectives, instructions
+from jaxlm.plan.planner import estimated_plan, make_candidate, resolve_config
+from jaxlm.plan.targets import named_target
+from jaxlm.training.autofit import fastest_that_fits, step_candidates
 
 
 def h100s(count):
@@ -25,17 +23,17 @@ def v5e_8():
     return named_target("v5e-8").devices()
 
 
-def sketch_of(name, target, flags="", preset=None):
+def candidate_of(name, target, flags="", preset=None):
     """Of a shipped config, with the settings that a run tries first. `preset` stands in for its `init_from`."""
     config = load_config(name, flags.split())
     if preset:
         config = override(config, {"model.preset": preset, "init_from": None})
-    options = open_settings(sketch(resolved(config), named_target(target)))
-    return best_plan(options, lambda option: by_arithmetic(option, "")).sketch
+    options = step_candidates(make_candidate(resolve_config(config), named_target(target)))
+    return fastest_that_fits(options, lambda option: estimated_plan(option, "")).candidate
 
 
 def faults(plan, text, argument_bytes):
-    """What a step that trains every weight with AdamW holds or exchanges, and should not. `plan` is its sketch."""
+    """What a step that trains every weight with AdamW holds or exchanges, and should not. `plan` is its `Candidate`."""
     model, length, (data, fsdp, tensor) = plan.config.model, plan.config.data.seq_len, plan.mesh.shape.values()
     share = count_parameters(plan.model) / (fsdp * tensor)
     # Float32 weights and two moments. Norms' scales are whole everywhere, and a TPU pads narrow shards.

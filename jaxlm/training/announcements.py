@@ -12,7 +12,7 @@ from jaxlm.monitor.console import duration
 from jaxlm.monitor.throughput import Throughput
 from jaxlm.monitor.timers import PHASES, Timers, goodput
 from jaxlm.parallel.devices import peak_memory
-from jaxlm.training.memory import peak_bytes
+from jaxlm.training.autofit import peak_bytes
 from jaxlm.training.run import Run
 from jaxlm.training.state import abstract_state
 

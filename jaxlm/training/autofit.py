@@ -1,74 +1,239 @@
-"""Choosing the micro-batch size, remat policy and unrolling that a config leaves open: the fastest that fit."""
+"""Compiles the training step with the fastest micro-batch size, remat policy and layer unrolling that fit in memory.
+
+Estimates rank the settings that the config leaves open. The compiler has the last word, before any weight is allocated.
+"""
 
 import collections
-import dataclasses
+import functools
 import logging
 import socket
-from collections.abc import Mapping
-from typing import Any
+import typing
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 
+from jaxlm.config import TrainConfig
+from jaxlm.config.fields import override
 from jaxlm.config.loading import config_from_json
-from jaxlm.parallel.distributed import all_gather_object
-from jaxlm.training.memory import compile_if_fits, compile_within, out_of_memory
-from jaxlm.training.planner.footprint import footprint
-from jaxlm.training.planner.plan import Plan
-from jaxlm.training.planner.search import best_plan, open_settings
-from jaxlm.training.planner.sketch import Sketch, as_flags
-from jaxlm.training.planner.targets import target_at_hand
+from jaxlm.config.sections import Remat
+from jaxlm.errors import OutOfMemoryError, gibibytes
+from jaxlm.parallel.compiling import (
+    Options,
+    compile_with,
+    deterministic_options,
+    matmul_options,
+    offline_options,
+    overlap_options,
+    unless_mentioned,
+)
+from jaxlm.parallel.cpu import cpu_options
+from jaxlm.parallel.devices import is_out_of_memory
+from jaxlm.parallel.distributed import all_gather_object, all_reduce_max
+from jaxlm.training.estimates import Candidate, StepMemory, estimate_memory, estimate_time, local_target, shard_bytes
 from jaxlm.training.program import Program
+from jaxlm.training.state import abstract_frozen, abstract_state
+from jaxlm.training.step import lower_step
 
 log = logging.getLogger(__name__)
 
+_COMPILED_SHARE = 0.95  # of the memory. The rest is for the next batch, validation, saving and fragmentation
+_ESTIMATED_SHARE = 0.85  # which also leaves room for the estimate's error
+_TIME_TOLERANCE = 1.01  # the estimate cannot tell settings apart that are this close
+
 
 def autofit(program: Program, limit: int, saved: Mapping[str, Any]) -> tuple[Program, jax.stages.Compiled]:
-    """The program with those settings spelt out, and its step, which needs at most `limit` bytes a device.
+    """Returns the program with its settings chosen, and its step, which needs at most `limit` bytes a device.
 
-    `saved` are the facts of the state that the run resumes, if any. Other settings would round differently, so on
-    the same devices it keeps that state's for as long as they fit.
+    `saved` is the metadata of the checkpoint that the run resumes, if any. Other settings would round differently, so
+    on the same devices the run keeps the checkpoint's settings for as long as they fit.
     """
     limit = _common_limit(program, limit)
-    sketch = Sketch.of(program, dataclasses.replace(target_at_hand(), limit=limit))
-    options = open_settings(sketch)
-    if len(options) == 1:
-        program = dataclasses.replace(program, config=options[0].config)
-        return program, compile_within(program, limit)
 
-    compiled: dict[str, tuple[jax.stages.Compiled | None, int | None]] = {}
+    @functools.cache
+    def compiled(train: TrainConfig) -> _Compilation:
+        return _compile_if_fits(_with_train(program, train), limit)
 
-    def attempt(option: Sketch) -> Plan:
-        step, peak = compiled[option.flags] = compile_if_fits(dataclasses.replace(program, config=option.config), limit)
-        memory = footprint(option)
-        return Plan(option, memory.with_peak(peak) if peak else memory, fits=step is not None)
+    def attempt(candidate: Candidate) -> Trial:
+        step, peak = compiled(candidate.config.train)
+        memory = estimate_memory(candidate)
+        return Trial(candidate, memory.with_peak(peak) if peak else memory, fits=step is not None)
 
-    earlier = _earlier_choice(sketch, saved)
-    if earlier and earlier in options and attempt(earlier).fits:
-        choice, reason = earlier, "as before"
+    given = Candidate.of(program, replace(local_target(), limit=limit))
+    options, previous = step_candidates(given), _previous_choice(given, saved)
+    if previous and previous in options and attempt(previous).fits:
+        choice, reason = previous, "as before"
     else:
-        choice, reason = best_plan(options, attempt).sketch, "estimated to be the fastest that fit"
-    program = dataclasses.replace(program, config=choice.config)
-    step, peak = compiled[choice.flags]
+        choice, reason = fastest_that_fits(options, attempt).candidate, "estimated to be the fastest that fit"
+
+    program = _with_train(program, choice.config.train)
+    step = compiled(program.config.train).step
     if step is None:
-        raise out_of_memory(program, peak, limit)
-    log.info(f"Using {as_flags(choice.step_settings)}: {reason}")
+        raise _out_of_memory(program, compiled, limit)
+    if len(options) > 1:
+        log.info(f"Using {as_flags(choice.step_settings)}: {reason}")
     return program, step
 
 
+def compile_step(program: Program, extra: Options | None = None) -> jax.stages.Compiled:
+    """Compiles the step with a run's compiler options. The TPU compiler raises an error if it does not fit."""
+    train, mesh = program.config.train, program.mesh
+    required = offline_options(mesh) | (deterministic_options(mesh) if train.deterministic else {})
+    optional = matmul_options(mesh) | overlap_options(mesh, program.pipelines_layers)
+    if program.device.platform == "cpu":
+        optional = unless_mentioned(cpu_options(program.execution.dtype, train.deterministic))
+    return compile_with(lower_step(program), mesh, required, optional | (extra or {}))
+
+
+def peak_bytes(step: jax.stages.Compiled) -> int:
+    """The memory that one device needs while the step runs."""
+    sizes: Any = step.memory_analysis()
+    return int(
+        sizes.argument_size_in_bytes + sizes.output_size_in_bytes - sizes.alias_size_in_bytes + sizes.temp_size_in_bytes
+    )
+
+
+def step_candidates(given: Candidate) -> list[Candidate]:
+    """Every combination of micro-batch size, remat policy and unrolling that the config allows."""
+    train, most = given.config.train, given.micro_batch_size
+    sizes = [most] if train.micro_batch_size else divisors(most)
+    if given.config.log.noise_scale and len(sizes) > 1:  # the gradient noise scale needs two micro-batches
+        sizes.remove(most)
+    policies = typing.get_args(Remat) if train.remat == "auto" else [train.remat]
+    steps = [(remat, train.scan_layers) for remat in policies]
+    if train.scan_layers is None and "train.scan_layers" in given.step_settings:
+        steps = [(remat, True) for remat in policies]
+        # With unrolled layers, XLA delays the weights' gradients until the end, and so keeps all that remat recomputes.
+        if "none" in policies and not given.execution.scan_layers:
+            steps.append(("none", False))
+    return [given.with_step(rows, remat, scan_layers) for rows in sizes for remat, scan_layers in steps]
+
+
+@dataclass(frozen=True)
+class Trial:
+    """The result of trying a candidate. Its memory is the compiler's figure if it compiled, or else the estimate."""
+
+    candidate: Candidate
+    memory: StepMemory
+    fits: bool
+
+
+TrialT = TypeVar("TrialT", bound=Trial)
+
+
+def fastest_that_fits(options: Sequence[Candidate], attempt: Callable[[Candidate], TrialT]) -> TrialT:
+    """Tries candidates until one fits, fastest first. If none does, returns the trial of the smallest."""
+    limit, smallest = options[0].target.limit, min(options, key=lambda option: estimate_memory(option).peak)
+    budget = _ESTIMATED_SHARE * limit
+    while True:
+        choice = _fastest_within(options, budget) or smallest
+        trial = attempt(choice)
+        if (trial.fits and trial.memory.peak <= _COMPILED_SHARE * limit) or choice is smallest:
+            return trial
+        # The estimate was too low, and will be for similar settings too.
+        budget = _ESTIMATED_SHARE * estimate_memory(choice).peak * min(1, limit / trial.memory.peak)
+
+
+def as_flags(settings: Mapping[str, Any]) -> str:
+    return " ".join(f"--{name} {str(value).lower()}" for name, value in settings.items())
+
+
+def divisors(number: int) -> list[int]:
+    return [divisor for divisor in range(1, number + 1) if number % divisor == 0]
+
+
+def _fastest_within(options: Sequence[Candidate], budget: float) -> Candidate | None:
+    """Among near ties it prefers no gradient accumulation, and then the least memory."""
+    timed = [(estimate_time(option).step, option) for option in options if estimate_memory(option).peak <= budget]
+    least = min((seconds for seconds, _ in timed), default=0)
+    fast = [option for seconds, option in timed if seconds <= _TIME_TOLERANCE * least]
+    return min(fast, key=lambda option: (option.micro_batches > 1, estimate_memory(option).peak), default=None)
+
+
 def _common_limit(program: Program, limit: int) -> int:
-    """The least of any process, since all must choose alike. Those on one host's CPUs share its memory."""
+    """The smallest limit of any process, since all must choose alike. CPU processes on one host share its memory."""
     hosts, limits = zip(*all_gather_object([socket.gethostname(), limit]), strict=True)
-    sharers = collections.Counter(hosts if program.device.platform == "cpu" else ())
-    return min(own // sharers.get(host, 1) for host, own in zip(hosts, limits, strict=True))
+    processes_on = collections.Counter(hosts if program.device.platform == "cpu" else ())
+    return min(own // processes_on.get(host, 1) for host, own in zip(hosts, limits, strict=True))
 
 
-def _earlier_choice(sketch: Sketch, saved: Mapping[str, Any]) -> Sketch | None:
-    """The saved run's settings, under any that the config gives."""
-    if not saved or saved.get("devices", sketch.devices) != sketch.devices:
+def _previous_choice(given: Candidate, saved: Mapping[str, Any]) -> Candidate | None:
+    """The checkpoint's settings, except for those that the config sets."""
+    if not saved or saved.get("devices", given.devices) != given.devices:
         return None
-    now, before = sketch.config.train, config_from_json(saved["config"]).train
-    scans = now.scan_layers
-    if scans is None and "train.scan_layers" in sketch.step_settings:
-        scans = before.scan_layers is not False  # the first release left it unset, and scanned
-    rows = sketch.rows_within(now.micro_batch_size or before.micro_batch_size)
-    return sketch.with_step(rows, before.remat if now.remat == "auto" else now.remat, scans)
+    now, before = given.config.train, config_from_json(saved["config"]).train
+    scan_layers = now.scan_layers
+    if scan_layers is None and "train.scan_layers" in given.step_settings:
+        scan_layers = before.scan_layers is not False  # the first release left it unset, and scanned
+    rows = given.rows_within(now.micro_batch_size or before.micro_batch_size)
+    return given.with_step(rows, before.remat if now.remat == "auto" else now.remat, scan_layers)
+
+
+def _with_train(program: Program, train: TrainConfig) -> Program:
+    return replace(program, config=replace(program.config, train=train))
+
+
+class _Compilation(NamedTuple):
+    step: jax.stages.Compiled | None  # if it fits on every host
+    peak: int | None  # bytes, if it compiled on every host
+
+
+def _compile_if_fits(program: Program, limit: int) -> _Compilation:
+    if all_reduce_max(_state_bytes(program) > limit):
+        return _Compilation(None, None)
+    try:
+        step: jax.stages.Compiled | None = compile_step(program)
+    except jax.errors.JaxRuntimeError as error:
+        if not is_out_of_memory(error):
+            raise
+        step = None  # perhaps on this host alone, so it must still join the collectives below
+    peaks = all_gather_object(step and peak_bytes(step))
+    peak = max(peaks) if all(peaks) else None
+    return _Compilation(None if all_reduce_max(not peak or peak > limit) else step, peak)
+
+
+def _state_bytes(program: Program) -> int:
+    """One device's share of the weights and the optimizer state."""
+    return shard_bytes((abstract_state(program), abstract_frozen(program)))
+
+
+def _out_of_memory(program: Program, compiled: Callable[[TrainConfig], _Compilation], limit: int) -> OutOfMemoryError:
+    """The error for a step that does not fit. It compiles smaller steps, to name settings that do."""
+
+    def need(train: TrainConfig) -> str:
+        peak = compiled(train).peak
+        return gibibytes(peak) if peak else f"over {gibibytes(max(limit, _state_bytes(_with_train(program, train))))}"
+
+    train = program.config.train
+    shortage = f"this run needs {need(train)} on each device, and {gibibytes(limit)} is free"
+    log.info("The step does not fit in memory; looking for settings that do")
+    for changes in _memory_savings(program):
+        train = override(program.config, changes).train
+        if compiled(train).step is not None:
+            return OutOfMemoryError(f"{shortage}. It would fit, in {need(train)}, with: {as_flags(changes)}")
+    return OutOfMemoryError(
+        f"{shortage}. With a micro-batch of one row, full remat and bf16-true it still needs {need(train)}: "
+        "shard it over more devices (mesh.fsdp), shorten data.seq_len, or use a smaller model"
+    )
+
+
+def _memory_savings(program: Program) -> Iterator[dict[str, Any]]:
+    """Growing sets of config changes that save memory, the least costly first."""
+    rows, remat = program.micro_batch_size, program.execution.remat
+    smallest_batch = program.rows_at_once // rows
+    savings: list[tuple[str, Any, bool]] = [
+        ("train.micro_batch_size", rows // 4, rows >= 8),
+        ("train.micro_batch_size", 1, rows > 1),
+        ("train.remat", "matmuls", remat == "none"),
+        ("train.remat", "qkv", remat in ("none", "matmuls")),
+        ("train.remat", "attention", remat in ("none", "matmuls", "qkv")),
+        ("train.remat", "full", remat != "full"),
+        ("train.precision", "bf16-true", program.precision != "bf16-true"),
+        ("train.batch_size", smallest_batch, program.config.train.batch_size > smallest_batch),
+    ]
+    changes: dict[str, Any] = {}
+    for name, value, applies in savings:
+        if applies:
+            changes = changes | {name: value}
+            yield changes

@@ -20,9 +20,9 @@ from jaxlm.recovery.channel import supervisor_info
 from jaxlm.recovery.guard import Setback
 from jaxlm.recovery.watchdog import Watchdog
 from jaxlm.training.announcements import announce_end
+from jaxlm.training.autofit import peak_bytes
 from jaxlm.training.chat_tokens import warn_of_unlearned_chat_tokens
 from jaxlm.training.logbook import Logbook
-from jaxlm.training.memory import peak_bytes
 from jaxlm.training.optimizer import learning_rate
 from jaxlm.training.referee import Referee
 from jaxlm.training.run import Run

@@ -18,9 +18,10 @@ from jaxlm.recovery.guard import Guard, Setback
 from jaxlm.recovery.keeper import SnapshotKeeper
 from jaxlm.recovery.snapshot import Snapshot
 from jaxlm.storage import FolderLost
+from jaxlm.training.autofit import peak_bytes
+from jaxlm.training.estimates import shard_bytes
 from jaxlm.training.identity import differences
 from jaxlm.training.logbook import Logbook
-from jaxlm.training.memory import peak_bytes, shard_bytes
 from jaxlm.training.run import Run
 from jaxlm.training.saved_states import Saved, step_of
 from jaxlm.training.state import State, abstract_frozen, abstract_state, initial_state

@@ -7,7 +7,7 @@ import pytest
 from jaxlm.config import MeshConfig
 from jaxlm.parallel.compiling import compile_with, deterministic_options, overlap_options
 from jaxlm.parallel.sharding import build_mesh, constrain, jit_on, sharding
-from jaxlm.training.planner.targets import named_target
+from jaxlm.plan.targets import named_target
 
 
 def mesh_of(target):

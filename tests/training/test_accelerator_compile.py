@@ -6,12 +6,11 @@ import re
 import numpy as np
 import pytest
 
-from jaxlm.training.memory import compile_step, peak_bytes
-from jaxlm.training.planner.collectives import array_bytes
-from jaxlm.training.planner.cost import COST_OPTIONS, instructions, seconds_outside_matmuls
-from jaxlm.training.planner.footprint import footprint
-from jaxlm.training.planner.targets import named_target
-from tests.accelerators import between_nodes, faults, sketch_of
+from jaxlm.plan.hlo import COST_OPTIONS, array_bytes, instructions, seconds_outside_matmuls
+from jaxlm.plan.targets import named_target
+from jaxlm.training.autofit import compile_step, peak_bytes
+from jaxlm.training.estimates import estimate_memory
+from tests.accelerators import between_nodes, candidate_of, faults
 from tests.support import run_jaxlm
 
 PACKED = "--model.layers 2 --data.documents isolated --model.window 512 --mesh.data 2 --mesh.tensor 2"
@@ -28,7 +27,7 @@ def case(name, target, flags, *marks):
 
 
 def assert_fits(sketch, step):
-    peak, expected = peak_bytes(step), footprint(sketch).peak
+    peak, expected = peak_bytes(step), estimate_memory(sketch).peak
     print(f"peak: {peak / 2**30:.1f} GiB, and {expected / 2**30:.1f} by arithmetic")
     assert peak < sketch.target.limit
     assert expected == pytest.approx(peak, rel=ARITHMETIC_ERROR)
@@ -43,7 +42,7 @@ def assert_fits(sketch, step):
     ],
 )
 def test_a_step_fits_and_holds_nothing_whole(name, target, flags):
-    sketch = sketch_of(name, target, flags)
+    sketch = candidate_of(name, target, flags)
     step = compile_step(sketch.on_devices())
     text = step.as_text()
     assert_fits(sketch, step)
@@ -57,7 +56,7 @@ def test_a_step_fits_and_holds_nothing_whole(name, target, flags):
 
 @pytest.mark.gpu_compiler
 def test_llama_1b_on_one_h100_spends_little_outside_matmuls():
-    sketch = sketch_of("llama_1b", "h100-1")
+    sketch = candidate_of("llama_1b", "h100-1")
     step = compile_step(sketch.on_devices(), COST_OPTIONS)
     text, rate = step.as_text(), sketch.target.chip.memory_rate
     microseconds = 1e6 * sum(seconds_outside_matmuls(text, rate).values()) / sketch.tokens_per_step
@@ -93,7 +92,7 @@ def overlapped_gathers(text):
     ["--model.layers 3 --train.micro_batch_size 8", pytest.param("", marks=pytest.mark.full_size, id="as shipped")],
 )
 def test_16_h100s_overlap_their_gathers_and_reduce_between_nodes_once(flags):
-    sketch = sketch_of("llama_1b", "h100-16", flags)
+    sketch = candidate_of("llama_1b", "h100-16", flags)
     text = compile_step(sketch.on_devices()).as_text()
     assert sketch.micro_batches > 1
     between = between_nodes(text, 8)
@@ -107,7 +106,7 @@ def test_16_h100s_overlap_their_gathers_and_reduce_between_nodes_once(flags):
 @pytest.mark.gpu_compiler
 @pytest.mark.full_size
 def test_scanned_layers_are_gathered_ahead_when_a_step_accumulates():
-    sketch = sketch_of(
+    sketch = candidate_of(
         "llama_1b", "h100-8", "--train.scan_layers true --train.remat matmuls --train.micro_batch_size 4"
     )
     step = compile_step(sketch.on_devices())
@@ -123,7 +122,7 @@ def test_scanned_layers_are_gathered_ahead_when_a_step_accumulates():
 @pytest.mark.gpu_compiler
 @pytest.mark.parametrize("flags", ["--model.layers 2", pytest.param("", marks=pytest.mark.full_size, id="as shipped")])
 def test_mistral_7b_lora_fits_one_h100(flags):
-    sketch = sketch_of("mistral_7b_lora", "h100-1", flags, preset="mistral-7b-v0.3")
+    sketch = candidate_of("mistral_7b_lora", "h100-1", flags, preset="mistral-7b-v0.3")
     step = compile_step(sketch.on_devices())
     assert "__cudnn$fmha" in step.as_text()
     assert_fits(sketch, step)

@@ -9,14 +9,13 @@ import pytest
 from jaxlm.config.fields import override
 from jaxlm.config.loading import config_to_json
 from jaxlm.errors import OutOfMemoryError
+from jaxlm.plan.targets import named_target
 from jaxlm.training import autofit as autofit_module
-from jaxlm.training import memory, run
-from jaxlm.training.autofit import autofit
-from jaxlm.training.planner.footprint import footprint
-from jaxlm.training.planner.sketch import Sketch
-from jaxlm.training.planner.targets import named_target
+from jaxlm.training import run
+from jaxlm.training.autofit import autofit, peak_bytes
+from jaxlm.training.estimates import Candidate, estimate_memory
 from jaxlm.training.program import Program
-from tests.accelerators import sketch_of
+from tests.accelerators import candidate_of
 from tests.support import small_program
 from tests.training.runs import assert_same_run, fit
 
@@ -27,21 +26,21 @@ GIB = 2**30
 def on_an_h100(monkeypatch):
     """Fits `llama_1b` with a stand-in compiler, which needs `excess` times what arithmetic expects."""
     target = named_target("h100-1")
-    monkeypatch.setattr(autofit_module, "target_at_hand", lambda: target)
+    monkeypatch.setattr(autofit_module, "local_target", lambda: target)
     monkeypatch.setattr(Program, "device", target.chip)
 
     def choose(gibibytes, changes=None, saved=None, excess=1.0):
         def compile_step(program):
             choose.compiles += 1
-            return types.SimpleNamespace(peak=int(excess * footprint(Sketch.of(program, target)).peak))
+            return types.SimpleNamespace(peak=int(excess * estimate_memory(Candidate.of(program, target)).peak))
 
-        monkeypatch.setattr(memory, "compile_step", compile_step)
-        monkeypatch.setattr(memory, "peak_bytes", lambda step: step.peak)
-        shipped, choose.compiles = sketch_of("llama_1b", "h100-1"), 0
+        monkeypatch.setattr(autofit_module, "compile_step", compile_step)
+        monkeypatch.setattr(autofit_module, "peak_bytes", lambda step: step.peak)
+        shipped, choose.compiles = candidate_of("llama_1b", "h100-1"), 0
         config = override(shipped.config, {"train.micro_batch_size": None, "train.remat": "auto"})
         config = override(config, {"train.scan_layers": None})
-        facts = saved and {"config": config_to_json(override(config, saved.pop("config"))), **saved}
-        program, step = autofit(Program(override(config, changes or {}), shipped.mesh), gibibytes * GIB, facts or {})
+        metadata = saved and {"config": config_to_json(override(config, saved.pop("config"))), **saved}
+        program, step = autofit(Program(override(config, changes or {}), shipped.mesh), gibibytes * GIB, metadata or {})
         assert step.peak <= gibibytes * GIB
         return program.config.train.micro_batch_size, program.config.train.remat, program.config.train.scan_layers
 
@@ -80,7 +79,7 @@ def test_earlier_settings_are_kept_while_they_fit_on_the_same_devices(on_an_h100
 def test_processes_choose_for_the_one_with_least_and_share_a_hosts_cpus(monkeypatch):
     monkeypatch.setattr(autofit_module, "all_gather_object", lambda own: [["a", 90], ["a", 100], ["b", 60]])
     assert autofit_module._common_limit(small_program(), 90) == 45
-    assert autofit_module._common_limit(sketch_of("llama_1b", "h100-1"), 90) == 60
+    assert autofit_module._common_limit(candidate_of("llama_1b", "h100-1"), 90) == 60
 
 
 def test_the_noise_scale_gets_two_micro_batches(config):
@@ -91,7 +90,7 @@ def test_a_run_that_was_short_of_memory_resumes_exactly_with_plenty(config, tmp_
     roomy = run.prepare_run(config)
     assert (roomy.program.micro_batch_size, roomy.program.config.train.remat) == (8, "none")
     with monkeypatch.context() as short:
-        short.setattr(run, "memory_limit", lambda devices: memory.peak_bytes(roomy.train_step) * 2 // 3)
+        short.setattr(run, "memory_limit", lambda devices: peak_bytes(roomy.train_step) * 2 // 3)
         fit(config, {"out_dir": str(tmp_path / "unbroken")})
         fit(config, {"train.stop_at": 3})
     chosen = json.loads(Path(config.out_dir, "config.json").read_text())["train"]

@@ -8,9 +8,9 @@ import pytest
 
 from jaxlm import OptimConfig
 from jaxlm.model.weights import count_parameters
-from jaxlm.training.memory import peak_bytes
+from jaxlm.plan.hlo import array_bytes
+from jaxlm.training.autofit import peak_bytes
 from jaxlm.training.optimizer import learning_rate
-from jaxlm.training.planner.collectives import array_bytes
 from jaxlm.training.state import initial_state
 from jaxlm.training.step import cast_like, lower_step
 from tests.accelerators import between_nodes

@@ -9,7 +9,7 @@ import pytest
 from jax.sharding import AbstractDevice, AbstractMesh, AxisType
 
 from jaxlm.training.step import lower_step
-from tests.accelerators import sketch_of
+from tests.accelerators import candidate_of
 
 
 def lowered_for_tpus(sketch, monkeypatch):
@@ -36,7 +36,7 @@ def lowered_for_tpus(sketch, monkeypatch):
     ],
 )
 def test_the_step_holds_the_splash_kernels_forward_and_backward(name, target, flags, monkeypatch):
-    sketch = sketch_of(name, target, f"--model.layers 2 {flags}")
+    sketch = candidate_of(name, target, f"--model.layers 2 {flags}")
     text = lowered_for_tpus(sketch, monkeypatch)
     assert f"mhlo.num_partitions = {sketch.target.count} " in text
     kernels = re.findall(r'@tpu_custom_call.*kernel_name = "splash_mha_(fwd|dkv|dq)_(segmented)?', text)

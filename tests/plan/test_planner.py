@@ -12,15 +12,12 @@ from jaxlm.config import MeshConfig
 from jaxlm.config.flags import load_config
 from jaxlm.errors import InputError
 from jaxlm.parallel.sharding import build_mesh, sharding
-from jaxlm.training.planner import search as searching
-from jaxlm.training.planner.collectives import collectives
-from jaxlm.training.planner.cost import seconds_outside_matmuls
-from jaxlm.training.planner.footprint import footprint
-from jaxlm.training.planner.plan import Plan
-from jaxlm.training.planner.sketch import resolved
-from jaxlm.training.planner.targets import Target, named_target
-from jaxlm.training.planner.timing import timing
-from tests.accelerators import faults, sketch_of
+from jaxlm.plan import planner
+from jaxlm.plan.hlo import collectives, seconds_outside_matmuls
+from jaxlm.plan.planner import Plan
+from jaxlm.plan.targets import OfflineTarget, named_target
+from jaxlm.training.estimates import estimate_memory, estimate_time
+from tests.accelerators import candidate_of, faults
 from tests.support import config_file, small_config
 
 LLAMA_1B, LLAMA_8B = 1_100_048_384, 8_030_261_248  # as TinyLlama's and Llama 3's own weights count
@@ -29,7 +26,7 @@ LLAMA_1B, LLAMA_8B = 1_100_048_384, 8_030_261_248  # as TinyLlama's and Llama 3'
 @pytest.fixture
 def plan(capsys, monkeypatch):
     """The command's output, with no compiler for any named target."""
-    monkeypatch.setattr(Target, "missing_extra", property(lambda target: None if target.present else "tpu"))
+    monkeypatch.setattr(OfflineTarget, "missing_extra", "tpu")
 
     def run(arguments, code=0):
         assert main(["plan", *arguments.split()]) == code
@@ -47,7 +44,7 @@ def test_without_a_compiler_or_any_data_it_counts_and_says_so(plan):
     assert found["optimizer_bytes"] == pytest.approx(8 * LLAMA_8B / 64, rel=0.003)
     assert found["peak_bytes"] == found["weights_bytes"] + found["optimizer_bytes"] + found["activations_bytes"]
     text = plan(arguments)
-    assert "by arithmetic alone: the compiler is not installed; install the extra [tpu]" in text
+    assert "estimated, not compiled: the compiler is not installed; install the extra [tpu]" in text
     assert "Not measured" in text
 
 
@@ -76,7 +73,7 @@ def test_bad_input_is_refused(plan, flags, message):
     assert message in plan(f"--config llama_1b {flags}", code=2)
 
 
-def test_the_devices_at_hand_are_compiled_for(plan, tmp_path):
+def test_the_local_devices_are_compiled_for(plan, tmp_path):
     found = plan(f"--config {config_file(small_config(), tmp_path / 'config.py')} --json")
     assert (found["fits"], found["compiled"], found["devices"], found["estimate"]) == (True, True, 8, None)
     matrices, scales = 2 * 257 * 32 + 2 * (2 * 32 * 32 + 2 * 32 * 16 + 3 * 32 * 48), 5 * 32
@@ -94,7 +91,7 @@ def test_the_gpu_limit_is_the_share_that_jax_takes(monkeypatch):
 
 
 def test_the_estimate_against_a_hand_count():
-    seconds = timing(sketch_of("llama_1b", "h100-16", "--train.remat none --train.micro_batch_size 8"))
+    seconds = estimate_time(candidate_of("llama_1b", "h100-16", "--train.remat none --train.micro_batch_size 8"))
     multiplied = LLAMA_1B - 32_000 * 2048  # the embedding is looked up
     per_token = 6 * multiplied + 12 * 22 * 2048 * 1024
     assert seconds.products == pytest.approx(per_token * 512 * 2048 / (16 * 0.6 * 989e12), rel=0.01)
@@ -122,14 +119,14 @@ def test_a_plan_has_the_settings_that_a_run_would_choose(plan, arguments, settin
 def test_the_search_goes_on_when_the_compiler_needs_more_than_arithmetic(monkeypatch):
     tried = []
 
-    def three_times_as_much(sketch):
-        memory = footprint(sketch)._replace(activations=3 * footprint(sketch).activations)
-        tried.append(Plan(sketch, memory, memory.peak <= sketch.target.limit))
+    def three_times_as_much(candidate):
+        memory = estimate_memory(candidate)._replace(activations=3 * estimate_memory(candidate).activations)
+        tried.append(Plan(candidate, memory, memory.peak <= candidate.target.limit))
         return tried[-1]
 
-    monkeypatch.setattr(searching, "make_plan", three_times_as_much)
+    monkeypatch.setattr(planner, "_compiled_plan", three_times_as_much)
     target = dataclasses.replace(named_target("h100-8"), limit=20 * 2**30)
-    best = searching.search(resolved(load_config("llama_1b")), target)
+    best = planner.make_plan(load_config("llama_1b"), target, search=True)
     assert [each.fits for each in tried] == [False, True]
     assert best is tried[-1]
 
@@ -180,6 +177,6 @@ def test_each_fault_of_a_compiled_step_is_seen():
       %every_layer = bf16[22,2048,5632]{2,1,0} all-gather-done(%start)
     """
     found = list(
-        faults(sketch_of("llama_1b", "h100-8", "--train.micro_batch_size 4"), text, argument_bytes=12 * LLAMA_1B / 4)
+        faults(candidate_of("llama_1b", "h100-8", "--train.micro_batch_size 4"), text, argument_bytes=12 * LLAMA_1B / 4)
     )
     assert found == ["state that is not sharded", "full logits", "a score matrix", "a large all-gather"]

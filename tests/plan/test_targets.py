@@ -6,10 +6,10 @@ import pytest
 
 from jaxlm import cli
 from jaxlm.parallel.devices import peak_flops
-from jaxlm.training.memory import compile_step
-from jaxlm.training.planner.targets import CHIPS, named_target
-from jaxlm.training.planner.timing import timing
-from tests.accelerators import sketch_of
+from jaxlm.plan.targets import named_target
+from jaxlm.training.autofit import compile_step
+from jaxlm.training.estimates import CHIPS, estimate_time
+from tests.accelerators import candidate_of
 
 GPUS = [family for family, chip in CHIPS.items() if chip.platform == "gpu"]
 
@@ -23,7 +23,9 @@ def test_every_chip_is_in_the_help_and_has_a_peak(capsys):
 
 def test_gathers_hide_behind_the_matmuls_with_nvlink_and_not_without():
     flags = "--train.micro_batch_size 1 --train.remat matmuls"
-    with_nvlink, without = (timing(sketch_of("llama_1b", target, flags)) for target in ("a100-8", "rtx4090-8"))
+    with_nvlink, without = (
+        estimate_time(candidate_of("llama_1b", target, flags)) for target in ("a100-8", "rtx4090-8")
+    )
     assert with_nvlink.fsdp < with_nvlink.products
     assert without.fsdp > without.products
 
@@ -40,5 +42,5 @@ def test_xla_knows_the_gpu(family):
 @pytest.mark.full_size
 @pytest.mark.parametrize("family", GPUS)
 def test_a_step_compiles_for_the_gpu(family):
-    sketch = sketch_of("tiny", f"{family}-2", "--model.layers 1 --data.documents isolated --optim.name adamw")
-    assert "__cudnn$fmhaScaleBiasSoftmaxBackward" in compile_step(sketch.on_devices()).as_text()
+    candidate = candidate_of("tiny", f"{family}-2", "--model.layers 1 --data.documents isolated --optim.name adamw")
+    assert "__cudnn$fmhaScaleBiasSoftmaxBackward" in compile_step(candidate.on_devices()).as_text()

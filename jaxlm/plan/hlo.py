@@ -1,22 +1,43 @@
-"""A compiled GPU step's time outside matmuls and attention, estimated by XLA's own cost model.
-
-With `COST_OPTIONS`, the compiler writes each fusion's estimate into the program's text. Matmuls, attention and
-collectives are left out: with no GPU they are not tuned, so their figures mean nothing.
-"""
+"""Reads a compiled program's HLO text: its collectives, its instructions, and XLA's estimates of their time."""
 
 import collections
+import math
 import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from jaxlm.parallel.compiling import Options
-from jaxlm.training.planner.collectives import array_bytes
 
 COST_OPTIONS: Options = {"xla_gpu_collect_cost_model_stats": True}
+"""With these, the GPU compiler writes its cost model's estimate for each fusion into the text."""
 
+_KINDS = "all-gather|reduce-scatter|all-reduce|all-to-all|collective-permute"
+# An asynchronous collective is counted where it ends, since only that line has its result's shape alone.
+_COLLECTIVE = re.compile(rf"^\s*(?:ROOT )?%\S+ = (.*?) ({_KINDS})(?:-done)?\(", re.MULTILINE)
+_ARRAY = re.compile(r"\b(?:pred|[a-z]+(\d+)\w*)\[([\d,]*)\]")
 _COMPUTATION = re.compile(r"^(ENTRY )?%(\S+) .*\{\n((?:.+\n)*?)\}", re.MULTILINE)
 _INSTRUCTION = re.compile(r"^\s*(?:ROOT )?%([\w-]+)\S* = (.*?) ([\w-]+)\(.*", re.MULTILINE)
 _ESTIMATE = re.compile(r'"exec_time_us":([\d.e+-]+)[^}]*"name":"([\w-]*)"')
+
+
+class Collectives(NamedTuple):
+    """The collectives of one kind."""
+
+    places: int  # in the program. One inside a loop counts once
+    largest_bytes: int  # of one result, on one device
+
+
+def collectives(text: str) -> dict[str, Collectives]:
+    found: dict[str, list[int]] = {}
+    for result, kind in _COLLECTIVE.findall(text):
+        found.setdefault(kind, []).append(sum(array_bytes(result)))
+    return {kind: Collectives(len(sizes), max(sizes)) for kind, sizes in sorted(found.items())}
+
+
+def array_bytes(shapes: str) -> Iterator[int]:
+    """The size of each array in a text such as `(f32[8,128], bf16[4])`."""
+    for bits, sizes in _ARRAY.findall(shapes):
+        yield math.prod(int(size) for size in sizes.split(",") if size) * int(bits or 8) // 8
 
 
 class Instruction(NamedTuple):
@@ -47,7 +68,11 @@ def instructions(text: str) -> Iterator[Instruction]:
 
 
 def seconds_outside_matmuls(text: str, memory_rate: float) -> dict[str, float]:
-    """In a step, by kind of kernel, the dearest first. A copy is not estimated, so it counts at `memory_rate`."""
+    """A GPU step's seconds by kind of kernel, slowest first. The text must be compiled with `COST_OPTIONS`.
+
+    Matmuls, attention and collectives are left out: with no GPU they are not autotuned, so their figures mean nothing.
+    XLA gives no estimate for a copy, so a copy counts at `memory_rate`.
+    """
     seconds: dict[str, float] = collections.defaultdict(float)
     for each in instructions(text):
         if re.search(r" (dot|custom-call|all-\w+|reduce-scatter|collective-permute)(-start)?\(", each.line + each.body):
