@@ -3,13 +3,12 @@
 Run `jaxlm prepare --config llama_1b_fineweb` first, so that no accelerator waits while the text is tokenized.
 """
 
-from jaxlm.config.fields import override
-from jaxlm.config.loading import read_config_file
+from jaxlm import config_from
 
-config = override(
-    read_config_file("llama_1b"),
-    {
-        "out_dir": "runs/llama_1b_fineweb",
+config = config_from(
+    "llama_1b",
+    out_dir="runs/llama_1b_fineweb",
+    **{
         "data.train": "hf://datasets/HuggingFaceFW/fineweb-edu/sample/10BT",
         "data.holdout": 0.001,
         "train.tokens": 10_000_000_000,

@@ -1,4 +1,4 @@
-"""Llama 3 8B's shape, on rows of 8,192 tokens in batches of 4 million.
+"""Llama 3 8B's shape, with sequences of 8,192 tokens and batches of 4 million tokens.
 
 It starts on demo data. Give it your own with --data.train, and its tokenizer with --data.tokenizer.
 """

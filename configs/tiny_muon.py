@@ -1,4 +1,4 @@
-"""`tiny` with what `benchmarks/optimizers.py` supports: Muon, and a high rate for the embeddings and head."""
+"""`tiny` with Muon and a high learning rate for the embeddings and head, as tuned by `benchmarks/optimizers.py`."""
 
 from jaxlm import Config, DataConfig, EvalConfig, ModelConfig, OptimConfig, TrainConfig
 

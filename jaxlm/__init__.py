@@ -25,6 +25,8 @@ from jaxlm.errors import InputError, JaxlmError
 if TYPE_CHECKING:
     from jaxlm.inference.language_model import LanguageModel
 
+__version__ = "0.1.0"  # as in pyproject.toml; a checkout that was never installed has no metadata to read
+
 __all__ = [
     "CheckpointConfig",
     "Config",
@@ -62,7 +64,7 @@ def fit(config: Config | str | os.PathLike[str]) -> dict[str, Any]:
 
 
 def debug(rank: int = 0) -> None:
-    """Opens a debugger where it is called, in process `rank`. Every process must call it; the others wait."""
+    """Opens a debugger at the call site, in process `rank`. Every process must call it; the others wait."""
     from jaxlm.recovery.debugger import open_debugger
 
     open_debugger(rank, sys._getframe(1))
@@ -75,10 +77,11 @@ def load(
     base: str | os.PathLike[str] | None = None,
     **changes: Any,
 ) -> "LanguageModel":
-    """A run, a checkpoint, a Hugging Face or PEFT folder, or a Hub id, as an object that scores and generates.
+    """Loads a run, a checkpoint, a Hugging Face or PEFT folder, or a Hub id, for scoring and generation.
 
-    `base` is where an adapter's base model is, if it has moved.
-    `changes` are fields of `ModelConfig` that leave the weights alone, such as `context_length`.
+    `base` is the base model of a LoRA adapter, if it has moved.
+    `changes` are fields of `ModelConfig` that do not affect the weights, such as `context_length`.
+    A checkpoint with a custom block needs `block="my_block.MyBlock"`, which allows importing that code.
     """
     check_versions()
     from jaxlm.formats.saved_model import open_model

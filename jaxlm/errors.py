@@ -1,4 +1,4 @@
-"""Failures that get a short message and an exit code in place of a traceback."""
+"""The errors that a command reports with a short message and an exit code, and no traceback."""
 
 import difflib
 import re
@@ -9,7 +9,7 @@ _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202d\u202e\ud800-\udff
 
 
 class JaxlmError(Exception):
-    """A failure whose message says all that the user needs. `exit_code` tells its kind."""
+    """Base class of errors whose message is meant for the user. `exit_code` is the command's exit code."""
 
     exit_code = 1
 
@@ -29,38 +29,40 @@ class InputError(JaxlmError):
 
 
 class Diverged(JaxlmError):
-    """Going back and skipping batches did not help, and starting again would not."""
+    """Training diverged. Rolling back and skipping batches did not help, and a restart would not either."""
 
     exit_code = 3
 
 
 class OutOfMemoryError(JaxlmError):
+    """A device or the host ran out of memory."""
+
     exit_code = 4
 
 
 class StorageError(JaxlmError):
-    """A disk or a bucket failed. That may pass, so a supervisor waits and starts the run again."""
+    """A disk or a bucket failed. The failure may be temporary, so a supervisor waits and restarts the run."""
 
     exit_code = 5
 
 
 class DamageError(StorageError):
-    """What is stored is damaged, and starting again would not help."""
+    """Stored data is corrupt, so a restart would not help."""
 
 
 class Interrupted(JaxlmError):
-    """The run was told to stop, and is worth restarting."""
+    """The run was told to stop, for example by preemption. A restart resumes it."""
 
     exit_code = 75
 
 
 def printable(text: str) -> str:
-    """With whatever a terminal would act on spelled out, as in `\\x1b`."""
+    """`text` with the characters that a terminal would act on escaped, as in `\\x1b`."""
     return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 def refuse(problems: Iterable[str]) -> None:
-    """Raises all the problems together, if there are any."""
+    """Raises one `InputError` with all the problems, if there are any."""
     if found := list(dict.fromkeys(problems)):
         raise InputError(*found)
 
@@ -76,5 +78,5 @@ def gibibytes(size: float) -> str:
 
 
 def in_a_line(error: BaseException) -> str:
-    """Someone else's exception, short enough to quote in a message."""
+    """Another library's exception as one short line, to quote in a message."""
     return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"

@@ -6,21 +6,22 @@ import os
 import sys
 from collections.abc import Sequence
 
+from jaxlm import __version__
 from jaxlm._compat import check_versions
 from jaxlm.errors import Interrupted, JaxlmError, OutOfMemoryError, StorageError
 from jaxlm.monitor.console import say
 
 COMMANDS = {
-    "train": "train a model, or resume its run",
-    "prepare": "tokenize and check the data, and print its statistics",
-    "inspect": "show the exact batch of any step",
-    "plan": "say whether a run fits on a target, and with which settings",
-    "launch": "train in several processes that restart by themselves",
-    "eval": "measure a model on data or on tasks",
-    "generate": "continue or answer prompts",
-    "export": "write a model as a Hugging Face folder",
-    "report": "draw runs on one HTML page",
-    "models": "list the preset architectures",
+    "train": "pretrain or fine-tune a model, or resume a run",
+    "prepare": "tokenize and validate the data, and print its statistics",
+    "inspect": "print the batch of any training step",
+    "plan": "check whether a run fits on given GPUs or TPUs, and find the best settings",
+    "launch": "train in several processes or on a cluster, with automatic restarts",
+    "eval": "measure a model's loss and perplexity, or run benchmark tasks",
+    "generate": "generate text from prompts",
+    "export": "save a model in Hugging Face format, or a LoRA adapter in PEFT format",
+    "report": "plot the metrics of runs in one HTML page",
+    "models": "list the model presets",
 }
 
 
@@ -28,6 +29,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """Runs a command, and returns its exit code."""
     arguments = sys.argv[1:] if arguments is None else arguments
     parser = argparse.ArgumentParser(prog="jaxlm", description="Pretrain and fine-tune language models with JAX.")
+    parser.add_argument("--version", action="version", version=f"jaxlm {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, purpose in COMMANDS.items():
         commands.add_parser(name, help=purpose, add_help=False)
@@ -45,7 +47,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         say("interrupted")
         return Interrupted.exit_code
     except OSError as error:
-        # A broken pipe is a reader such as `| head` that has had enough, except in commands that print no results.
+        # A broken pipe means that a reader such as `| head` has closed, except in commands that print no results.
         if not isinstance(error, BrokenPipeError) or command in ("train", "launch"):
             say(f"error: {error}")
             return StorageError.exit_code

@@ -1,4 +1,4 @@
-"""Measure a model's loss on data, or run tasks of lm-evaluation-harness on it."""
+"""Evaluate a model: measure its loss and perplexity on data, or run lm-evaluation-harness tasks."""
 
 import importlib.util
 import itertools
@@ -15,30 +15,34 @@ from jaxlm.errors import InputError, printable, refuse
 def main(arguments: Sequence[str]) -> None:
     parser = model_parser("eval", __doc__)
     subject = parser.add_mutually_exclusive_group(required=True)
-    subject.add_argument("--data", metavar="PATH", help="any source that data.train takes")
-    subject.add_argument("--tasks", nargs="+", metavar="TASK", help="names of the harness's tasks, or YAML files")
+    subject.add_argument("--data", metavar="PATH", help="the data to score: any source that data.train takes")
+    subject.add_argument("--tasks", nargs="+", metavar="TASK", help="lm-evaluation-harness task names or YAML files")
 
-    def add_data_option(name: str, **how: Any) -> None:
-        """Also by its name in a config, which is the one that messages about data give."""
-        parser.add_argument(f"--{name}", f"--data.{name}", help=f"as data.{name}, for --data", **how)
+    def add_data_option(name: str, help: str, **details: Any) -> None:
+        """Each also has its config name, such as --data.format, because error messages about data suggest that."""
+        parser.add_argument(f"--{name}", f"--data.{name}", help=f"with --data: {help}", **details)
 
-    add_data_option("format", choices=get_args(Format), default="auto")
-    add_data_option("text_field", metavar="NAME")
-    add_data_option("rename", nargs="+", default=(), metavar="THEIRS=OURS")
-    add_data_option("bad_rows", choices=["stop", "skip"], default="stop")
-    add_data_option("chat_template", metavar="NAME")
-    parser.add_argument("--seq_len", type=int, help="tokens in a row (default: the context; for --data, up to 2,048)")
+    add_data_option(
+        "format", "the file format, if the extension does not say it", choices=get_args(Format), default="auto"
+    )
+    add_data_option("text_field", "the field or column that holds the text", metavar="NAME")
+    add_data_option("rename", "rename columns of chat data", nargs="+", default=(), metavar="THEIRS=OURS")
+    add_data_option("bad_rows", "what to do with a row that cannot be read", choices=["stop", "skip"], default="stop")
+    add_data_option("chat_template", "chatml, plain, a .jinja file or another model", metavar="NAME")
+    parser.add_argument(
+        "--seq_len", type=int, help="sequence length (default: the model's context length; with --data, at most 2,048)"
+    )
     parser.add_argument("--limit", type=int, help="score only this many documents, or examples of each task")
-    parser.add_argument("--shots", type=int, help="solved examples before each question (default: the task's)")
+    parser.add_argument("--shots", type=int, help="few-shot examples for each question (default: the task's)")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     add_precision(parser)
     options, changes = parse_with_changes(parser, arguments)
     if any(count is not None and count < 1 for count in (options.limit, options.seq_len)):
         parser.error("--limit and --seq_len must be at least 1")
     fields, skips_bad_rows = options.text_field or TEXT_FIELDS, options.bad_rows == "skip"
-    for_data = options.text_field or options.rename or options.chat_template or options.format != "auto"
-    if for_data if options.tasks else options.shots is not None:
-        parser.error("--shots goes with --tasks, and --format, --text_field, --rename and --chat_template with --data")
+    has_data_options = options.text_field or options.rename or options.chat_template or options.format != "auto"
+    if (options.tasks and has_data_options) or (not options.tasks and options.shots is not None):
+        parser.error("--shots needs --tasks; --format, --text_field, --rename and --chat_template need --data")
     refuse(rename_problems("--rename", options.rename))
     if options.tasks and not importlib.util.find_spec("lm_eval"):
         raise InputError("--tasks needs lm-evaluation-harness: pip install lm-eval")

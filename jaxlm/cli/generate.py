@@ -1,4 +1,4 @@
-"""Continue prompts, or answer them with --chat."""
+"""Generate text: continue each prompt, or answer it as a chat message with --chat."""
 
 import argparse
 import itertools
@@ -16,21 +16,23 @@ from jaxlm.errors import InputError, printable
 def main(arguments: Sequence[str]) -> None:
     parser = model_parser("generate", __doc__)
     given = parser.add_mutually_exclusive_group()
-    given.add_argument("--prompt", action="append", metavar="TEXT", help="repeat it for several prompts")
-    lines = 'a prompt on each line, or in a .jsonl file {"prompt": TEXT}; by default, standard input'
+    given.add_argument("--prompt", action="append", metavar="TEXT", help="a prompt; repeat the flag for several")
+    lines = 'a file with one prompt on each line, or a .jsonl file of {"prompt": TEXT} (default: standard input)'
     given.add_argument("--prompts", type=Path, metavar="FILE", help=lines)
-    parser.add_argument("--chat", action="store_true", help="send each prompt as a user's message")
-    parser.add_argument("--json", action="store_true", help='print {"prompt", "text"} on a line for each prompt')
-    parser.add_argument("--batch_size", type=int, default=8, help="prompts at once (default: 8)")
+    parser.add_argument("--chat", action="store_true", help="apply the chat template to each prompt")
+    parser.add_argument("--json", action="store_true", help='print a JSON line with "prompt" and "text" for each')
+    parser.add_argument("--batch_size", type=int, default=8, help="prompts in each batch (default: 8)")
     add_precision(parser)
     group = parser.add_argument_group("sampling", argument_default=argparse.SUPPRESS)
     sampling_flags = [
-        group.add_argument("--max_tokens", type=int, help="the most tokens to add (default: 128)"),
+        group.add_argument("--max_tokens", type=int, help="maximum number of new tokens (default: 128)"),
         group.add_argument("--temperature", type=float, help="0 is greedy (default: 0, or 1 with --top_k or --top_p)"),
-        group.add_argument("--top_k", type=int, help="draw among this many of the likeliest tokens"),
-        group.add_argument("--top_p", type=float, help="draw among the likeliest tokens that reach this probability"),
-        group.add_argument("--seed", type=int, help="default: 0"),
-        group.add_argument("--stop", action="append", metavar="TEXT", help="end before this text; may be repeated"),
+        group.add_argument("--top_k", type=int, help="top-k sampling: use only the k most likely tokens"),
+        group.add_argument(
+            "--top_p", type=float, help="nucleus sampling: use the most likely tokens up to this total probability"
+        ),
+        group.add_argument("--seed", type=int, help="random seed (default: 0)"),
+        group.add_argument("--stop", action="append", metavar="TEXT", help="a stop sequence; may be repeated"),
     ]
     options, changes = parse_with_changes(parser, arguments)
     if not (options.prompt or options.prompts) and sys.stdin.isatty():
@@ -63,7 +65,7 @@ def read_prompts(path: Path | None) -> list[str]:
         raise InputError(f"{name} is not UTF-8 text ({error.reason}); save it as UTF-8") from None
     lines = [(number, line) for number, line in enumerate(re.split(r"\r\n?|\n", text), 1) if line.strip()]
     if not lines:
-        raise InputError(f"{name} holds no prompt")
+        raise InputError(f"{name} contains no prompts")
     is_json = path and path.suffix.lower() == ".jsonl"
     return [_json_prompt(line, f"{name}:{number}") if is_json else line for number, line in lines]
 
@@ -79,7 +81,7 @@ def _json_prompt(line: str, place: str) -> str:
 
 
 def _in_order(pieces: Iterable[Any]) -> Iterator[Any]:
-    """Each prompt's pieces together, as soon as the prompts before it have finished."""
+    """Groups the streamed pieces by prompt. A prompt's pieces come as soon as all earlier prompts have finished."""
     waiting: dict[int, list[Any]] = {}
     current = 0
     for piece in pieces:

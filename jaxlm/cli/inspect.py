@@ -1,4 +1,4 @@
-"""Show the exact global batch of a step. Give it the config and the flags that the run was given."""
+"""Print the global batch of any training step. Give it the same config and flags as the run."""
 
 import itertools
 import json
@@ -22,11 +22,11 @@ _COLOUR, _BRACKETS = ("\x1b[1;32m", "\x1b[0m"), ("⟦", "⟧")
 
 def main(arguments: Sequence[str]) -> None:
     parser = config_parser("inspect", __doc__)
-    parser.add_argument("--step", type=int, default=1, help="counted from 1 (default: 1)")
-    parser.add_argument("--json", action="store_true", help="print the five arrays by name, not the text")
+    parser.add_argument("--step", type=int, default=1, help="the step, counted from 1 (default: 1)")
+    parser.add_argument("--json", action="store_true", help="print the batch's arrays as JSON, not as text")
     options, config = parse_with_config(parser, arguments)
     if options.step < 1:
-        parser.error("--step is counted from 1")
+        parser.error("--step must be at least 1")
 
     from jaxlm.monitor.console import messages_shown
 
@@ -35,18 +35,18 @@ def main(arguments: Sequence[str]) -> None:
         sources = find_sources(config.data)
         run = own_run(config, sources)
         config, _, tokenizer = starting_point(config, run)
-        corpus = open_dataset(config, sources, tokenizer)
-        warn_of_other_tokens(run, corpus)
-    batch = corpus.batch(options.step)
+        dataset = open_dataset(config, sources, tokenizer)
+        warn_of_other_tokens(run, dataset)
+    batch = dataset.batch(options.step)
     if options.json:
         print(json.dumps({name: array.tolist() for name, array in batch._asdict().items()}))
         return
     for number, arrays in enumerate(zip(*batch, strict=True)):
-        row, table = Batch(*arrays), corpus.table_of(options.step, number)
+        row, table = Batch(*arrays), dataset.table_of(options.step, number)
         for segment in range(1, row.segments.max() + 1):
             part = Batch(*(array[row.segments == segment] for array in row))
             print(f"--- row {number}, segment {segment}: {len(part.tokens)} tokens, {part.weights.sum():.0f} trained")
-            print((_conversation if isinstance(table, ChatRows) else _text)(part, corpus.tokenizer))
+            print((_conversation if isinstance(table, ChatRows) else _text)(part, dataset.tokenizer))
 
 
 def _text(segment: Batch, tokenizer: Tokenizer) -> str:
@@ -55,7 +55,7 @@ def _text(segment: Batch, tokenizer: Tokenizer) -> str:
 
 
 def _conversation(segment: Batch, tokenizer: Tokenizer) -> str:
-    """With its special tokens, and the targets that train highlighted."""
+    """The conversation with its special tokens. The tokens that are trained on are highlighted."""
     ids, spell = [segment.tokens[0], *segment.targets], tokenizer.as_json.spell
     switches = np.flatnonzero(np.diff([0, 0, *segment.weights, 0]))
     # Decoded from the start each time, since a piece on its own may lose its leading space.

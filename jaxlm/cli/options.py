@@ -1,4 +1,4 @@
-"""Arguments that several commands share."""
+"""The options that commands share: `--config` with a flag for every field, or a MODEL with `--model.*` flags."""
 
 import argparse
 import dataclasses
@@ -6,19 +6,25 @@ import re
 from collections.abc import Sequence
 
 from jaxlm.config import Config, ModelConfig
+from jaxlm.config.fields import flatten
 from jaxlm.config.flags import flags_help, load_config, parse_flags
-from jaxlm.config.loading import read_config_file, shipped_configs
+from jaxlm.config.imports import import_not_allowed, is_import_path
+from jaxlm.config.loading import read_config_file, shipped_configs, with_changes
 from jaxlm.errors import InputError, printable, refuse
 from jaxlm.storage import exists, full_path
 
+# Import paths that are not taken from a run's saved config unless the user names them again.
+_NEED_PERMISSION = ("model.block", "objective.name")
+
 
 def config_parser(command: str, description: str | None) -> argparse.ArgumentParser:
-    """A parser for `--config`, to which a command adds its own options. Read it with `parse_with_config`."""
+    """A parser for `--config`, to which a command adds its own options. Run it with `parse_with_config`."""
     parser = argparse.ArgumentParser(f"jaxlm {command}", description=description, add_help=False, allow_abbrev=False)
-    parser.add_argument("-h", "--help", action="store_true", help="show this, and every field of the config")
+    parser.add_argument("-h", "--help", action="store_true", help="show this help and every config field")
     parser.add_argument(
         "--config",
-        help=f"a Python file that defines `config`, a run's config.json, or one of: {', '.join(shipped_configs())}",
+        help="a Python file that defines `config`, a JSON file such as a run's config.json, or a shipped config: "
+        + ", ".join(shipped_configs()),
     )
     return parser
 
@@ -27,39 +33,53 @@ def parse_with_config(parser: argparse.ArgumentParser, arguments: Sequence[str])
     """The command's own options, and the config with every other flag applied to it."""
     options, flags = parser.parse_known_args(arguments)
     if options.help:
-        print(parser.format_help(), "A flag overrides any field, as in --optim.lr 3e-4.", sep="\n")
+        print(parser.format_help(), "Override any config field with a flag, as in --optim.lr 3e-4.", sep="\n")
         print(flags_help(read_config_file(options.config) if options.config else Config()))
         parser.exit()
     if options.config is not None:
         return options, load_config(options.config, flags)
-    given = parse_flags(flags)[0]
-    if (resume := str(given.get("resume", "auto"))) in ("auto", "never", "must"):
+    resume = str(parse_flags(flags)[0].get("resume", "auto"))
+    if resume in ("auto", "never", "must"):
         parser.error("--config is required; try --config tiny, or --resume RUN_FOLDER")
-    if exists(f"{(run := full_path(resume))}/config.json"):
+    return options, _saved_config(resume, flags)
+
+
+def _saved_config(resume: str, flags: Sequence[str]) -> Config:
+    """The config for `--resume` without `--config`: the one that the run saved, with the flags applied."""
+    run = full_path(resume)
+    if exists(f"{run}/config.json"):
         resume = "must"
-    else:  # a checkpoint, in its run
+    else:  # it is a checkpoint inside its run
         run = re.sub(r"/checkpoints(/set-aside)?(/[\d-]+)?$", "", run)
     try:
-        read_config_file(f"{run}/config.json")
+        saved = read_config_file(f"{run}/config.json")
     except InputError as error:
-        raise InputError(f"{error}\nWithout the run's own config, give --config beside --resume.") from None
-    config = load_config(f"{run}/config.json", flags)
-    return options, config if "out_dir" in given else dataclasses.replace(config, out_dir=run, resume=resume)
+        raise InputError(f"{error}\nThe run's saved config cannot be used, so give --config with --resume.") from None
+    changes, problems = parse_flags(flags)
+    config = with_changes(saved, changes, problems)
+
+    inherited = {name: value for name, value in flatten(config).items() if name not in changes}
+    if paths := {name: inherited[name] for name in _NEED_PERMISSION if is_import_path(inherited.get(name) or "")}:
+        raise import_not_allowed(f"the run {run}", paths, f"pass {f'{run}/config.json'!r} to jaxlm.fit")
+    return config if "out_dir" in changes else dataclasses.replace(config, out_dir=run, resume=resume)
 
 
 def model_parser(command: str, description: str | None) -> argparse.ArgumentParser:
-    """A parser to which a command adds its own options. Read it with `parse_with_changes`."""
-    epilog = "Flags such as --model.context_length and --model.rope_scaling change what leaves the weights alone."
+    """A parser for a MODEL, to which a command adds its own options. Run it with `parse_with_changes`."""
+    epilog = (
+        "Model settings that do not affect the weights can be changed with flags such as --model.context_length and "
+        "--model.rope_scaling. A checkpoint with a custom block needs --model.block PATH, which allows importing it."
+    )
     parser = argparse.ArgumentParser(f"jaxlm {command}", description=description, epilog=epilog, allow_abbrev=False)
     parser.add_argument(
         "model", metavar="MODEL", help="a run, a checkpoint, a Hugging Face or PEFT folder, or a Hub id[@revision]"
     )
-    parser.add_argument("--base", metavar="MODEL", help="for a LoRA adapter: its base model, if that has moved")
+    parser.add_argument("--base", metavar="MODEL", help="the base model of a LoRA adapter, if it has moved")
     return parser
 
 
 def add_precision(parser: argparse.ArgumentParser) -> None:
-    explanation = "by default, bfloat16 on devices that multiply in it"
+    explanation = "the dtype to compute in (default: bfloat16 on devices with bfloat16 matmuls, else float32)"
     parser.add_argument("--precision", choices=["auto", "float32", "bfloat16"], default="auto", help=explanation)
 
 
@@ -67,13 +87,15 @@ def parse_with_changes(
     parser: argparse.ArgumentParser, arguments: Sequence[str]
 ) -> tuple[argparse.Namespace, ModelConfig]:
     """The command's own options, and the `--model.*` flags."""
-    spelt = [
-        re.sub(r"^--[a-z][\w-]*(?==|$)", lambda flag: "--" + flag[0][2:].replace("-", "_"), word) for word in arguments
-    ]
-    options, flags = parser.parse_known_args(spelt)
-    strays = [flag for at, flag in enumerate(flags) if (flag.startswith("--") or not at) and "--model." not in flag]
-    if strays:
-        parser.error(f"unrecognized arguments: {printable(' '.join(strays))}")
+    options, flags = parser.parse_known_args([_with_underscores(argument) for argument in arguments])
+    unknown = [flag for at, flag in enumerate(flags) if (flag.startswith("--") or not at) and "--model." not in flag]
+    if unknown:
+        parser.error(f"unrecognized arguments: {printable(' '.join(unknown))}")
     values, problems = parse_flags(flags)
     refuse(problems)
     return options, ModelConfig(**{name.removeprefix("model."): value for name, value in values.items()})
+
+
+def _with_underscores(argument: str) -> str:
+    """Turns `--max-tokens` into `--max_tokens`, and leaves values alone."""
+    return re.sub(r"^--[a-z][\w-]*(?==|$)", lambda flag: "--" + flag[0][2:].replace("-", "_"), argument)

@@ -1,4 +1,4 @@
-"""Tokenize and check the data ahead of training, and print its statistics."""
+"""Tokenize and validate the data before training, and print its statistics."""
 
 import argparse
 import re
@@ -25,8 +25,13 @@ _HEADINGS = ("source", "documents", "tokens", "trained tokens", "tokens/char", "
 def main(arguments: Sequence[str]) -> None:
     parser = config_parser("prepare", __doc__)
     mode = parser.add_mutually_exclusive_group()
-    mode.add_argument("--check", action="store_true", help="only list every bad row, and exit 2 if there is one")
-    mode.add_argument("--shard", type=_shard, metavar="I/N", help="do share I, from 0, of N that use one cache")
+    mode.add_argument("--check", action="store_true", help="only validate: list every bad row, and exit 2 if any")
+    mode.add_argument(
+        "--shard",
+        type=_shard,
+        metavar="I/N",
+        help="tokenize only part I of N (from 0), so that N jobs can share the work through one cache",
+    )
     options, config = parse_with_config(parser, arguments)
 
     from jaxlm.monitor.console import messages_shown
@@ -46,9 +51,9 @@ def main(arguments: Sequence[str]) -> None:
             if not cache.finish(every, tokenizer):
                 print(f"Shard {options.shard.number}/{options.shard.total} is done; others are not yet.")
                 return
-        corpus = open_dataset(config, sources, tokenizer)
-        warn_of_other_tokens(run, corpus)
-    _show_statistics(corpus, budget_in_steps(config, corpus))
+        dataset = open_dataset(config, sources, tokenizer)
+        warn_of_other_tokens(run, dataset)
+    _show_statistics(dataset, budget_in_steps(config, dataset))
     _show_unused_fields(sources)
 
 
@@ -64,7 +69,7 @@ def _check(config: Config) -> None:
     tokenizer = open_tokenizer(config.data.tokenizer, config.data.version) if config.data.tokenizer else inherited
     vocab_size = tokenizer.vocab_size if tokenizer else config.model.vocab_size or 2**31
     count = 0
-    # Bytes stand in for a tokenizer that is yet to be trained.
+    # If the tokenizer has not been trained yet, the byte tokenizer is used.
     for problem in data_problems(config.data, tokenizer or ByteTokenizer(), vocab_size):
         print(printable(problem))
         count += 1
@@ -73,14 +78,14 @@ def _check(config: Config) -> None:
     print("No bad rows.")
 
 
-def _show_statistics(corpus: Dataset, steps: int) -> None:
-    shares, epochs, lines = corpus.shares, corpus.epochs(steps), [_HEADINGS]
-    for name, (store, _, tally) in corpus.tokenized.items():
+def _show_statistics(dataset: Dataset, steps: int) -> None:
+    shares, epochs, lines = dataset.shares, dataset.epochs(steps), [_HEADINGS]
+    for name, (store, _, tally) in dataset.tokenized.items():
         density = f"{len(store) / tally.characters:.3f}" if tally.characters else "-"
         trained, share, passes = "-", "validation", "-"
         about = "~" if store.is_estimated else ""  # large token files are counted from a sample
-        if name in corpus.train:
-            trained = f"{about}{corpus.train[name].targets:,}"
+        if name in dataset.train:
+            trained = f"{about}{dataset.train[name].targets:,}"
             share, passes = f"{shares[name]:.2%}", f"{epochs[name]:,.2f}"
         lines.append(
             (printable(name), f"{about}{store.documents:,}", f"{len(store):,}", trained, density, share, passes)
@@ -88,11 +93,11 @@ def _show_statistics(corpus: Dataset, steps: int) -> None:
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     for name, *figures in lines:
         print(name.ljust(widths[0]), *map(str.rjust, figures, widths[1:]), sep="  ")
-    for name, table in corpus.train.items():
+    for name, table in dataset.train.items():
         if isinstance(table, ChatRows):
             fullness = table.tokens / (len(table) * table.seq_len)
             print(f"\n{printable(name)}: packed into {len(table):,} rows of {table.seq_len:,}, {fullness:.1%} full")
-    for name, (_, _, tally) in corpus.tokenized.items():
+    for name, (_, _, tally) in dataset.tokenized.items():
         for kind, count in tally.rows.items():
             print(f"\n{printable(name)}: {count:,} {kind} {'row' if count == 1 else 'rows'}, such as")
             print(*(f"  {printable(example)}" for example in tally.examples[kind]), sep="\n")

@@ -1,4 +1,4 @@
-"""Train a model. Running the same command again resumes it."""
+"""Pretrain or fine-tune a model. Run the same command again to resume from the newest checkpoint."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -10,6 +10,6 @@ from jaxlm.recovery.channel import supervisor_info
 
 def main(arguments: Sequence[str]) -> None:
     _, config = parse_with_config(config_parser("train", __doc__), arguments)
-    if (told := supervisor_info()) and told.out_dir:
-        config = dataclasses.replace(config, out_dir=told.out_dir)
+    if (supervisor := supervisor_info()) and supervisor.out_dir:
+        config = dataclasses.replace(config, out_dir=supervisor.out_dir)
     jaxlm.fit(config)

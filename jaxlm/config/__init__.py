@@ -1,4 +1,4 @@
-"""What a run is asked to do: frozen dataclasses, their loading and their checks. Imports no JAX."""
+"""The config of a run: frozen dataclasses, and how they are loaded and validated. It imports no JAX."""
 
 from jaxlm.config.model import ModelConfig
 from jaxlm.config.sections import (

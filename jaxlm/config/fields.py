@@ -1,4 +1,4 @@
-"""What all config sections share: typed fields with bounds, addressed by dotted names."""
+"""What all config sections share: field types, their bounds and limits, and access to fields by dotted name."""
 
 import ast
 import contextlib
@@ -11,13 +11,15 @@ import numbers
 import os
 import types
 import typing
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Annotated, Any, Literal, NamedTuple, Self, TypeVar
 
 from jaxlm.errors import did_you_mean, refuse
 
 
 class Bound(NamedTuple):
+    """The range of a numeric type, with both ends included."""
+
     wording: str
     low: float
     high: float = math.inf
@@ -31,9 +33,25 @@ NonNegative = Annotated[float, Bound("at least 0", 0)]
 Fraction = Annotated[float, Bound("at least 0 and below 1", 0, math.nextafter(1, 0))]
 Share = Annotated[float, Bound("above 0 and at most 1", _SMALLEST, 1)]
 
+# Upper limits, beyond what any cluster could run and short of what would overflow or hang. They are not part of the
+# types, because the config in a checkpoint must always open.
+MOST_STEPS = 10**12
+MOST_TOKENS_IN_A_STEP = 2**30
+LARGEST_NUMBER = 1e30  # for a setting that is not in LIMITS; it fits in float32
+LIMITS: dict[str, int] = {
+    "train.steps": MOST_STEPS,
+    **dict.fromkeys(("train.batch_size", "data.seq_len", "model.width", "model.mlp_width"), 2**20),
+    **dict.fromkeys(("model.layers", "model.heads", "model.kv_heads", "model.head_dim"), 2**12),
+    "model.vocab_size": 2**24,
+    "lora.rank": 2**16,
+    **dict.fromkeys(("train.epochs", "model.rope_original_length"), 10**9),
+    "model.window": 2**31 - 1,
+    **dict.fromkeys(("optim.lr", "optim.embedding_lr", "optim.weight_decay", "optim.z_loss", "lora.alpha"), 10**6),
+}
+
 
 class Section:
-    """Base of the config dataclasses. The string under a field is its help."""
+    """Base class of the config dataclasses. The string under a field is its help."""
 
     __dataclass_fields__: typing.ClassVar[dict[str, Any]]
 
@@ -50,7 +68,7 @@ class Section:
         return super().__new__(cls)
 
     def problems(self) -> Iterator[str]:
-        """What is wrong between fields, each of which is valid alone."""
+        """A message for each way in which the fields contradict each other. Each field is already valid alone."""
         return iter(())
 
 
@@ -58,7 +76,7 @@ SectionT = TypeVar("SectionT", bound=Section)
 
 
 class Setting(NamedTuple):
-    """One field, somewhere below a section."""
+    """One field of a config, with its dotted name."""
 
     name: str
     value: Any
@@ -71,6 +89,7 @@ class Setting(NamedTuple):
 
 
 def settings(section: Section, prefix: str = "") -> Iterator[Setting]:
+    """Every field of `section` and of the sections inside it."""
     for field in dataclasses.fields(section):
         value = getattr(section, field.name)
         if isinstance(value, Section):
@@ -80,11 +99,12 @@ def settings(section: Section, prefix: str = "") -> Iterator[Setting]:
 
 
 def flatten(section: Section) -> dict[str, Any]:
+    """Every value, by dotted name."""
     return {setting.name: setting.value for setting in settings(section)}
 
 
 def override(section: SectionT, values: Mapping[str, Any]) -> SectionT:
-    """A copy of `section` with new values for some dotted names."""
+    """A copy of `section` with new values for some dotted names. It validates nothing."""
     for name, value in values.items():
         head, _, rest = name.partition(".")
         replacement = override(getattr(section, head), {rest: value}) if rest else value
@@ -92,10 +112,48 @@ def override(section: SectionT, values: Mapping[str, Any]) -> SectionT:
     return section
 
 
-def conform(value: Any, kind: Any) -> Any:
-    """`value` in the one form that `kind` names: 1e3 as an int, a path as a string, a list as a tuple.
+def suggest_setting(name: str, known: Iterable[str], dashes: str = "") -> str:
+    """`did_you_mean` for dotted names. It also finds a name that was given without its section."""
+    names = list(known)
+    meant = next((full for full in names if full.endswith(f".{name}")), name)
+    return did_you_mean(dashes + meant, (dashes + full for full in names))
 
-    Raises ValueError if it has no such form.
+
+def typed(section: SectionT, prefix: str = "") -> SectionT:
+    """`section` with each value in its declared type. It checks each field alone, and raises `InputError`."""
+    section, problems = conform_fields(section, prefix)
+    refuse(problems)
+    return section
+
+
+def conform_fields(
+    section: SectionT, prefix: str = "", is_exempt: Callable[[str, Any], bool] | None = None
+) -> tuple[SectionT, list[str]]:
+    """`section` with each value in its declared type, and the problems. A bad value is replaced by its default.
+
+    `is_exempt(name, value)` may allow a value that is beyond its limit.
+    """
+    problems, values = [], {}
+    for name, value, field, _ in settings(section):
+        if value is None and field.default is None:
+            continue
+        try:
+            value = conform(value, field.type)
+        except ValueError:
+            problems.append(f"{prefix}{name} must be {describe(field.type)}, not {value!r:.200}")
+            continue
+        beyond_limits = list(_limit_problems(prefix + name, value))
+        if beyond_limits and not (is_exempt and is_exempt(name, value)):
+            problems += beyond_limits
+        else:
+            values[name] = value
+    return override(type(section)(), values), problems
+
+
+def conform(value: Any, kind: Any) -> Any:
+    """Converts `value` to the type `kind`: 1e3 to an int, a path to a string, a list to a tuple.
+
+    Raises ValueError if it is not a value of that type.
     """
     origin, parts = typing.get_origin(kind), typing.get_args(kind)
     if origin is Annotated:
@@ -118,7 +176,7 @@ def conform(value: Any, kind: Any) -> Any:
         if isinstance(value, Mapping):
             return {conform(key, str): _plain(item) for key, item in value.items()}
     elif kind in (int, float):
-        with contextlib.suppress(OverflowError):  # of an integer that no float holds
+        with contextlib.suppress(OverflowError):  # raised for an integer too large for a float
             is_number = isinstance(value, numbers.Real) and not isinstance(value, bool) and math.isfinite(value)
             if is_number and (kind is float or int(value) == value):
                 return kind(value)
@@ -129,8 +187,31 @@ def conform(value: Any, kind: Any) -> Any:
     raise ValueError(value)
 
 
+def describe(kind: Any) -> str:
+    """The type `kind` in words, for help and error messages."""
+    origin, parts = typing.get_origin(kind), typing.get_args(kind)
+    if origin is Annotated:
+        return f"{describe(parts[0])} {parts[1].wording}".replace(" at least", " of at least")
+    if origin in (typing.Union, types.UnionType):
+        return " or ".join(map(describe, parts))
+    if origin is Literal:
+        return "one of " + ", ".join(parts)
+    if origin is tuple:
+        return f"a list (each item {describe(parts[0])})"
+    if origin is dict:
+        return "name=value pairs of plain data"
+    words = {
+        int: "an integer",
+        float: "a number",
+        str: "a string",
+        bool: "a boolean (true or false)",
+        type(None): "none",
+    }
+    return words.get(kind, f"a {kind.__name__}")
+
+
 def _plain(value: Any) -> Any:
-    """`value` in a form that it keeps on its way through JSON. Raises ValueError if it is not plain data."""
+    """`value` in a form that survives a round trip through JSON. Raises ValueError if it is not plain data."""
     if isinstance(value, Mapping):
         return conform(value, dict[str, Any])
     if isinstance(value, list | tuple):
@@ -140,25 +221,19 @@ def _plain(value: Any) -> Any:
     return conform(value, int if isinstance(value, numbers.Integral) else float)
 
 
-def describe(kind: Any) -> str:
-    """The values that `kind` takes, in words."""
-    origin, parts = typing.get_origin(kind), typing.get_args(kind)
-    if origin is Annotated:
-        return f"{describe(parts[0])} {parts[1].wording}".replace(" at least", " of at least")
-    if origin in (typing.Union, types.UnionType):
-        return " or ".join(map(describe, parts))
-    if origin is Literal:
-        return "one of " + ", ".join(parts)
-    if origin is tuple:
-        return f"a list, each item {describe(parts[0])}"
-    if origin is dict:
-        return "name=value pairs of plain data"
-    words = {int: "a whole number", float: "a number", str: "text", bool: "true or false", type(None): "none"}
-    return words.get(kind, f"a {kind.__name__}")
+def _limit_problems(name: str, value: Any) -> Iterator[str]:
+    if isinstance(value, tuple | Mapping):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from _limit_problems(name, item)
+    elif isinstance(value, int | float) and name != "seed" and abs(value) > (most := LIMITS.get(name, LARGEST_NUMBER)):
+        yield f"{name} must be at most {most:,}, not {value:,}"
+    elif isinstance(value, str) and "\0" in value:
+        yield f"{name} must not contain a NUL character"
 
 
 @functools.cache
 def _field_docs(section: type) -> dict[str, str]:
+    """The string under each field, which Python keeps only in the source."""
     (definition,) = ast.parse(inspect.getsource(section)).body
     assert isinstance(definition, ast.ClassDef)
     return {
@@ -166,55 +241,3 @@ def _field_docs(section: type) -> dict[str, str]:
         for field, doc in itertools.pairwise(definition.body)
         if isinstance(field, ast.AnnAssign) and isinstance(doc, ast.Expr)
     }
-
-
-MOST_STEPS = 10**12
-MOST_TOKENS_IN_A_STEP = 2**30
-LARGEST_NUMBER = 1e30  # for any other setting; float32 holds it
-
-LIMITS: dict[str, int] = {
-    "train.steps": MOST_STEPS,
-    **dict.fromkeys(("train.batch_size", "data.seq_len", "model.width", "model.mlp_width"), 2**20),
-    **dict.fromkeys(("model.layers", "model.heads", "model.kv_heads", "model.head_dim"), 2**12),
-    "model.vocab_size": 2**24,
-    "lora.rank": 2**16,
-    **dict.fromkeys(("train.epochs", "model.rope_original_length"), 10**9),
-    "model.window": 2**31 - 1,
-    **dict.fromkeys(("optim.lr", "optim.embedding_lr", "optim.weight_decay", "optim.z_loss", "lora.alpha"), 10**6),
-}
-
-
-def limit_problems(name: str, value: Any) -> Iterator[str]:
-    """Of a value in its declared type. A saved run's config is not held to these, so that it always opens."""
-    if isinstance(value, tuple | Mapping):
-        for item in value.values() if isinstance(value, Mapping) else value:
-            yield from limit_problems(name, item)
-    elif isinstance(value, int | float) and name != "seed" and abs(value) > (most := LIMITS.get(name, LARGEST_NUMBER)):
-        yield f"{name} must be at most {most:,}, not {value:,}"
-    elif isinstance(value, str) and "\0" in value:
-        yield f"{name} must not hold a NUL character"
-
-
-def typed(section: SectionT, prefix: str = "") -> SectionT:
-    """One section with each value in its declared type, and no check between its fields."""
-    section, found = conformed(section, prefix)
-    refuse(found)
-    return section
-
-
-def conformed(section: SectionT, prefix: str = "", is_exempt: Any = None) -> tuple[SectionT, list[str]]:
-    found, values = [], {}
-    for name, value, field, _ in settings(section):
-        if value is None and field.default is None:
-            continue
-        try:
-            value = conform(value, field.type)
-        except ValueError:
-            found.append(f"{prefix}{name} must be {describe(field.type)}, not {value!r:.200}")
-            continue
-        problems = list(limit_problems(prefix + name, value))
-        if problems and not (is_exempt and is_exempt(name, value)):
-            found += problems
-        else:
-            values[name] = value
-    return override(type(section)(), values), found

@@ -1,4 +1,4 @@
-"""Dotted flags, such as `--optim.lr 3e-4`, and their help."""
+"""Parses dotted flags such as `--optim.lr 3e-4`, and writes their help."""
 
 import ast
 import contextlib
@@ -9,16 +9,16 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
-from jaxlm.config.fields import Setting, conform, describe, settings
+from jaxlm.config.fields import Setting, conform, describe, settings, suggest_setting
 from jaxlm.config.loading import read_config_file, with_changes
 from jaxlm.config.sections import Config
-from jaxlm.errors import InputError, did_you_mean
+from jaxlm.errors import InputError
 
 _WORDS = {"true": True, "false": False, "none": None}
 
 
 def load_config(name: str, flags: Sequence[str] = ()) -> Config:
-    """The checked config of a file or a shipped name, with the flags applied."""
+    """The validated config of a file or a shipped name, with the flags applied."""
     values, problems = parse_flags(flags)
     try:
         config = read_config_file(name)
@@ -28,7 +28,7 @@ def load_config(name: str, flags: Sequence[str] = ()) -> Config:
 
 
 def parse_flags(arguments: Sequence[str]) -> tuple[dict[str, Any], list[str]]:
-    """Values by dotted name, and the problems. A value of the wrong type is left for the config's checks."""
+    """The values by dotted name, and the problems. A value of the wrong type is left for `checked` to report."""
     groups: list[list[str]] = []
     for argument in arguments:
         if argument.startswith("--") or not groups:
@@ -41,18 +41,24 @@ def parse_flags(arguments: Sequence[str]) -> tuple[dict[str, Any], list[str]]:
     for flag, *words in groups:
         name = flag.removeprefix("--").replace("-", "_")
         if not flag.startswith("--") or name not in kinds:
-            in_a_section = [f"--{known}" for known in kinds if known.endswith(f".{name}")]
-            meant = in_a_section[0] if in_a_section else f"--{name}"
-            problems.append(f"unknown flag {flag:.200}{did_you_mean(meant, (f'--{known}' for known in kinds))}")
+            problems.append(f"unknown flag {flag:.200}{suggest_setting(name, kinds, dashes='--')}")
         elif words or kinds[name] in (bool, bool | None):
-            values[name] = _read(words or ["true"], kinds[name])
+            values[name] = _parse_value(words or ["true"], kinds[name])
         else:
             problems.append(f"{flag} needs a value: {describe(kinds[name])}")
     return values, problems
 
 
-def _read(words: list[str], kind: Any) -> Any:
-    """The words as Python values where the field takes those, and as text otherwise."""
+def flags_help(config: Config) -> str:
+    """Every field's flag, type, help and value in `config`, by section."""
+    lines = []
+    for owner, group in itertools.groupby(settings(config), lambda setting: setting.owner):
+        lines += ["", str(owner.__doc__), *map(_flag_help, group)]
+    return "\n".join(lines)
+
+
+def _parse_value(words: list[str], kind: Any) -> Any:
+    """Reads the words as Python literals if the field takes those, and as strings otherwise."""
     if typing.get_origin(kind) is dict and all("=" in word and not word.startswith("{") for word in words):
         return {name: _literal(value) for name, value in (word.split("=", 1) for word in words)}
     literals = [_literal(word) for word in words]
@@ -65,24 +71,16 @@ def _read(words: list[str], kind: Any) -> Any:
 
 def _literal(word: str) -> Any:
     try:
-        with warnings.catch_warnings(action="ignore"):  # of text that is almost Python, such as `1or2`
+        with warnings.catch_warnings(action="ignore"):  # about text that is almost Python, such as `1or2`
             value = _WORDS[word.lower()] if word.lower() in _WORDS else ast.literal_eval(word)
-        repr(value)  # raises for a number with too many digits for a message
-    except (ValueError, SyntaxError, TypeError, OverflowError, RecursionError, MemoryError):  # the last two: nesting
-        return word
+        repr(value)  # raises for an integer with too many digits to print in a message
+    except (ValueError, SyntaxError, TypeError, OverflowError, RecursionError, MemoryError):
+        return word  # deep nesting raises the last two
     return value
-
-
-def flags_help(config: Config) -> str:
-    """Every field's flag, type, help and value in `config`, by section."""
-    lines = []
-    for owner, group in itertools.groupby(settings(config), lambda setting: setting.owner):
-        lines += ["", str(owner.__doc__), *map(_flag_help, group)]
-    return "\n".join(lines)
 
 
 def _flag_help(setting: Setting) -> str:
     value = setting.field.metadata.get("fallback") if setting.value is None else setting.value
     heading = f"  --{setting.name}: {describe(setting.field.type)}"
     text = textwrap.fill(setting.help, 100, initial_indent=" " * 6, subsequent_indent=" " * 6)
-    return f"{heading}{'' if value in (None, (), {}) else f' (now {value})'}\n{text}"
+    return f"{heading}{'' if value in (None, (), {}) else f' (default: {value})'}\n{text}"

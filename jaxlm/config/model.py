@@ -1,4 +1,4 @@
-"""The architecture's settings."""
+"""The model's section of the config, and how its unset fields come from a preset, a trained model or the defaults."""
 
 import dataclasses
 import math
@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from typing import Any, Literal, Self
 
 from jaxlm.config.fields import Count, Natural, Positive, Section, Share
-from jaxlm.config.imports import is_import_path
+from jaxlm.config.imports import import_not_allowed, is_import_path
 from jaxlm.config.presets import PRESETS
 from jaxlm.errors import did_you_mean, refuse
 
-# What trained weights can be given anew: how far attention reaches, and how positions are counted.
+# The fields that may change after training, because they leave the weights as they are.
 _ADJUSTABLE = (
     *("context_length", "window", "attention_pattern", "norm_eps"),
     *("rope_theta", "rope_scaling", "rope_factor", "rope_original_length", "rope_slow_turns", "rope_fast_turns"),
@@ -19,69 +19,74 @@ _ADJUSTABLE = (
 
 
 def _unset(fallback: Any = None) -> Any:
-    """A field that is None until `resolved`, so that a setting can be told from a default."""
+    """A field that is None until `resolved`, so that a value that the user set can be told from a default."""
     return dataclasses.field(default=None, metadata={"fallback": fallback})
 
 
 @dataclass(frozen=True, kw_only=True)
 class ModelConfig(Section):
-    """The transformer. Left alone, its options describe a Llama."""
+    """The model architecture. The defaults describe a Llama."""
 
     preset: str | None = _unset()
-    """A published architecture, from `jaxlm models`, that supplies the fields which are not set."""
+    """A published architecture, which supplies the fields that are not set. `jaxlm models` lists the presets."""
     layers: Count = _unset(4)
-    """Number of transformer blocks."""
+    """Number of transformer layers."""
     width: Count = _unset(256)
-    """Size of the residual stream."""
+    """Hidden size (d_model): the size of the embeddings and the residual stream."""
     heads: Count = _unset(4)
-    """Number of query heads."""
+    """Number of attention heads."""
     kv_heads: Count = _unset()
-    """Number of key and value heads. By default, as many as query heads."""
+    """Number of key and value heads, for grouped-query attention (GQA). By default, `model.heads`."""
     head_dim: Count = _unset()
-    """Size of each head. By default, width / heads."""
+    """Size of each attention head. By default, width / heads."""
     mlp_width: Count = _unset()
-    """Hidden size of the MLP. By default, 8/3 of the width, rounded up to a multiple of 16."""
+    """Intermediate size of the MLP. By default, 8/3 of the width, rounded up to a multiple of 16."""
     vocab_size: Count = _unset()
-    """Rows of the embedding table. By default, the tokenizer's size; a trained tokenizer aims for this."""
+    """Vocabulary size: the rows of the embedding table. By default, the tokenizer's size. When jaxlm trains a
+    tokenizer, this is its target size."""
     context_length: Count = _unset()
-    """The most tokens that the model may be given at once. By default, data.seq_len."""
+    """The model's maximum sequence length. By default, `data.seq_len`."""
     tie_embeddings: bool = _unset(False)
-    """Use the embedding table as the output head."""
+    """Tie the weights of the output head to the embedding table."""
     norm: Literal["rms", "layer"] = _unset("rms")
-    """RMSNorm, or LayerNorm with a bias."""
+    """The normalization: RMSNorm, or LayerNorm with a bias."""
     norm_eps: Positive = _unset(1e-5)
-    """Added to the variance in each norm."""
+    """The epsilon that each norm adds to the variance."""
     qk_norm: bool = _unset(False)
-    """Normalise each head's queries and keys, as Qwen3 does."""
+    """QK-norm: normalize each head's queries and keys, as Qwen3 does."""
     activation: Literal["swiglu", "gelu", "gelu_tanh"] = _unset("swiglu")
-    """A gated MLP, or a plain one with the exact or the approximate GELU."""
+    """The MLP's activation function: SwiGLU, which is gated, or GELU, exact or in its tanh approximation."""
     attention_bias: Literal["none", "qkv", "all"] = _unset("none")
-    """Which of attention's four projections have a bias."""
+    """Which attention projections have a bias: none, the queries, keys and values, or the output as well."""
     mlp_bias: bool = _unset(False)
     """Give the MLP's projections a bias."""
     parallel_residual: bool = _unset(False)
-    """Attention and the MLP both read the block's input, as in GPT-NeoX."""
+    """Run attention and the MLP in parallel on the layer's input, as GPT-NeoX does."""
     block: str | None = _unset()
-    """The import path of a class to use for each layer, in place of `jaxlm.extend.Block`."""
+    """A custom transformer block: the import path of a class to use for each layer in place of `jaxlm.extend.Block`.
+    To load a checkpoint that has one, give the same path again."""
     rope_theta: Positive = _unset(10_000.0)
-    """Base of the rotary frequencies."""
+    """Base frequency of the rotary position embeddings (RoPE)."""
     rope_fraction: Share = _unset(1.0)
-    """The share of each head that is rotated."""
+    """The fraction of each head's dimensions that RoPE rotates."""
     rope_scaling: Literal["none", "linear", "llama3", "yarn"] = _unset("none")
-    """How the rotary frequencies are slowed to reach a longer context."""
+    """The RoPE scaling method, for extending the context length."""
     rope_factor: Positive = _unset()
-    """With RoPE scaling: by how much."""
+    """The RoPE scaling factor."""
     rope_original_length: Count = _unset()
-    """With `llama3` or `yarn`: the context before it was stretched. By default, that of `init_from`."""
+    """With `llama3` or `yarn`: the context length before scaling. By default, that of `init_from`."""
     rope_slow_turns: Positive = _unset()
-    """With `llama3` or `yarn`: a frequency with fewer turns in the original context is slowed in full. By default 1."""
+    """With `llama3` or `yarn`: frequencies that rotate fewer times than this in the original context are scaled in
+    full. It is Hugging Face's `low_freq_factor` or `beta_slow`. By default, 1."""
     rope_fast_turns: Positive = _unset()
-    """With `llama3` or `yarn`: a frequency with more turns is left alone. By default 4, or 32 for `yarn`."""
+    """With `llama3` or `yarn`: frequencies that rotate more times than this are not scaled. It is Hugging Face's
+    `high_freq_factor` or `beta_fast`. By default, 4, or 32 for `yarn`."""
     window: Natural = _unset(0)
-    """Sliding window: a token attends to this many tokens, itself included. 0 is no limit."""
+    """Sliding window attention: each token attends to this many tokens, itself included. 0 is full attention."""
     attention_pattern: tuple[Literal["global", "local"] | list[Any], ...] = _unset(())
-    """Which layers use the window (`local`) and which do not (`global`): a pattern that repeats, a full list, or
-    GPT-NeoX's form, [[["global", "local"], 6]], where a count may be "all". By default, every layer uses it."""
+    """Which layers use the sliding window (`local`) and which use full attention (`global`). Give a pattern that
+    repeats, a full list, or GPT-NeoX's form, [[["global", "local"], 6]], in which a count may be "all". By default,
+    every layer uses the window."""
 
     @property
     def rope_dim(self) -> int:
@@ -89,13 +94,37 @@ class ModelConfig(Section):
 
     @property
     def windows(self) -> tuple[int, ...]:
-        """Each layer's window, for as many layers as it takes the pattern to repeat."""
-        kinds = repeating_unit(self.attention_pattern or ["local"], self.layers)
+        """The sliding window of each layer in one repeat of the attention pattern. 0 is full attention."""
+        kinds = _repeating_unit(self.attention_pattern or ["local"], self.layers)
         return tuple(self.window if kind == "local" else 0 for kind in kinds)
+
+    def resolved(self) -> Self:
+        """A copy with the preset and defaults filled in. `vocab_size` and `context_length` may still be None."""
+        model = self._with_defaults()
+        kinds: Any = _repeating_unit(model.attention_pattern or ["local"], model.layers)
+        return dataclasses.replace(model, attention_pattern=kinds if len(kinds) > 1 else ())
+
+    def over(self, trained: Self) -> Self:
+        """The resolved config of a `trained` model, changed by the fields that the user set here.
+
+        A stored block is someone else's code, so it is accepted only if the user has named it here too.
+        """
+        if trained.block and self.block is None:
+            argument = f"block={trained.block!r}"
+            in_python = f"pass {argument} to jaxlm.load or jaxlm.export, or to the ModelConfig beside init_from"
+            raise import_not_allowed("the checkpoint", {"model.block": trained.block}, in_python)
+        refuse(
+            _unchangeable(name, value, getattr(trained, name))
+            for name, value in vars(self).items()
+            if name not in _ADJUSTABLE and value not in (None, getattr(trained, name))
+        )
+        model = self._inheriting(vars(trained))
+        refuse(model.problems())
+        return model.resolved()
 
     def problems(self) -> Iterator[str]:
         if self.preset and self.preset not in PRESETS:
-            yield f"no model.preset {self.preset}{did_you_mean(self.preset, PRESETS) or '; see `jaxlm models`'}"
+            yield f"unknown model.preset {self.preset}{did_you_mean(self.preset, PRESETS) or '; see `jaxlm models`'}"
             return
         if self.block is not None and not is_import_path(self.block):
             yield f"model.block must be an import path such as my_block.MyBlock, not {self.block!r}"
@@ -103,7 +132,7 @@ class ModelConfig(Section):
         if given.head_dim is None and model.width % model.heads:
             yield f"model.heads ({model.heads}) must divide model.width ({model.width})"
         elif model.rope_dim % 2 or not model.rope_dim:
-            yield f"rotary embeddings need an even head size (times model.rope_fraction), not {model.rope_dim}"
+            yield f"RoPE needs model.head_dim x model.rope_fraction to be even and above 0, not {model.rope_dim}"
         if model.heads % model.kv_heads:
             yield f"model.kv_heads ({model.kv_heads}) must divide model.heads ({model.heads})"
         yield from model._scaling_problems()
@@ -122,7 +151,7 @@ class ModelConfig(Section):
 
     def _pattern_problems(self) -> Iterator[str]:
         try:
-            kinds = self.attention_pattern and repeating_unit(self.attention_pattern, self.layers)
+            kinds = self.attention_pattern and _repeating_unit(self.attention_pattern, self.layers)
         except ValueError as error:
             yield f"model.attention_pattern {error}"
             return
@@ -130,24 +159,6 @@ class ModelConfig(Section):
             yield "model.attention_pattern has `local` layers, which need model.window"
         if kinds == ("global",) and self.window:
             yield "model.window has no effect, since model.attention_pattern has no `local` layer"
-
-    def resolved(self) -> Self:
-        """A copy with every field that applies set. `vocab_size` and `context_length` may wait for the data."""
-        model = self._with_defaults()
-        kinds: Any = repeating_unit(model.attention_pattern or ["local"], model.layers)
-        return dataclasses.replace(model, attention_pattern=kinds if len(kinds) > 1 else ())
-
-    def over(self, trained: Self) -> Self:
-        """The resolved config of a trained model, with those fields changed that are set here."""
-        changes = {name: value for name, value in vars(self).items() if value not in (None, getattr(trained, name))}
-        refuse(
-            f"model.{name} cannot be {value}: the weights were trained with {getattr(trained, name)}; leave it unset"
-            for name, value in changes.items()
-            if name not in _ADJUSTABLE
-        )
-        model = self._inheriting(vars(trained))
-        refuse(model.problems())
-        return model.resolved()
 
     def _with_preset(self) -> Self:
         return dataclasses.replace(self._inheriting(PRESETS[self.preset]), preset=None) if self.preset else self
@@ -164,7 +175,7 @@ class ModelConfig(Section):
         )
 
     def _inheriting(self, base: dict[str, Any]) -> Self:
-        if self.rope_scaling not in (None, base.get("rope_scaling")):  # the base's numbers are another method's
+        if self.rope_scaling not in (None, base.get("rope_scaling")):  # the base's values are for another method
             original = base.get("rope_original_length") or base.get("context_length")
             base = base | dict.fromkeys(("rope_factor", "rope_slow_turns", "rope_fast_turns"))
             base["rope_original_length"] = original if self.rope_scaling in ("llama3", "yarn") else None
@@ -175,13 +186,20 @@ class ModelConfig(Section):
         return dataclasses.replace(self, **missing)
 
 
-def repeating_unit(pattern: Sequence[Any], layers: int) -> tuple[str, ...]:
-    """The shortest run of kinds that, repeated, gives each layer's. Raises ValueError, saying why, if none does."""
+def _unchangeable(name: str, value: Any, trained: Any) -> str:
+    if name == "block":
+        fix = "give that path" if trained else "leave it unset"
+        return f"model.block cannot be {value}: the weights were trained with {trained or 'the built-in block'}; {fix}"
+    return f"model.{name} cannot be {value}: the weights were trained with {trained}; leave it unset"
+
+
+def _repeating_unit(pattern: Sequence[Any], layers: int) -> tuple[str, ...]:
+    """The shortest sequence of `global` and `local` that repeats to give every layer. Raises ValueError if invalid."""
     groups, described = [], 0
     for item in [[pattern, "all"]] if all(isinstance(item, str) for item in pattern) else pattern:
         if isinstance(item, str) or len(item) != 2 or not isinstance(item[0], list | tuple):
             raise ValueError(f'has {item!r} in place of [kinds, count], such as [["global", "local"], 6]')
-        count = _count(item[0], item[1], layers - described)
+        count = _repeat_count(item[0], item[1], layers - described)
         groups.append((item[0], count))
         described += len(item[0]) * count
     if described != layers:
@@ -190,8 +208,8 @@ def repeating_unit(pattern: Sequence[Any], layers: int) -> tuple[str, ...]:
     return next(tuple(kinds[:size]) for size in range(1, layers + 1) if kinds[:size] * (layers // size) == kinds)
 
 
-def _count(kinds: Sequence[str], count: Any, layers_left: int) -> int:
-    """How often a group of kinds repeats."""
+def _repeat_count(kinds: Sequence[str], count: Any, layers_left: int) -> int:
+    """How many times one group of an attention pattern repeats."""
     if not kinds or any(kind not in ("global", "local") for kind in kinds):
         raise ValueError(f"takes `global` and `local`, not {kinds!r}")
     if count == "all":
@@ -199,5 +217,5 @@ def _count(kinds: Sequence[str], count: Any, layers_left: int) -> int:
             raise ValueError(f"repeats every {len(kinds)} layers, which does not fit {layers_left} layers")
         count = max(layers_left // len(kinds), 0)
     if not isinstance(count, int) or count < 0:
-        raise ValueError(f'has the count {count!r}; give a whole number or "all"')
+        raise ValueError(f'has the count {count!r}; give an integer or "all"')
     return count

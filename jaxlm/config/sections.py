@@ -1,11 +1,14 @@
-"""The config of a run: one frozen dataclass for each section, and `checked`, which validates the whole."""
+"""The config of a run: a frozen dataclass for each section, `Config` to hold them, and `checked` to validate it.
+
+The string under a field is its help, in `--help` and in docs/config.md. The model's section is in model.py.
+"""
 
 import contextlib
+import functools
 import json
 import os
-import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, Self, get_args
@@ -20,7 +23,7 @@ from jaxlm.config.fields import (
     Positive,
     Section,
     Share,
-    conformed,
+    conform_fields,
 )
 from jaxlm.config.imports import is_import_path
 from jaxlm.config.model import ModelConfig
@@ -29,20 +32,25 @@ from jaxlm.storage import full_path, read_bytes
 
 Documents = Literal["isolated", "joined", "joined_no_eod_loss"]
 Format = Literal["auto", "text", "jsonl", "json", "csv", "tsv", "parquet"]
+Remat = Literal["none", "matmuls", "qkv", "attention", "full"]
+Target = Literal["q", "k", "v", "o", "gate", "up", "down"]
 
+BUDGETS = ("train.steps", "train.tokens", "train.epochs")
 READER_VERSION = 2
+
+# The fields of a row of data that jaxlm reads. `data.rename` maps a data set's own names to these.
 TEXT_FIELDS = ("text", "content")
 MESSAGE_FIELDS = ("messages", "interactions", "conversations")
 CHAT_FIELDS = (
     *MESSAGE_FIELDS,
     *("prompt", "completion", "instruction", "input", "output", "history", "system", "tools", "only_last"),
 )
-SWITCH_FIELDS = ("weight", "loss_weight", "loss_mask", "train", "training")  # if false, a row or a turn does not train
-ROW_SWITCHES = (*SWITCH_FIELDS, "label", "kto_tag")  # of a conversation
+SWITCH_FIELDS = ("weight", "loss_weight", "loss_mask", "train", "training")  # false excludes a row or a turn
+ROW_SWITCHES = (*SWITCH_FIELDS, "label", "kto_tag")  # false excludes a whole conversation
 MASK_FIELDS = ("labels", "completion_mask", "assistant_masks")
 MEDIA_FIELDS = ("image", "images", "video", "videos", "audio", "audios")
 REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking", "tool_plan")
-NEWER_CHAT_FIELDS = (  # read from version 2 on
+NEWER_CHAT_FIELDS = (  # read from reader version 2 on
     *(*SWITCH_FIELDS, *MASK_FIELDS, *MEDIA_FIELDS),
     *("label", "kto_tag", "chosen", "rejected", "functions", "documents", "chat_template_kwargs"),
 )
@@ -50,166 +58,13 @@ _FIELDS_OF_A_MESSAGE = (
     *("role", "content", "tool_calls", "tool_call_id", "function_call", "name", "loss", "masked"),
     *REASONING_FIELDS,
 )
-IGNORE = "ignore"  # in `data.rename`, the name that leaves a field out
+IGNORE = "ignore"  # renaming a field to this leaves it out
 
+# The built-in optimizers, and which of Adam's settings each one uses.
+_ADAM_SETTINGS = ("beta1", "beta2", "eps")
+_OPTIMIZERS = {"adamw": _ADAM_SETTINGS, "muon": _ADAM_SETTINGS, "sgd": ("beta1",)}
 
-@dataclass(frozen=True, kw_only=True)
-class DataConfig(Section):
-    """The text and the conversations, and how they become rows of tokens."""
-
-    train: str | tuple[str, ...] = "builtin"
-    """Sources to train on. Each is a file, a folder or a glob, local or on gs:// or hf://, of text, JSONL, JSON,
-    CSV, Parquet, Arrow, or Megatron, llm.c or nanoGPT token files; `tfds:NAME`; or `builtin`, which is Python's
-    standard library. Of a data set with splits, the training split; `#SPLIT` or `#CONFIG/SPLIT` names another."""
-    weights: tuple[Positive, ...] = ()
-    """Each training source's share of the tokens, in proportion. With none, sources count by their size."""
-    valid: str | tuple[str, ...] = ()
-    """Sources to validate on: of a data set with splits, the validation split, or else the test split. With none,
-    `data.holdout` is taken from the training data."""
-    holdout: Fraction = 0.01
-    """With no `data.valid`: the share of tokens or conversations, at the end of each source, kept for validation."""
-    format: Format = "auto"
-    """The format of files whose extension does not say it, and of .txt files. With `auto`, the first are refused."""
-    text_field: str | tuple[str, ...] = TEXT_FIELDS
-    """The field or column that holds the text. Of several, the first that a row has."""
-    rename: tuple[str, ...] = ()
-    """Other names for the fields of conversations, each as THEIRS=OURS: `question=prompt answer=completion`.
-    `label=ignore` leaves a field out."""
-    chat_template: str | None = None
-    """How conversations are written out: `chatml`, `plain`, a .jinja file, or another model's folder or Hub id.
-    By default, the model's own template."""
-    keep_reasoning: bool = False
-    """Whether reasoning that the chat template drops is written into its turn, between `<think>` tags."""
-    too_long: Literal["truncate", "drop"] = "truncate"
-    """What becomes of a conversation that does not fit in a row. Either way it is counted."""
-    bad_rows: Literal["stop", "skip"] = "stop"
-    """Whether a row that cannot be read stops preparation, or is skipped and counted."""
-    tokenizer: str | None = None
-    """`bytes`, a SentencePiece model, a tokenizer.json, or a model's folder or Hub id. By default, that of
-    `init_from`; with neither, one is trained on `data.train`."""
-    seq_len: Count = 256
-    """Tokens in a row."""
-    documents: Documents = "isolated"
-    """Whether attention, positions and targets stop at a document's end (`isolated`), or run on
-    (`joined`), or run on with no loss where the input is the end-of-document token. Conversations are always
-    isolated."""
-    cache_dir: str | None = None
-    """Where tokenized data is kept: a folder or gs://. By default, `jaxlm` in $XDG_CACHE_HOME or ~/.cache."""
-    reader_version: Count | None = None
-    """The version of the rules by which files become tokens. By default, the newest for a new run. A resumed run
-    keeps its own, so that an upgrade does not change its batches."""
-
-    @property
-    def version(self) -> int:
-        return self.reader_version or READER_VERSION
-
-    def problems(self) -> Iterator[str]:
-        if self.version > READER_VERSION:
-            yield f"data.reader_version is {self.version}, but this jaxlm knows only up to {READER_VERSION}"
-        names = listed(self.train)
-        if not (names and all(names)):
-            yield "data.train names no source"
-        if twice := [name for name, count in Counter(names).items() if count > 1]:
-            yield f"data.train names {twice[0]} twice; give it more weight with data.weights"
-        if self.weights and len(self.weights) != len(names):
-            yield f"data.weights has {len(self.weights)} values for the {len(names)} sources in data.train"
-        if (self.cache_dir or "").startswith("hf://"):
-            yield "data.cache_dir cannot be on the Hub; use a folder or gs://"
-        if not self.text_field:
-            yield "data.text_field names no field"
-        yield from rename_problems("data.rename", self.rename)
-
-
-def renaming(pairs: Sequence[str]) -> dict[str, str]:
-    """`data.rename`, from their names to ours."""
-    return dict(pair.rpartition("=")[::2] for pair in pairs)
-
-
-def rename_problems(setting: str, pairs: Sequence[str]) -> Iterator[str]:
-    known = (*CHAT_FIELDS, *NEWER_CHAT_FIELDS, *_FIELDS_OF_A_MESSAGE, IGNORE)
-    for theirs, ours in renaming(pairs).items():
-        if not theirs:
-            yield f"{setting} takes pairs such as question=prompt, not {ours!r}"
-        elif ours not in known:
-            yield f"{setting} gives {theirs} the name {ours!r}; after the = comes one of {', '.join(known)}"
-    if len(renaming(pairs)) < len(pairs) and all("=" in pair for pair in pairs):
-        yield f"{setting} names a field twice"
-
-
-def listed(names: str | Sequence[str]) -> tuple[str, ...]:
-    """A setting that takes one name or several."""
-    return (names,) if isinstance(names, str) else tuple(names)
-
-
-# The built-in optimizers, and which of Adam's settings each has a use for.
-_ADAM = ("beta1", "beta2", "eps")
-_BUILT_IN = {"adamw": _ADAM, "muon": _ADAM, "sgd": ("beta1",)}
-
-
-@dataclass(frozen=True, kw_only=True)
-class OptimConfig(Section):
-    """The optimizer and its learning rate."""
-
-    name: str = "adamw"
-    """`adamw`; `muon`, for the layers' matrices, with AdamW for the rest; `sgd`; or the import path of a function
-    that makes an optax optimizer, such as `optax.lion`."""
-    args: dict[str, Any] = field(default_factory=dict, hash=False)
-    """Keyword arguments of an optimizer that is given by its import path. As a flag: `b1=0.9 nesterov=true`."""
-    lr: Positive = 1e-3
-    """Peak learning rate."""
-    embedding_lr: Positive | None = None
-    """Peak rate of the embeddings and the output head, which keep that ratio to `optim.lr`. By default the same."""
-    min_lr: NonNegative | None = None
-    """Learning rate at the last step. By default, a tenth of the peak."""
-    warmup_steps: Natural = 100
-    """Steps over which the rate rises linearly to its peak."""
-    schedule: Literal["cosine", "linear", "wsd", "constant"] = "cosine"
-    """How the rate falls after warm-up. `wsd` (warmup-stable-decay) holds the peak, then falls linearly."""
-    decay_share: Share = 0.2
-    """The share of the budget, at its end, over which `wsd` falls."""
-    beta1: Fraction = 0.9
-    """Decay of the first moment, and the momentum of Muon and SGD."""
-    beta2: Fraction = 0.95
-    """Decay of the second moment."""
-    eps: Positive = 1e-8
-    """Added to the root of the second moment."""
-    weight_decay: NonNegative = 0.1
-    """Decoupled weight decay. Norms and biases get none."""
-    clip_norm: NonNegative = 1.0
-    """Gradients are scaled down to this global norm. 0 is off."""
-    z_loss: NonNegative = 0.0
-    """Also minimise this times the squared log of the softmax's denominator, so that logits do not drift."""
-
-    @property
-    def is_imported(self) -> bool:
-        return self.name not in _BUILT_IN
-
-    def problems(self) -> Iterator[str]:
-        if (self.min_lr or 0) > self.lr:
-            yield f"optim.min_lr ({self.min_lr}) must not exceed optim.lr ({self.lr})"
-        if self.schedule == "constant" and self.min_lr not in (None, self.lr):
-            yield "a constant rate never falls to optim.min_lr; give --optim.min_lr none"
-        if self.schedule != "wsd" and self.decay_share != OptimConfig.decay_share:
-            yield f"optim.decay_share is for the wsd schedule, not for {self.schedule}"
-        if self.is_imported and not re.fullmatch(r"\w+([.:]\w+)+", self.name):
-            kinds = f"{', '.join(_BUILT_IN)} or an import path such as optax.lion"
-            yield f"optim.name must be {kinds}, not {self.name!r}{did_you_mean(self.name.lower(), _BUILT_IN)}"
-            return
-        if self.args and not self.is_imported:
-            yield f"optim.args is for an optimizer that is given by its import path, not for {self.name}"
-        for name in _ADAM:
-            if name not in _BUILT_IN.get(self.name, ()) and getattr(self, name) != getattr(OptimConfig, name):
-                hint = "; give its own arguments in optim.args" if self.is_imported else ""
-                yield f"optim.{name} does not apply to {self.name}{hint}"
-        if "learning_rate" in self.args:
-            yield "give the rate as optim.lr, not as learning_rate in optim.args"
-        if self.args.get("weight_decay") and self.weight_decay:
-            yield f"optim.weight_decay ({self.weight_decay}) would add to weight_decay in optim.args; set one to 0"
-
-
-Target = Literal["q", "k", "v", "o", "gate", "up", "down"]
-
-# What PEFT's `target_modules` calls them, in Llama's family and in GPT-NeoX's.
+# The names in PEFT's `target_modules`, for Llama and for GPT-NeoX.
 _PEFT_TARGETS = {
     **{f"{name}_proj": (name,) for name in get_args(Target)},
     "query_key_value": ("q", "k", "v"),
@@ -220,22 +75,225 @@ _PEFT_TARGETS = {
 
 
 @dataclass(frozen=True, kw_only=True)
+class DataConfig(Section):
+    """Training and validation data, the tokenizer and the sequence length."""
+
+    train: str | tuple[str, ...] = "builtin"
+    """Training data: files, folders or globs, local or on gs:// or hf://. The formats are text, JSONL, JSON, CSV,
+    Parquet, Arrow, and the token files of Megatron, llm.c and nanoGPT. `tfds:NAME` is a TensorFlow data set, and
+    `builtin` is Python's standard library. A data set with splits gives its training split; add `#SPLIT` or
+    `#CONFIG/SPLIT` for another."""
+    weights: tuple[Positive, ...] = ()
+    """Data mixture weights: each training source's relative share of the tokens. By default, its size."""
+    valid: str | tuple[str, ...] = ()
+    """Validation data. A data set with splits gives its validation split, or else its test split. By default,
+    `data.holdout` is split off the training data."""
+    holdout: Fraction = 0.01
+    """Validation split, used without `data.valid`: this fraction of the tokens or conversations, from the end of each
+    source."""
+    format: Format = "auto"
+    """File format of .txt files and of files with an unknown extension. `auto` refuses an unknown extension."""
+    text_field: str | tuple[str, ...] = TEXT_FIELDS
+    """The field or column that holds the text. With several names, each row uses the first that it has."""
+    rename: tuple[str, ...] = ()
+    """Maps the columns of chat data to the names that jaxlm reads, as THEIRS=OURS: `question=prompt
+    answer=completion`. `label=ignore` leaves a column out."""
+    chat_template: str | None = None
+    """The chat template: `chatml`, `plain`, a .jinja file, or another model's folder or Hub id. By default, the
+    model's own."""
+    keep_reasoning: bool = False
+    """Keep reasoning that the chat template would drop, by writing it into its turn between `<think>` tags."""
+    too_long: Literal["truncate", "drop"] = "truncate"
+    """What to do with a conversation that is longer than `data.seq_len`. jaxlm counts them either way."""
+    bad_rows: Literal["stop", "skip"] = "stop"
+    """What to do with a row that cannot be read: stop with an error, or skip and count it."""
+    tokenizer: str | None = None
+    """`bytes`, a SentencePiece model, a tokenizer.json, or a model's folder or Hub id. By default, the tokenizer of
+    `init_from`. Without either, jaxlm trains a tokenizer on `data.train`."""
+    seq_len: Count = 256
+    """Sequence length: the tokens in each row of a batch."""
+    documents: Documents = "isolated"
+    """Document masking in packed rows. With `isolated`, attention, positions and targets stop at the end of each
+    document. With `joined`, they cross it. `joined_no_eod_loss` also gives no loss where the input is the
+    end-of-document token. Conversations are always isolated."""
+    cache_dir: str | None = None
+    """The cache for tokenized data: a folder or gs://. By default, `jaxlm` in $XDG_CACHE_HOME or ~/.cache."""
+    reader_version: Count | None = None
+    """Version of the rules that turn files into tokens. By default, a new run uses the newest. A resumed run keeps
+    its own, so that upgrading jaxlm does not change its batches."""
+
+    @property
+    def version(self) -> int:
+        return self.reader_version or READER_VERSION
+
+    def problems(self) -> Iterator[str]:
+        if self.version > READER_VERSION:
+            yield f"data.reader_version is {self.version}, but this jaxlm reads up to {READER_VERSION}; upgrade jaxlm"
+        names = listed(self.train)
+        if not (names and all(names)):
+            yield "data.train is empty; give a file, a folder or a glob"
+        if twice := [name for name, count in Counter(names).items() if count > 1]:
+            yield f"data.train names {twice[0]} twice; give it more weight with data.weights"
+        if self.weights and len(self.weights) != len(names):
+            yield f"data.weights has {len(self.weights)} values for the {len(names)} sources in data.train"
+        if (self.cache_dir or "").startswith("hf://"):
+            yield "data.cache_dir cannot be on the Hub; use a folder or gs://"
+        if not self.text_field:
+            yield "data.text_field is empty; give the name of the field that holds the text"
+        yield from rename_problems("data.rename", self.rename)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainConfig(Section):
+    """Training length, batch size, precision and memory. Give the length as one of steps, tokens and epochs."""
+
+    steps: Count | None = None
+    """Training length in optimizer steps."""
+    tokens: Count | None = None
+    """Training length in tokens, rounded up to whole steps."""
+    epochs: Positive | None = None
+    """Training length in passes over the training data, rounded up to whole steps."""
+    stop_at: Count | None = None
+    """Save a checkpoint and stop after this step. The learning rate schedule still spans the full training length."""
+    max_time: Positive | None = None
+    """Time limit: save a checkpoint and stop this many seconds after the command started."""
+    batch_size: Count = 8
+    """Global batch size: the sequences in one optimizer step, over all devices."""
+    micro_batch_size: Count | None = None
+    """The most sequences in one forward pass on one device. Gradient accumulation makes up the rest of
+    `train.batch_size`. By default, the fastest size that fits in memory."""
+    precision: Literal["auto", "float32", "bf16-mixed", "bf16-true", "fp16-mixed"] = "auto"
+    """Mixed precision. `bf16-mixed` computes in bfloat16, and keeps weights and optimizer state in float32.
+    `bf16-true` keeps those in bfloat16 too, with stochastic rounding. `fp16-mixed` computes in float16 with dynamic
+    loss scaling, for GPUs without bfloat16. `auto` is `bf16-mixed` on devices with bfloat16 matmuls, `fp16-mixed` on a
+    T4 or V100, and `float32` elsewhere."""
+    remat: Literal["auto", Remat] = "auto"
+    """Gradient checkpointing (activation checkpointing): the backward pass recomputes activations to save memory.
+    `none` recomputes nothing. `matmuls` keeps the outputs of matmuls and attention, `qkv` those of attention and its
+    four projections, and `attention` only that of attention. `full` recomputes everything. `auto` is the fastest that
+    fits in memory."""
+    scan_layers: bool | None = None
+    """Compile one layer and loop over it, which compiles faster than unrolling the layers. By default, a GPU unrolls
+    them if that fits without gradient checkpointing, and a CPU unrolls a small number."""
+    attention: Literal["auto", "pallas", "cudnn", "xla"] = "auto"
+    """The attention kernel; `pallas` and `cudnn` are flash attention. `auto` takes the fastest one that passes a
+    correctness check at start-up."""
+    deterministic: bool = False
+    """Make results reproducible bit for bit on a GPU, and across core counts on a CPU. It costs some speed."""
+
+    def problems(self) -> Iterator[str]:
+        given = [name for name in BUDGETS if getattr(self, name.removeprefix("train.")) is not None]
+        if len(given) != 1:
+            yield f"give exactly one of {', '.join(BUDGETS)}; found {' and '.join(given) or 'none'}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class OptimConfig(Section):
+    """The optimizer and the learning rate schedule."""
+
+    name: str = "adamw"
+    """The optimizer: `adamw`, `muon`, `sgd`, or the import path of a function that returns an optax optimizer, such as
+    `optax.lion`. `muon` uses Muon for the layers' matrices and AdamW for the other weights."""
+    args: dict[str, Any] = field(default_factory=dict, hash=False)
+    """Keyword arguments for an optimizer that is named by import path. As a flag: `b1=0.9 nesterov=true`."""
+    lr: Positive = 1e-3
+    """Peak learning rate."""
+    embedding_lr: Positive | None = None
+    """Peak learning rate of the embeddings and the output head, on the same schedule. By default, `optim.lr`."""
+    min_lr: NonNegative | None = None
+    """Learning rate at the last step. By default, a tenth of the peak."""
+    warmup_steps: Natural = 100
+    """Warmup: the steps over which the learning rate rises linearly to its peak."""
+    schedule: Literal["cosine", "linear", "wsd", "constant"] = "cosine"
+    """Learning rate schedule after warmup. `wsd` (warmup-stable-decay) holds the peak and then decays linearly."""
+    decay_share: Share = 0.2
+    """With the `wsd` schedule: the last fraction of training, over which the learning rate decays."""
+    beta1: Fraction = 0.9
+    """Adam's decay rate for the first moment. It is also the momentum of Muon and SGD."""
+    beta2: Fraction = 0.95
+    """Adam's decay rate for the second moment."""
+    eps: Positive = 1e-8
+    """Adam's epsilon, added to the square root of the second moment."""
+    weight_decay: NonNegative = 0.1
+    """Decoupled weight decay. It does not apply to norms and biases."""
+    clip_norm: NonNegative = 1.0
+    """Gradient clipping: the maximum global gradient norm. 0 turns clipping off."""
+    z_loss: NonNegative = 0.0
+    """Weight of the z-loss, which is the squared log of the softmax denominator. It keeps logits from drifting."""
+
+    @property
+    def is_imported(self) -> bool:
+        return self.name not in _OPTIMIZERS
+
+    def problems(self) -> Iterator[str]:
+        if (self.min_lr or 0) > self.lr:
+            yield f"optim.min_lr ({self.min_lr}) must not exceed optim.lr ({self.lr})"
+        if self.schedule == "constant" and self.min_lr not in (None, self.lr):
+            yield "a constant learning rate never falls to optim.min_lr; give --optim.min_lr none"
+        if self.schedule != "wsd" and self.decay_share != OptimConfig.decay_share:
+            yield f"optim.decay_share is for the wsd schedule, not for {self.schedule}"
+        if self.is_imported and not is_import_path(self.name):
+            choices = f"{', '.join(_OPTIMIZERS)} or an import path such as optax.lion"
+            yield f"optim.name must be {choices}, not {self.name!r}{did_you_mean(self.name.lower(), _OPTIMIZERS)}"
+            return
+        if self.args and not self.is_imported:
+            yield f"optim.args is for an optimizer that is given by its import path, not for {self.name}"
+        for name in _ADAM_SETTINGS:
+            if name not in _OPTIMIZERS.get(self.name, ()) and getattr(self, name) != getattr(OptimConfig, name):
+                hint = "; give its own arguments in optim.args" if self.is_imported else ""
+                yield f"optim.{name} does not apply to {self.name}{hint}"
+        if "learning_rate" in self.args:
+            yield "give the learning rate as optim.lr, not as learning_rate in optim.args"
+        if self.args.get("weight_decay") and self.weight_decay:
+            yield f"optim.weight_decay ({self.weight_decay}) would add to weight_decay in optim.args; set one to 0"
+
+
+@dataclass(frozen=True, kw_only=True)
+class ObjectiveConfig(Section):
+    """The loss function."""
+
+    name: str = "lm"
+    """`lm` is next-token cross-entropy. For a custom loss, give the import path of a subclass of
+    `jaxlm.extend.Objective`."""
+
+    def problems(self) -> Iterator[str]:
+        if self.name != "lm" and not is_import_path(self.name):
+            yield f"objective.name must be lm or an import path such as my_loss.FocalLoss, not {self.name!r}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class MeshConfig(Section):
+    """Parallelism: the device mesh. The product of the three sizes is the number of devices."""
+
+    data: Count | None = None
+    """Data parallelism: the number of replicas of the model. By default, one for each TPU slice or GPU node. If
+    `mesh.fsdp` is set, it takes the remaining devices."""
+    fsdp: Count | None = None
+    """FSDP (fully sharded data parallelism, ZeRO-3): the devices that shard one replica's weights, optimizer state and
+    batch. By default, all remaining devices."""
+    tensor: Count = 1
+    """Tensor parallelism: the devices that split each matmul."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class LoraConfig(Section):
-    """Low-rank adapters, which train while the weights of `init_from` stay frozen."""
+    """LoRA fine-tuning: low-rank adapters train while the weights of `init_from` stay frozen."""
 
     rank: Natural = 0
-    """Rank of each adapter. 0 is off: every weight trains."""
+    """LoRA rank. 0 turns LoRA off, so that every weight trains."""
     alpha: Positive | None = None
-    """An adapter's output is scaled by alpha / rank. By default, twice the rank."""
+    """LoRA alpha: each adapter's output is scaled by alpha / rank. By default, twice the rank."""
     dropout: Fraction = 0.0
-    """Share of an adapter's inputs that are dropped in training."""
+    """Dropout probability on each adapter's input."""
     targets: tuple[Target, ...] = ()
-    """The projections that get an adapter. By default, all that the model has. PEFT's names work too, such as
-    `q_proj`, `query_key_value` and `all-linear`."""
+    """The projections that get an adapter. By default, all of them. The names in PEFT's `target_modules` work too,
+    such as `q_proj`, `query_key_value` and `all-linear`."""
     also_train: tuple[Literal["norms", "embeddings", "head"], ...] = ()
-    """Weights that train in full beside the adapters. In a tied model, `embeddings` and `head` are the same."""
+    """Weights to train in full beside the adapters, like PEFT's `modules_to_save`. With tied embeddings, `embeddings`
+    and `head` are the same weight."""
 
     def __post_init__(self) -> None:
+        """Translates PEFT's names. Targets of the wrong type are left for `checked` to report."""
         given: Any = [self.targets] if isinstance(self.targets, str) else self.targets
         if isinstance(given, list | tuple | set) and all(isinstance(word, str) for word in given):
             names = [name.strip().rpartition(".")[2] for word in given for name in word.split(",")]
@@ -251,7 +309,7 @@ class LoraConfig(Section):
         return self.alpha / self.rank if self.alpha else 2.0
 
     def resolved(self, model: ModelConfig) -> Self:
-        """A copy with no default left to work out."""
+        """A copy with the default targets and alpha filled in."""
         present = [name for name in get_args(Target) if name != "gate" or model.activation == "swiglu"]
         if not set(self.targets) <= set(present):
             raise InputError(f"lora.targets: this model's MLP has no gate; choose from {', '.join(present)}")
@@ -260,43 +318,71 @@ class LoraConfig(Section):
 
 
 @dataclass(frozen=True, kw_only=True)
+class EvalConfig(Section):
+    """Validation during training."""
+
+    every: Natural = 500
+    """Steps between validations. 0 turns periodic validation off."""
+    batches: Natural = 20
+    """Batches in each validation, of `train.batch_size` sequences each. 0 uses the whole validation set."""
+    at_start: bool = True
+    """Validate before step 1."""
+    at_end: bool = True
+    """Validate after the last step."""
+    prompt: str | None = None
+    """A prompt from which to generate a sample at each validation after step 0."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class CheckpointConfig(Section):
+    """Saving checkpoints. A run also saves one when it finishes or stops early."""
+
+    every: Natural = 1000
+    """Steps between checkpoints. 0 turns saving by step count off."""
+    every_seconds: Positive | None = None
+    """Also save when this many seconds have passed since the last checkpoint."""
+    keep: Natural = 3
+    """Number of checkpoints to keep; older ones are deleted. 0 keeps all."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class LogConfig(Section):
-    """Metrics, trackers and the profiler."""
+    """Logging, experiment trackers and the profiler."""
 
     every: Count = 10
-    """Steps between rows of metrics. The host waits for the device at each."""
+    """Steps between logged rows of metrics. Each one makes the host wait for the device."""
     per_layer: bool = False
     """Also log each layer's gradient, parameter and update norms."""
     noise_scale: bool = False
-    """Log the gradient noise scale, in tokens. It needs a step of two or more micro-batches."""
+    """Log the gradient noise scale, in tokens. It needs gradient accumulation over two or more micro-batches."""
     to: tuple[Literal["tensorboard", "csv", "wandb", "mlflow"], ...] | None = ("tensorboard",)
-    """Trackers that get the metrics, beside `metrics.jsonl`."""
+    """Where to log metrics, in addition to `metrics.jsonl`. `wandb` is Weights & Biases (W&B)."""
     project: str = "jaxlm"
     """The W&B project, or the MLflow experiment."""
     name: str | None = None
-    """The run's name in W&B and MLflow. By default, its folder's."""
+    """The run's name in W&B and MLflow. By default, the name of its folder."""
     group: str | None = None
     """The W&B group, or the MLflow tag `group`."""
     entity: str | None = None
-    """The W&B user or team. By default, the key's own."""
+    """The W&B user or team. By default, that of the API key."""
     host: str | None = None
     """The W&B server or the MLflow tracking URI, without credentials. By default, the client's own setting."""
     every_host: bool = False
-    """Give each process a W&B run of its own, all in one group, to see every host's system metrics."""
+    """Create a W&B run for each process, all in one group, to see the system metrics of every host."""
     profile: tuple[Count, ...] | None = None
-    """The first and last step of a JAX profiler trace, which goes to `tensorboard/` in the run folder."""
+    """The first and last step to trace with the JAX profiler. The trace goes to `tensorboard/` in the run folder."""
 
     def problems(self) -> Iterator[str]:
-        to = set(self.to or ())
+        trackers = set(self.to or ())
         # The config is stored with every checkpoint, and sent to the trackers. The message must not repeat the URL.
         if self.host and not self.host.startswith("sqlite:") and ("@" in self.host or "?" in self.host):
             yield (
-                "log.host is saved with the run, so it must hold no user, password or query; "
+                "log.host is saved with the run, so it must not contain a user, password or query; "
                 "give such a URL in MLFLOW_TRACKING_URI or WANDB_BASE_URL"
             )
-        if self.host and to >= {"wandb", "mlflow"}:
+        if self.host and trackers >= {"wandb", "mlflow"}:
             yield "log.host cannot serve both wandb and mlflow; set WANDB_BASE_URL and MLFLOW_TRACKING_URI instead"
-        if self.every_host and "wandb" not in to:
+        if self.every_host and "wandb" not in trackers:
             yield "log.every_host needs wandb in log.to"
         if self.profile and (len(self.profile) > 2 or self.profile[0] > self.profile[-1]):
             yield f"log.profile must be a first and a last step, such as 10 15, not {' '.join(map(str, self.profile))}"
@@ -304,120 +390,24 @@ class LogConfig(Section):
 
 @dataclass(frozen=True, kw_only=True)
 class RecoveryConfig(Section):
-    """Surviving dead workers, bad batches and bad bytes."""
+    """Fault tolerance: failed workers, loss spikes, silent data corruption and hangs."""
 
     snapshot_every: Natural | None = None
-    """Steps between copies of the state in host memory. 0 is never. By default, as often as costs under 3% of the
-    time, or a tenth of that in a lone process, which no survivor can repair."""
+    """Steps between snapshots, which are copies of the training state in host memory. 0 turns them off. By default,
+    as often as costs under 3% of the time. A single process takes a tenth as many, since they cannot outlive it."""
     rollback: bool = True
-    """Answer a sustained loss spike, or a run of non-finite steps, by going back and skipping those batches.
-    Stop if the loss rises slowly and stays up."""
+    """After a sustained loss spike or several steps with NaN or infinite values, roll back and skip those batches.
+    Stop if the loss rises slowly and stays high."""
     spike: Positive = 0.5
-    """The least rise over the recent losses, in nats, that can count as a spike. A slow rise of four times this
-    stops the run."""
+    """Loss spike threshold: the smallest rise over the recent losses, in nats, that can count as a spike. A slow rise
+    of four times this stops the run."""
     max_rollbacks: Natural = 5
     """Exit with code 3 when more rollbacks than this are needed within 1,000 steps."""
     compare_replicas: bool = True
-    """Check that the replicas along `mesh.data` hold the same bits: at each snapshot and save, and every 100 steps."""
+    """Detect silent data corruption by checking that the `mesh.data` replicas are identical. The check runs at each
+    snapshot and checkpoint, and every 100 steps."""
     stall_seconds: Positive = 120.0
-    """A step has stalled after this long, or after ten times the slowest of late if that is longer."""
-
-
-Remat = Literal["none", "matmuls", "qkv", "attention", "full"]
-
-BUDGETS = ("train.steps", "train.tokens", "train.epochs")
-
-
-@dataclass(frozen=True, kw_only=True)
-class TrainConfig(Section):
-    """How long to train, and how a step is computed. Give one budget: steps, tokens or epochs."""
-
-    steps: Count | None = None
-    """Budget in optimizer steps."""
-    tokens: Count | None = None
-    """Budget in tokens, rounded up to whole steps."""
-    epochs: Positive | None = None
-    """Budget in passes over the training data, rounded up to whole steps."""
-    stop_at: Count | None = None
-    """Save and pause after this step. The schedule still spans the whole budget."""
-    max_time: Positive | None = None
-    """Save and pause this many seconds after the command started."""
-    batch_size: Count = 8
-    """Rows in a step, over all devices."""
-    micro_batch_size: Count | None = None
-    """The most rows that a device works on at once; gradients accumulate. By default, the fastest number that fits."""
-    precision: Literal["auto", "float32", "bf16-mixed", "bf16-true", "fp16-mixed"] = "auto"
-    """`bf16-mixed` computes in bfloat16 and keeps float32 weights and moments; `bf16-true` keeps those in
-    bfloat16 too, with stochastic rounding; `fp16-mixed` computes in float16 with a dynamic loss scale, for GPUs
-    without bfloat16. `auto` is `bf16-mixed` on devices that multiply in bfloat16, `fp16-mixed` on a T4 or V100, and
-    `float32` elsewhere."""
-    remat: Literal["auto", Remat] = "auto"
-    """What the backward pass recomputes to save memory: nothing; all but the matmuls and attention; all but attention
-    and its four projections; all but attention; or all. `auto` is the fastest that fits."""
-    scan_layers: bool | None = None
-    """Compile one layer and loop over it. By default, layers are unrolled on a GPU if that fits with no remat, and
-    on a CPU if they are few."""
-    attention: Literal["auto", "pallas", "cudnn", "xla"] = "auto"
-    """The attention kernel. `auto` takes the device's fastest that passes a check at start-up."""
-    deterministic: bool = False
-    """Give the same bits every time on a GPU, and on any number of cores on a CPU, at some cost in speed."""
-
-    def problems(self) -> Iterator[str]:
-        given = [name for name in BUDGETS if getattr(self, name.removeprefix("train.")) is not None]
-        if len(given) != 1:
-            yield f"give exactly one of {', '.join(BUDGETS)}; found {' and '.join(given) or 'none'}"
-
-
-@dataclass(frozen=True, kw_only=True)
-class ObjectiveConfig(Section):
-    """The loss that training minimises."""
-
-    name: str = "lm"
-    """`lm`, next-token cross-entropy; or the import path of a subclass of `jaxlm.extend.Objective`."""
-
-    def problems(self) -> Iterator[str]:
-        if self.name != "lm" and not is_import_path(self.name):
-            yield f"objective.name must be lm or an import path such as my_loss.FocalLoss, not {self.name!r}"
-
-
-@dataclass(frozen=True, kw_only=True)
-class MeshConfig(Section):
-    """How devices share the work. The three sizes multiply to the number of devices."""
-
-    data: Count | None = None
-    """Replicas of the model. By default one per TPU slice or GPU node, or what a set `mesh.fsdp` leaves."""
-    fsdp: Count | None = None
-    """Devices that shard a replica's state and its rows. By default, all that are left."""
-    tensor: Count = 1
-    """Devices that split each matrix product."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class EvalConfig(Section):
-    """Validation during training."""
-
-    every: Natural = 500
-    """Steps between validations. 0 is never."""
-    batches: Natural = 20
-    """Batches of `train.batch_size` rows to score. 0 is the whole set."""
-    at_start: bool = True
-    """Validate before step 1."""
-    at_end: bool = True
-    """Validate after the budget's last step."""
-    prompt: str | None = None
-    """Text for the model to continue at each validation after step 0."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class CheckpointConfig(Section):
-    """Saving. A run also saves when it ends or pauses."""
-
-    every: Natural = 1000
-    """Steps between checkpoints. 0 is never."""
-    every_seconds: Positive | None = None
-    """Also save when this long has passed since the last checkpoint."""
-    keep: Natural = 3
-    """How many of the newest checkpoints to keep. 0 is all."""
+    """Hang timeout for a step, in seconds. If ten times the slowest recent step is longer, that is the timeout."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -425,17 +415,18 @@ class Config(Section):
     """Everything that defines a run."""
 
     out_dir: str = "runs/default"
-    """The run folder: config, metrics and checkpoints."""
+    """The run folder, local or on gs://. It gets the config, metrics and checkpoints."""
     seed: Natural = 0
-    """Seeds the initial weights and the order of the data."""
+    """Random seed for the initial weights and the data order."""
     init_from: str | None = None
-    """Start from these weights, with their architecture and tokenizer: a run, a checkpoint, a Hugging Face folder
-    or a Hub id, with an optional @revision. The run's own checkpoint wins."""
+    """A pretrained model to fine-tune: a run, a checkpoint, a Hugging Face folder, or a Hub id with an optional
+    @revision. It supplies the weights, architecture and tokenizer. Once the run has a checkpoint, it resumes from that
+    instead."""
     resume: str = "auto"
-    """`auto` continues the run in `out_dir` if there is one; `never` and `must` refuse the other case;
-    the path of a checkpoint, or of a run, continues from there. With no `--config`, that run's own is used."""
+    """`auto` resumes the run in `out_dir` if there is one. `never` makes an existing run an error, and `must` a missing
+    one. The path of a checkpoint or a run resumes from there; without `--config`, it uses that run's saved config."""
     allow_changes: bool = False
-    """Resume although settings or data that alter the run have changed."""
+    """Resume even though the data, or settings that affect the result, have changed."""
     model: ModelConfig = field(default_factory=ModelConfig)
     data: DataConfig = field(default_factory=DataConfig)
     train: TrainConfig = field(default_factory=TrainConfig)
@@ -453,9 +444,6 @@ class Config(Section):
             yield f"out_dir must be a folder or on gs://, not {self.out_dir!r}"
         if (tokens := self.train.batch_size * self.data.seq_len) > MOST_TOKENS_IN_A_STEP:
             yield f"train.batch_size x data.seq_len must be at most {MOST_TOKENS_IN_A_STEP:,} tokens, not {tokens:,}"
-        budget = self.train.tokens or 0
-        if budget > MOST_STEPS * tokens and not began_with(self.out_dir, "train.tokens", budget):
-            yield f"train.tokens must be at most {MOST_STEPS:,} steps of {tokens:,} tokens, not {budget:,}"
         if self.data.weights and self.train.epochs:
             yield "with data.weights each source has its own epochs; give train.steps or train.tokens, not train.epochs"
         if self.lora.rank and not self.init_from:
@@ -464,29 +452,70 @@ class Config(Section):
             yield "init_from supplies the architecture; drop model.preset"
 
 
-def default_cache_dir() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "jaxlm").expanduser()
-
-
 def checked(config: Config, problems: Sequence[str] = ()) -> Config:
-    """`config` with each value in its declared type. Raises its problems, with those found earlier."""
-    config, found = conformed(config, is_exempt=lambda name, value: began_with(config.out_dir, name, value))
+    """Validates `config`, and returns it with each value in its declared type.
+
+    Raises one `InputError` that lists everything wrong with it, after the `problems` that the caller found.
+    """
+    is_saved_value = _saved_value_test(config.out_dir)
+    config, found = conform_fields(config, is_exempt=is_saved_value)
     found = [*problems, *found]
-    for prefix, section in [*((f"{name}.", value) for name, value in vars(config).items()), ("", config)]:
-        if section is config.model and config.init_from:
-            continue  # only a part of the model's settings: `ModelConfig.over` checks the whole
-        # A bad value gave way to its default, about which the section's own rules would only mislead.
-        if isinstance(section, Section) and not any(problem.startswith(prefix) for problem in found):
+    for name, section in vars(config).items():
+        if name == "model" and config.init_from:
+            continue  # the base model supplies the other fields, so `ModelConfig.over` checks the result
+        # A bad value was replaced by its default, so the section's own checks could mislead.
+        if isinstance(section, Section) and not any(problem.startswith(f"{name}.") for problem in found):
             found += section.problems()
+    refuse(found)
+
+    found = list(config.problems())
+    tokens, step_tokens = config.train.tokens or 0, config.train.batch_size * config.data.seq_len
+    if tokens > MOST_STEPS * step_tokens and not is_saved_value("train.tokens", tokens):
+        found.append(f"train.tokens must be at most {MOST_STEPS:,} steps of {step_tokens:,} tokens, not {tokens:,}")
     refuse(found)
     return config
 
 
-def began_with(out_dir: str, name: str, value: Any) -> bool:
-    """Whether the run in that folder has this value already. One from before the limits must still resume."""
-    with contextlib.suppress(InputError, OSError, ValueError, RecursionError, LookupError, TypeError):
-        saved = json.loads(read_bytes(f"{full_path(out_dir)}/config.json"))
+def _saved_value_test(out_dir: str) -> Callable[[str, Any], bool]:
+    """Tells whether the run in `out_dir` already has a value, so that a run from before the limits still resumes.
+
+    It reads config.json at most once, and only when it is asked about a value.
+    """
+
+    @functools.cache
+    def saved_config() -> Any:
+        with contextlib.suppress(InputError, OSError, ValueError, RecursionError, TypeError):
+            return json.loads(read_bytes(f"{full_path(os.fspath(out_dir))}/config.json"))
+
+    def is_saved_value(name: str, value: Any) -> bool:
+        saved = saved_config()
         for key in name.split("."):
-            saved = saved[key]
+            saved = saved.get(key) if isinstance(saved, dict) else None
         return json.dumps(saved) == json.dumps(value)
-    return False
+
+    return is_saved_value
+
+
+def listed(names: str | Sequence[str]) -> tuple[str, ...]:
+    """The value of a setting that takes one name or several, as a tuple."""
+    return (names,) if isinstance(names, str) else tuple(names)
+
+
+def renaming(pairs: Sequence[str]) -> dict[str, str]:
+    """`data.rename` as a mapping from the data set's names to jaxlm's."""
+    return dict(pair.rpartition("=")[::2] for pair in pairs)
+
+
+def rename_problems(setting: str, pairs: Sequence[str]) -> Iterator[str]:
+    known = (*CHAT_FIELDS, *NEWER_CHAT_FIELDS, *_FIELDS_OF_A_MESSAGE, IGNORE)
+    for theirs, ours in renaming(pairs).items():
+        if not theirs:
+            yield f"{setting} takes pairs such as question=prompt, not {ours!r}"
+        elif ours not in known:
+            yield f"{setting} gives {theirs} the name {ours!r}, which is unknown; use one of {', '.join(known)}"
+    if len(renaming(pairs)) < len(pairs) and all("=" in pair for pair in pairs):
+        yield f"{setting} names a field twice"
+
+
+def default_cache_dir() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "jaxlm").expanduser()

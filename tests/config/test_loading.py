@@ -1,5 +1,6 @@
 import dataclasses
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -40,10 +41,10 @@ def test_all_problems_are_reported_together():
     flags = "--train.stpes 3 --optim.lr fast --model.heads 7 --train.remat some --log.every 0 --seed"
     assert problems(*flags.split()) == (
         "unknown flag --train.stpes; did you mean --train.steps?",
-        "--seed needs a value: a whole number of at least 0",
+        "--seed needs a value: an integer of at least 0",
         "train.remat must be one of auto, none, matmuls, qkv, attention, full, not 'some'",
         "optim.lr must be a number above 0, not 'fast'",
-        "log.every must be a whole number of at least 1, not 0",
+        "log.every must be an integer of at least 1, not 0",
         "model.heads (7) must divide model.width (256)",
         "model.kv_heads (2) must divide model.heads (7)",
     )
@@ -55,7 +56,7 @@ def test_a_flag_without_its_section_is_pointed_to_it():
 
 @pytest.mark.parametrize("value", ["1.5", "true", "nan", "1e999", "-1", ""])
 def test_a_count_must_be_a_whole_positive_number(value):
-    assert problems("--train.batch_size", value)[0].startswith("train.batch_size must be a whole number")
+    assert problems("--train.batch_size", value)[0].startswith("train.batch_size must be an integer")
 
 
 @pytest.mark.parametrize(
@@ -115,7 +116,7 @@ def test_help_explains_every_field(capsys):
 
 @pytest.mark.parametrize("value", ["1e31", "inf", "nan", "9" * 400, "0x" + "f" * 5000], ids=lambda value: value[:6])
 def test_no_number_is_without_a_limit(value):
-    names = [each.name for each in settings(jaxlm.Config()) if "number" in describe(each.field.type)]
+    names = [each.name for each in settings(jaxlm.Config()) if re.search("number|integer", describe(each.field.type))]
     assert len(names) > 50
     for name in set(names) - {"seed"}:
         assert problems(f"--{name}", value)[0].startswith(f"{name} must be")
@@ -195,7 +196,7 @@ def test_odd_values_get_a_short_message(flag, value, message):
         ("c.json", "[" * 100_000, "not valid JSON"),
         ("c.json", "[]", "must hold an object"),
         ("c.json", '{"train": {"stpes": 5}}', "unknown setting train.stpes; did you mean train.steps?"),
-        ("c.json", '{"train": {"steps": "many"}}', "train.steps must be a whole number"),
+        ("c.json", '{"train": {"steps": "many"}}', "train.steps must be an integer"),
         ("config.json", '{"model_type": "llama"}', "--init_from"),
     ],
     ids=lambda text: text[:20],
