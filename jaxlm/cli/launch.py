@@ -1,25 +1,31 @@
-"""Train on a cluster, under a supervisor that restarts the workers. The flags of `jaxlm train` follow `--`."""
+"""Train on a cluster, under a supervisor that restarts failed workers. The flags of `jaxlm train` follow `--`."""
 
 import argparse
+import contextlib
+import dataclasses
+import logging
+import os
 import re
 import shlex
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from jaxlm.cli.options import config_parser, parse_with_config
-from jaxlm.cluster import hostfile, hosts, slurm
-from jaxlm.cluster.coordinator import Address
-from jaxlm.cluster.local import local_slots
-from jaxlm.cluster.supervisor import Policy, Supervisor
-from jaxlm.cluster.tpu import launcher
-from jaxlm.cluster.tpu.pod import Pod
-from jaxlm.cluster.tpu.request import Request, accelerator_type
-from jaxlm.cluster.variables import FOR_SIMILAR_HOSTS, PORTABLE, forwarded
 from jaxlm.config import Config
+from jaxlm.config.user_code import recording_config_files, use_user_code, with_named_modules
 from jaxlm.errors import InputError, printable
+from jaxlm.launch import hosts, slurm, tpu
+from jaxlm.launch.local import local_slots
+from jaxlm.launch.remote import PORTABLE_VARIABLES, forwarded_variables
+from jaxlm.launch.supervisor import Job, RestartPolicy, Supervisor
+from jaxlm.launch.tpu_pod import Pod, PodRequest, accelerator_type
+from jaxlm.launch.workers import Address
 from jaxlm.monitor.console import messages_shown
+from jaxlm.storage import is_remote
+
+log = logging.getLogger(__name__)
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -33,31 +39,31 @@ def main(arguments: Sequence[str]) -> None:
 
 
 def _local(options: argparse.Namespace, training: Sequence[str]) -> None:
-    config, slots = _config(training), local_slots(options.processes)
-    is_one_slice = "TPU_VISIBLE_CHIPS" in slots[0].environment  # which cannot do without any of its chips
-    policy = Policy(options.restarts, shrink_after=0) if is_one_slice else _policy(options)
-    Supervisor(config, training, slots, policy).run()
+    job, slots = _job(training), local_slots(options.processes)
+    is_one_slice = "TPU_VISIBLE_CHIPS" in slots[0].environment  # a TPU slice needs all of its chips
+    policy = RestartPolicy(options.restarts, shrink_after=0) if is_one_slice else _policy(options)
+    Supervisor(job, slots, policy).run()
 
 
 def _hosts(options: argparse.Namespace, training: Sequence[str]) -> None:
-    config, variables = _config(training), forwarded(FOR_SIMILAR_HOSTS, options.env)
+    job, variables = _job(training), forwarded_variables(hosts.HOST_VARIABLES, options.env)
     if options.hostfile is None:
-        return Supervisor(config, training, hosts.own_slots(options.include, options.exclude), _policy(options)).run()
-    chosen = hostfile.filtered(hostfile.read_hostfile(options.hostfile), options.include, options.exclude)
-    slots, address = hosts.ssh_slots(chosen, options.ssh, options.python, variables)
+        return Supervisor(job, hosts.localhost_slots(options.include, options.exclude), _policy(options)).run()
+    chosen = hosts.filter_hosts(hosts.read_hostfile(options.hostfile), options.include, options.exclude)
+    is_relative = not (is_remote(job.config.out_dir) or job.config.out_dir.startswith(("/", "~")))
+    slots, address = hosts.ssh_slots(chosen, options.ssh, options.python, variables, need_folder=is_relative)
     address = Address(options.address, options.address) if options.address else address
-    return Supervisor(config, training, slots, _policy(options), address).run()
+    return Supervisor(job, slots, _policy(options), address).run()
 
 
 def _slurm(options: argparse.Namespace, training: Sequence[str]) -> None:
-    config = _config(training)
     if options.here:
-        return slurm.supervise_job(config, training, _policy(options))
+        return slurm.supervise_job(_job_in_allocation(options.record, training), _policy(options))
     sizes = options.nodes, options.gpus_per_node, options.cpus_per_task
-    job = slurm.Job(*sizes, options.time, options.save_seconds, options.sbatch)
-    policy = [f"--restarts={options.restarts}", f"--shrink_after={options.shrink_after}"]
-    script = slurm.batch_script(job, config, [*policy, "--", *training])
-    return print(script.rstrip() if options.dry_run else slurm.submit(script, config))
+    job, allocation = _job(training), slurm.Allocation(*sizes, options.time, options.save_seconds, options.sbatch)
+    if options.dry_run:
+        return print(slurm.batch_script(job, allocation, _policy(options)), end="")
+    return print(slurm.submit(job, allocation, _policy(options)))
 
 
 def _tpu(options: argparse.Namespace, training: Sequence[str]) -> None:
@@ -65,41 +71,75 @@ def _tpu(options: argparse.Namespace, training: Sequence[str]) -> None:
     if options.action != "run":
         return _tpu_action(pod, options.action, options.rank)
     accelerator = accelerator_type(options.accelerator)
-    request = Request(accelerator, options.slices, options.spot, options.keep, options.gcloud)
-    run = launcher.Launcher(pod, request, _config(training), forwarded(PORTABLE, options.env), options.restarts)
-    return run.print_commands() if options.dry_run else run.run()
+    request = PodRequest(accelerator, options.slices, options.spot, options.keep, options.gcloud)
+    job, variables = _job(training), forwarded_variables(PORTABLE_VARIABLES, options.env)
+    with _jax_on_cpu():  # the check of the mesh imports JAX
+        launcher = tpu.TpuLauncher(pod, request, job, variables, options.restarts)
+    return launcher.print_commands() if options.dry_run else launcher.run()
 
 
 def _tpu_action(pod: Pod, action: str, rank: int | None) -> None:
     if pod.dry_run:
         raise InputError(f"--dry-run is for a launch, not for {action}")
     if not (resource := pod.find()):
-        raise InputError(
-            f"there is no pod {pod.name} in {pod.zone}; one that has ended left its logs in OUT_DIR/launch"
-        )
+        raise InputError(f"there is no pod {pod.name} in {pod.zone}; if its run has ended, see OUT_DIR/launch for logs")
     if action == "stop":
-        return launcher.stop(pod, resource)
+        return tpu.stop(pod, resource)
     if action == "logs" and rank is not None:
         return print(printable(pod.run(resource, f"cat {resource.home}/current/logs/rank-{rank}.log")), end="")
-    latest = pod.log(resource.out_dir)
-    lines = list(latest.lines.values()) if latest.token == resource.token else ["The run has not started"]
+    latest = pod.read_log(resource.out_dir)
+    has_started = latest.uid == resource.uid
+    lines = list(latest.lines.values()) if has_started else ["The run has not started"]
     if action == "status":
-        shape = f"{len(resource.nodes)} x {resource.accelerator}"
-        ending = [f"The run ended with code {latest.code}"] * (
-            latest.token == resource.token and latest.code is not None
-        )
-        ailments = sorted(pod.ailments(resource)) if resource.state == "ACTIVE" else []
-        state = " and ".join([resource.state, *ailments])
-        lines = [f"{pod.name} is {state}: {shape}, for {resource.out_dir}", lines[-1], *ending]
+        unhealthy = sorted(pod.unhealthy_states(resource)) if resource.state == "ACTIVE" else []
+        lines = [f"{pod.name} is {' and '.join([resource.state, *unhealthy])}: {resource.summary}", lines[-1]]
+        if has_started and latest.code is not None:
+            lines.append(f"The run ended with code {latest.code}")
     return print(*map(printable, lines), sep="\n")
 
 
+def _job(training: Sequence[str]) -> Job:
+    """Reads the config and the user's modules, once for the whole launch."""
+    with recording_config_files() as code:
+        config = _config(training)
+    code = with_named_modules(code, config)
+    if code.modules:
+        log.info(f"Your modules that the workers get: {', '.join(sorted(code.modules))}")
+    return Job(config, training, code)
+
+
+def _job_in_allocation(record_path: Path | None, training: Sequence[str]) -> Job:
+    """The job as it was first launched, even if Slurm has queued or requeued it since."""
+    if record := slurm.find_record(record_path, training):
+        use_user_code(record.user_code)
+        return Job(dataclasses.replace(_config(training), out_dir=record.out_dir), training, record.user_code)
+    job = _job(training)
+    slurm.record_for_requeue(job)
+    return job
+
+
 def _config(training: Sequence[str]) -> Config:
-    return parse_with_config(config_parser("launch TARGET --", __doc__), training)[1]
+    with _jax_on_cpu():
+        return parse_with_config(config_parser("launch TARGET --", __doc__), training)[1]
 
 
-def _policy(options: argparse.Namespace) -> Policy:
-    return Policy(options.restarts, options.shrink_after)
+@contextlib.contextmanager
+def _jax_on_cpu() -> Iterator[None]:
+    """If the block imports JAX, as a config file may, it leaves the accelerators to the workers.
+
+    JAX reads this variable once, on import. The workers must not inherit it.
+    """
+    before, os.environ["JAX_PLATFORMS"] = os.environ.get("JAX_PLATFORMS"), "cpu"
+    try:
+        yield
+    finally:
+        os.environ.pop("JAX_PLATFORMS", None)
+        if before is not None:
+            os.environ["JAX_PLATFORMS"] = before
+
+
+def _policy(options: argparse.Namespace) -> RestartPolicy:
+    return RestartPolicy(options.restarts, options.shrink_after)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -114,49 +154,52 @@ def _parser() -> argparse.ArgumentParser:
             default = " (default: %(default)s)" if details.get("default") else ""
             own.add_argument(*dict.fromkeys([flag, flag.replace("_", "-")]), help=help + default, **details)
 
-        option("--restarts", "the most in a row that reach no new step", type=_natural, default=Policy.restarts)
+        restarts = "give up after this many restarts in a row that reach no new step"
+        option("--restarts", restarts, type=_natural, default=RestartPolicy.restarts)
         if name != "tpu":
-            drop = "failures in a row before a worker is dropped; 0 is never"
-            option("--shrink_after", drop, type=_natural, default=Policy.shrink_after)
+            drop = "continue without a worker after it fails this many times in a row; 0 is never"
+            option("--shrink_after", drop, type=_natural, default=RestartPolicy.shrink_after)
         return option
 
     several: dict[str, Any] = {"nargs": "+", "action": "extend", "default": []}
 
     option = target("local", _local, "on this machine")
-    option("--processes", "one takes every device; several take one each", type=_count, default=1)
+    option("--processes", "number of workers; one uses all devices, several use one each", type=_count, default=1)
 
     option = target("hosts", _hosts, "on a list of hosts, over ssh")
-    option("--hostfile", "lines such as `node1 slots=8`; without one, this machine", type=Path)
-    option("--include", "use only these, as in node1:0,2@node2")
-    option("--exclude", "use all but these")
-    option("--ssh", "the client, with any options", type=shlex.split, default="ssh")
-    option("--python", "the hosts' Python, which has jaxlm", default=sys.executable)
+    option("--hostfile", "a file of lines such as `node1 slots=8`; by default, this machine alone", type=Path)
+    option("--include", "use only these hosts and GPUs, as in node1:0,2@node2")
+    option("--exclude", "leave out these hosts and GPUs, written as for --include")
+    option("--ssh", "the ssh command, with any options", type=shlex.split, default="ssh")
+    option("--python", "path of the Python on the hosts that has jaxlm installed", default=sys.executable)
     option("--address", "this machine's IPv4 address; by default, the one that the hosts see ssh come from")
-    option("--env", "more variables to pass on", metavar="NAME", **several)
+    option("--env", "more environment variables to send to the workers", metavar="NAME", **several)
 
     option = target("slurm", _slurm, "in a Slurm job that requeues itself")
-    option("--nodes", "how many", type=_count, default=1)
-    option("--gpus_per_node", "each gets a worker; with 0, a node runs one on its CPUs", type=_natural, default=8)
-    option("--cpus_per_task", "for each worker", type=_count, default=4)
-    option("--time", "the limit of each stay, as MINUTES or [DAYS-]HH:MM:SS", type=_minutes, default="4:00:00")
-    option("--save_seconds", "how long before the limit to save", type=_count, default=300)
-    option("--sbatch", "more of its options, as in partition=gpu exclusive", type=_bare, metavar="OPTION", **several)
+    option("--nodes", "number of nodes", type=_count, default=1)
+    option("--gpus_per_node", "one worker for each GPU; 0 runs one CPU worker per node", type=_natural, default=8)
+    option("--cpus_per_task", "CPU cores for each worker", type=_count, default=4)
+    option("--time", "time limit before a requeue, as MINUTES or [DAYS-]HH:MM:SS", type=_minutes, default="4:00:00")
+    option("--save_seconds", "save a checkpoint this long before the time limit", type=_count, default=300)
+    option("--sbatch", "more sbatch options, as in partition=gpu exclusive", type=_bare, metavar="OPTION", **several)
     option("--dry_run", "print the batch script, and submit nothing", action="store_true")
-    option("--here", "in a batch script: train in its allocation", action="store_true")
+    option("--here", "in your own batch script: train in its allocation, and submit nothing", action="store_true")
+    option("--record", argparse.SUPPRESS, type=Path)  # in the script that `slurm.submit` writes
 
-    option = target("tpu", _tpu, "on a Cloud TPU pod that lives as long as the run")
-    option("action", "`run` also attaches", nargs="?", choices=["run", "status", "logs", "stop"], default="run")
-    option("--name", "of the queued resource", required=True)
-    option("--zone", "such as us-east5-b", required=True)
-    option("--project", "by default, gcloud's")
-    option("--accelerator", "such as v6e-16", default="")
-    option("--slices", "how many of that accelerator", type=_count, default=1)
-    option("--spot", "take spot capacity, and by default save every 10 minutes", action="store_true")
+    option = target("tpu", _tpu, "on a Cloud TPU pod that is deleted when the run ends")
+    actions = "start the run or attach to it; show the pod's state; print its log; save and delete the pod"
+    option("action", actions, nargs="?", choices=["run", "status", "logs", "stop"], default="run")
+    option("--name", "name of the pod's queued resource", required=True)
+    option("--zone", "Google Cloud zone, such as us-east5-b", required=True)
+    option("--project", "Google Cloud project; by default, gcloud's")
+    option("--accelerator", "TPU type and size, such as v6e-16", default="")
+    option("--slices", "number of slices of that accelerator, for multislice training", type=_count, default=1)
+    option("--spot", "use spot capacity, and by default save every 10 minutes", action="store_true")
     option("--keep", "do not delete the pod when the run ends", action="store_true")
-    option("--gcloud", "more options for creating it, as in network=mine", type=_bare, metavar="OPTION", **several)
-    option("--env", "more variables to pass on", metavar="NAME", **several)
-    option("--rank", "with `logs`: this worker's own output", type=_natural)
-    option("--dry_run", "print the commands, and call nothing", action="store_true")
+    option("--gcloud", "more gcloud create options, as in network=mine", type=_bare, metavar="OPTION", **several)
+    option("--env", "more environment variables to send to the workers", metavar="NAME", **several)
+    option("--rank", "with `logs`: print the output of this worker", type=_natural)
+    option("--dry_run", "print the gcloud commands, and run none", action="store_true")
     return parser
 
 

@@ -13,6 +13,7 @@ from jaxlm.config.fields import conform, flatten, override, settings, suggest_se
 from jaxlm.config.imports import importing_from, search_for_modules_in
 from jaxlm.config.model import ModelConfig
 from jaxlm.config.sections import BUDGETS, Config, checked
+from jaxlm.config.user_code import add_config_folder, is_config_file, run_config_file
 from jaxlm.errors import InputError, did_you_mean, refuse
 from jaxlm.storage import exists, full_path, is_remote, names_in, read_bytes
 
@@ -49,7 +50,7 @@ def with_changes(config: Config, changes: Mapping[str, Any], problems: Sequence[
 def read_config_file(name: str) -> Config:
     """The config of a shipped name, a .py file or a .json file, not yet validated."""
     shipped, path = shipped_configs(), Path(os.path.expanduser(name))
-    is_file, suffix = os.path.isfile(path), path.suffix.lower()
+    is_file, suffix = is_config_file(path), path.suffix.lower()
     if suffix in _OTHER_FORMATS:
         raise InputError(
             f"{name} is {_OTHER_FORMATS[suffix]}, and a config is Python or JSON. Write a .py file that defines "

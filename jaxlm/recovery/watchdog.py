@@ -15,8 +15,7 @@ import jax
 from jaxlm.errors import DamageError, Interrupted, JaxlmError, StorageError
 from jaxlm.monitor.console import say
 from jaxlm.monitor.timers import Timers
-from jaxlm.recovery.channel import RESCUE, report, supervisor_info
-from jaxlm.recovery.signals import handling, take_back
+from jaxlm.recovery.channel import RESCUE, handling, report, supervisor_info, take_back
 
 _TICK_SECONDS = 0.25
 _SLOW_PHASES = 30  # compiling, validating and saving may take this many times `stall_seconds`

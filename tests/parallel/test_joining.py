@@ -7,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from jaxlm import _compat
-from jaxlm.cluster.coordinator import Address, coordinating
 from jaxlm.errors import InputError
+from jaxlm.launch.workers import Address, coordination_service
 from jaxlm.parallel import distributed
 from jaxlm.parallel.rendezvous import ADDRESS_VARIABLE, host_rendezvous, join_rendezvous, name_processes
 
@@ -34,7 +34,7 @@ def test_all_pass_together_despite_a_stray_connection():
 
 def test_under_a_supervisor_all_who_came_hear_who_did_not(monkeypatch):
     monkeypatch.setenv("JAXLM_JOIN_SECONDS", "2")
-    with coordinating(Address(), 6) as variables:
+    with coordination_service(Address(), 6) as variables:
         (verdict,) = verdicts(variables[ADDRESS_VARIABLE], (0, 6), (2, 6))
     assert "2 of 6 processes have joined, but not processes 1, 3-5" in verdict
 

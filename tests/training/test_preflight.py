@@ -10,7 +10,7 @@ import jax
 import pytest
 
 from jaxlm import MeshConfig
-from jaxlm.cluster.coordinator import Address, coordinating
+from jaxlm.launch.workers import Address, coordination_service
 from jaxlm.parallel.sharding import build_mesh
 from jaxlm.training import preflight
 from tests.support import ROOT, finish
@@ -56,7 +56,7 @@ os._exit(0)
 @pytest.mark.slow
 def test_every_process_names_the_same_differences(tmp_path):
     hosts = [tmp_path / name for name in "ab"]
-    with coordinating(Address(), 2) as cluster:
+    with coordination_service(Address(), 2) as cluster:
         workers = []
         for rank, host in enumerate(hosts):
             (host / "run").mkdir(parents=True)

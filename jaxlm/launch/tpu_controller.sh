@@ -1,9 +1,9 @@
 #!/usr/bin/env bash
-# Looks after one launch from a pod's first host: installs everywhere, trains, and deletes the pod.
+# Controls one launch from a TPU pod's first host: installs on every host, trains, and deletes the pod.
 # It is shell, so that it can clean up after an install that failed. Runs in the launch's folder.
-. ./keeper.settings
+. ./controller.settings
 
-resource() { gcloud compute tpus queued-resources "$1" "$name" "${place[@]}" --quiet "${@:2}"; }
+resource() { gcloud compute tpus queued-resources "$1" "$name" "${location[@]}" --quiet "${@:2}"; }
 upload() { gcloud storage cp "$@" --no-user-output-enabled; }
 
 # Copies the log's first and last whole lines to the bucket, numbered, with the exit code if one is given.
@@ -21,7 +21,7 @@ install() {
   local -A jobs
   for host in "${hosts[@]}"; do
     tar cz -C shared . 2>/dev/null | "${ssh[@]}" "$host" \
-      "mkdir -p $there && cd $there && tar xzm --skip-old-files && bash ~/$there/jaxlm/cluster/tpu/install.sh" \
+      "mkdir -p $there && cd $there && tar xzm --skip-old-files && bash ~/$there/jaxlm/launch/tpu_install.sh" \
       >"logs/install-$host.log" 2>&1 &
     jobs[$host]=$!
   done
@@ -32,7 +32,7 @@ install() {
 }
 
 train() {
-  (cd shared && exec "$HOME/$home/venv/bin/python" -m jaxlm.cluster.tpu.on_pod) &
+  (cd shared && exec "$HOME/$home/venv/bin/python" -m jaxlm.launch.tpu_supervisor) &
   local supervisor=$!
   while kill -0 $supervisor 2>/dev/null; do
     if [ -e stop ]; then kill $supervisor; fi
@@ -49,7 +49,7 @@ all_hosts_answer() {
   done
 }
 
-keep() {
+control() {
   echo "Installing on every host"
   publish
   code=1
@@ -63,35 +63,35 @@ keep() {
     if [ $code = 1 ] && ! all_hosts_answer; then publish; exit; fi
   fi
   [ $code != 143 ] || code=75
-  # Hosts that vanish in a preemption look like a lasting fault. The launcher will see to those.
+  # Hosts that vanish in a preemption look like a permanent failure. The launcher replaces the pod.
   if [ $code = 1 ] && [[ $(resource describe --format='value(state.state)') = SUSPEND* ]]; then exit; fi
-  cp log logs/keeper.log
+  cp log logs/controller.log
   find logs -type f -empty -delete
   upload logs/* "${log_url%/*}/$launch/"
   publish $code || publish $code
   if [ "$deletes" = True ]; then
     for _ in 1 2 3 4 5; do resource delete --force --async && exit; sleep 30; done
-    echo "The pod could not delete itself, and is still billed; run: jaxlm launch tpu stop --name=$name ${place[*]}"
+    echo "The pod could not delete itself, and is still billed; run: jaxlm launch tpu stop --name=$name ${location[*]}"
     publish $code
   fi
 }
 
-# ssh may run this twice, and two launchers may race. The keeper inherits the lock, and holds it for life.
+# ssh may run this twice, and two launchers may race. The controller inherits the lock, and holds it until it exits.
 start() {
   exec 9>../lock
   flock --wait 5 9 && [ ! -e started ] || return 0
   mkdir -p logs
-  echo "Pod $token, launch $launch, config $digest" >log
+  echo "Pod $uid, launch $launch, config $digest" >log
   # This proves only read access: the right to delete cannot be tried out.
   if [ "$deletes" = True ] && ! resource describe >/dev/null; then
-    echo "The pod cannot read its queued resource, let alone delete it; give its service account roles/tpu.admin," \
+    echo "The pod cannot read its queued resource, so it could not delete itself; give its service account roles/tpu.admin," \
       "or pass --keep" >&2
     return 1
   fi
   publish || { echo "The pod's service account cannot write to $log_url" >&2; return 1; }
   touch started
   ln -sfn "$launch" ../current
-  setsid bash "$PWD/shared/jaxlm/cluster/tpu/keeper.sh" keep >>log 2>&1 </dev/null &
+  setsid bash "$PWD/shared/jaxlm/launch/tpu_controller.sh" control >>log 2>&1 </dev/null &
 }
 
 "$1"

@@ -1,4 +1,4 @@
-"""A pod by its name, through gcloud: its queued resource, its hosts, and the log that it keeps in the bucket."""
+"""A Cloud TPU pod through gcloud: its queued resource, its hosts, and the log that it keeps in the bucket."""
 
 import json
 import logging
@@ -6,28 +6,35 @@ import re
 import shlex
 import subprocess
 import tempfile
+import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
-from jaxlm.cluster.tpu.request import Request
 from jaxlm.errors import InputError, JaxlmError
 
 log = logging.getLogger(__name__)
 
+# By family: the runtime for JAX, and how many of the units in an accelerator's name make one JAX device.
+_FAMILIES = {
+    "v4": ("tpu-ubuntu2204-base", 2),
+    "v5litepod": ("v2-alpha-tpuv5-lite", 1),
+    "v5p": ("v2-alpha-tpuv5", 2),
+    "v6e": ("v2-alpha-tpuv6e", 1),
+}
 _LABEL, _KEPT_LABEL = "jaxlm-pod", "jaxlm-kept"
 _RESOURCES, _NODES = ("compute", "tpus", "queued-resources"), ("compute", "tpus", "tpu-vm")
 _ABSENT = re.compile(r"NOT_FOUND|not found: 404|matched no objects")
 _IDLE_MINUTES = 30
-# Runs on every host as it boots. The pod may be granted when the launcher is gone, and a reboot ends the keeper.
-# It leaves its token in the bucket, since to the API its deletion looks like a person's.
+# Every host runs this as it boots, and deletes an idle pod. A pod is idle if it was granted or rebooted with no
+# launcher attached. It writes its uid to the bucket first, since to the API this deletion looks like a person's.
 _IDLE_WATCH = """#!/bin/sh
 (
   idle=0
   while sleep 60; do
-    if pgrep -f '[j]axlm-{token}'; then idle=0; else idle=$((idle + 1)); fi
+    if pgrep -f '[j]axlm-{uid}'; then idle=0; else idle=$((idle + 1)); fi
     if [ $idle -ge {minutes} ]; then
-      note=$(mktemp) && echo {token} >"$note" && timeout 120 gcloud storage cp "$note" {note_url}
+      note=$(mktemp) && echo {uid} >"$note" && timeout 120 gcloud storage cp "$note" {note_url}
       {delete} && exit
     fi
   done
@@ -40,23 +47,54 @@ class GcloudError(JaxlmError):
 
 
 @dataclass(frozen=True)
-class Resource:
+class PodRequest:
+    """The pod that a launch asks for."""
+
+    accelerator: str  # as the API spells it
+    slices: int
+    spot: bool
+    keep: bool
+    options: Sequence[str]  # more options of `queued-resources create`, without their dashes
+
+    @property
+    def runtime(self) -> str:
+        return _FAMILIES[self.accelerator.partition("-")[0]][0]
+
+    @property
+    def devices(self) -> int:
+        family, _, size = self.accelerator.partition("-")
+        return self.slices * int(size) // _FAMILIES[family][1]
+
+
+def accelerator_type(name: str) -> str:
+    family, _, size = name.lower().replace("v5e-", "v5litepod-").partition("-")
+    if family not in _FAMILIES or not re.fullmatch("[1-9][0-9]*", size) or int(size) % _FAMILIES[family][1]:
+        raise InputError(f"--accelerator must be a v4, v5e, v5p or v6e with its size, such as v6e-16, not {name!r}")
+    return f"{family}-{size}"
+
+
+@dataclass(frozen=True)
+class QueuedResource:
     """A queued resource that jaxlm created."""
 
-    token: str  # tells it from earlier and later ones of its name
+    uid: str  # distinguishes it from earlier and later resources of the same name
     out_dir: str
     accelerator: str
     nodes: Sequence[str]  # one for each slice
     has_external_ips: bool
     is_kept: bool  # so it has no idle watch
     state: str
-    by_user: bool = False  # a request, and not Google, took its nodes away
+    by_user: bool = False  # an API call, and not Google, took its nodes away
     failure: str = ""
 
     @property
     def home(self) -> str:
         """Its folder on every host."""
-        return f"jaxlm-{self.token}"
+        return f"jaxlm-{self.uid}"
+
+    @property
+    def summary(self) -> str:
+        return f"{len(self.nodes)} x {self.accelerator}, for {self.out_dir}"
 
     @property
     def is_lost(self) -> bool:
@@ -64,19 +102,19 @@ class Resource:
 
     @property
     def is_deleted(self) -> bool:
-        """On request, and not by Google. It may not be gone yet."""
+        """By an API call, and not by Google. It may not be gone yet."""
         return self.state == "DELETING" or (self.by_user and self.is_lost)
 
 
 @dataclass(frozen=True)
-class Log:
-    """The first and the last lines of a keeper's log. See keeper.sh."""
+class PodLog:
+    """The first and the last lines of the controller's log. See tpu_controller.sh."""
 
     lines: dict[int, str]  # by number
-    token: str = ""
+    uid: str = ""
     launch: str = ""
-    digest: str = ""  # of the config
-    code: int | None = None  # once it has ended
+    digest: str = ""  # see `run_digest`
+    code: int | None = None  # the exit code, once the run has ended
 
     @classmethod
     def parse(cls, text: str) -> Self:
@@ -96,24 +134,27 @@ class Pod:
 
     def __post_init__(self) -> None:
         if not re.fullmatch(r"[a-z]([a-z0-9-]{0,48}[a-z0-9])?", self.name):
-            raise InputError(f"--name takes up to 50 small letters, digits and dashes, a letter first: {self.name!r}")
+            raise InputError(
+                f"--name takes up to 50 lowercase letters, digits and dashes, and starts with a letter; "
+                f"it is {self.name!r}"
+            )
         if not re.fullmatch(r"[a-z]+-[a-z]+[0-9]+-[a-z0-9]+", self.zone):
             raise InputError(f"--zone must be a zone such as us-east5-b, not {self.zone!r}")
 
     @property
-    def place(self) -> list[str]:
+    def location(self) -> list[str]:
         return [f"--zone={self.zone}", *([f"--project={self.project}"] if self.project else [])]
 
-    def find(self) -> Resource | None:
-        """Refuses one that is not jaxlm's, so nothing else can come to touch it."""
-        if not (answer := self._gcloud(*_RESOURCES, "describe", self.name, *self.place, "--format=json", absent="")):
+    def find(self) -> QueuedResource | None:
+        """Refuses a resource that jaxlm did not create, so that no other method can change or delete it."""
+        if not (answer := self._gcloud(*_RESOURCES, "describe", self.name, *self.location, "--format=json", absent="")):
             return None
         found = json.loads(answer)
         spec, state = found["tpu"]["nodeSpec"][0], found.get("state", {})
         node = spec["node"]
         if _LABEL not in node.get("labels", {}):
             raise InputError(f"{self.name} exists in {self.zone}, and jaxlm did not create it; choose another --name")
-        return Resource(
+        return QueuedResource(
             node["labels"][_LABEL],
             node["description"],
             node["acceleratorType"],
@@ -125,8 +166,9 @@ class Pod:
             state.get("failedData", {}).get("error", {}).get("message", ""),
         )
 
-    def create(self, request: Request, token: str, out_dir: str) -> Resource:
-        labels = f"{_LABEL}={token}" + (f",{_KEPT_LABEL}=true" if request.keep else "")
+    def create(self, request: PodRequest, out_dir: str) -> QueuedResource:
+        uid = uuid.uuid4().hex[:12]
+        labels = f"{_LABEL}={uid}" + (f",{_KEPT_LABEL}=true" if request.keep else "")
         # The last of a repeated option wins: the user may choose another runtime, and override nothing else.
         flags = [f"--runtime-version={request.runtime}", *(f"--{option}" for option in request.options)]
         flags += [f"--accelerator-type={request.accelerator}"]
@@ -136,50 +178,59 @@ class Pod:
             if not request.keep:
                 delete = shlex.join(["gcloud", *self._deletion, "--async", "--quiet"])
                 note_url = shlex.quote(self._idle_note_url(out_dir))
-                watch = _IDLE_WATCH.format(token=token, minutes=_IDLE_MINUTES, note_url=note_url, delete=delete)
+                watch = _IDLE_WATCH.format(uid=uid, minutes=_IDLE_MINUTES, note_url=note_url, delete=delete)
                 print(watch, file=script, flush=True)
                 flags.append(f"--metadata-from-file=startup-script={script.name}")
-            self._gcloud(*_RESOURCES, "create", self.name, *flags, *self.place)
+            self._gcloud(*_RESOURCES, "create", self.name, *flags, *self.location)
         nodes, is_public = self._nodes(request.slices), "internal-ips" not in request.options
-        return Resource(token, out_dir, request.accelerator, nodes, is_public, request.keep, "CREATING")
+        return QueuedResource(uid, out_dir, request.accelerator, nodes, is_public, request.keep, "CREATING")
 
     def delete(self) -> None:
         self._gcloud(*self._deletion, absent="")
 
     def describe_node(self, node: str) -> dict[str, Any]:
-        return json.loads(self._gcloud(*_NODES, "describe", node, *self.place, "--format=json") or "{}")
+        return json.loads(self._gcloud(*_NODES, "describe", node, *self.location, "--format=json") or "{}")
 
-    def ailments(self, resource: Resource) -> set[str]:
-        """Its slices' states and healths, other than the good ones. The resource stays ACTIVE through them all."""
+    def host_addresses(self, resource: QueuedResource) -> list[list[str]]:
+        """The internal IP addresses of each slice's hosts."""
+        nodes = map(self.describe_node, resource.nodes)
+        # A host has one endpoint on each of its networks.
+        endpoints = [node["networkEndpoints"][:: len(node.get("networkConfigs", ())) or 1] for node in nodes]
+        return [[endpoint["ipAddress"] for endpoint in hosts] for hosts in endpoints]
+
+    def unhealthy_states(self, resource: QueuedResource) -> set[str]:
+        """Any bad `state` or `health` of its slices. The queued resource stays ACTIVE through all of them."""
         nodes = map(self.describe_node, resource.nodes)
         found = {node[field] for node in nodes for field in ("state", "health") if field in node}
         return found - {"READY", "HEALTHY", "HEALTH_UNSPECIFIED"}
 
-    def has_deleted_itself(self, resource: Resource) -> bool:
-        """For being idle, as it is when maintenance keeps a host away."""
+    def has_deleted_itself(self, resource: QueuedResource) -> bool:
+        """Whether its idle watch deleted it, as happens during long maintenance."""
         note = self._gcloud("storage", "cat", self._idle_note_url(resource.out_dir), absent="")
-        return note.strip() == resource.token
+        return note.strip() == resource.uid
 
-    def run(self, resource: Resource, command: str, everywhere: bool = False) -> str:
-        """On the first host, or on all. gcloud runs it again when ssh fails, so twice must do no more than once."""
+    def run(self, resource: QueuedResource, command: str, everywhere: bool = False) -> str:
+        """On the first host, or on all. The command must be idempotent: gcloud runs it again when ssh fails."""
         # Node by node, since `queued-resources ssh` can succeed without having reached any.
-        flags = [*self._route(resource), f"--worker={'all' if everywhere else 0}", f"--command={command}"]
+        flags = [*self._ssh_flags(resource), f"--worker={'all' if everywhere else 0}", f"--command={command}"]
         return "".join(
             self._gcloud(*_NODES, "ssh", node, *flags) for node in resource.nodes[: None if everywhere else 1]
         )
 
-    def copy(self, resource: Resource, file: str, destination: str) -> None:
+    def copy(self, resource: QueuedResource, file: str, destination: str) -> None:
         """To the first host."""
-        self._gcloud(*_NODES, "scp", file, f"{resource.nodes[0]}:{destination}", *self._route(resource), "--worker=0")
+        self._gcloud(
+            *_NODES, "scp", file, f"{resource.nodes[0]}:{destination}", *self._ssh_flags(resource), "--worker=0"
+        )
 
     def log_url(self, out_dir: str) -> str:
         return f"{out_dir}/launch/{self.name}.log"
 
-    def log(self, out_dir: str) -> Log:
-        return Log.parse(self._gcloud("storage", "cat", self.log_url(out_dir), absent=""))
+    def read_log(self, out_dir: str) -> PodLog:
+        return PodLog.parse(self._gcloud("storage", "cat", self.log_url(out_dir), absent=""))
 
     def check_bucket(self, out_dir: str) -> None:
-        """Between regions, every checkpoint would be slow and billed by the byte."""
+        """Refuses a bucket in another region, where every checkpoint would be slow and billed as network egress."""
         bucket, region = "/".join(out_dir.split("/")[:3]), self.zone.rpartition("-")[0]
         found = json.loads(self._gcloud("storage", "buckets", "describe", bucket, "--format=json", absent="") or "{}")
         if (location := found.get("location", "").lower()) != region and not self.dry_run:
@@ -194,7 +245,7 @@ class Pod:
 
     @property
     def _deletion(self) -> list[str]:
-        return [*_RESOURCES, "delete", self.name, *self.place, "--force"]
+        return [*_RESOURCES, "delete", self.name, *self.location, "--force"]
 
     def _idle_note_url(self, out_dir: str) -> str:
         return f"{out_dir}/launch/{self.name}.idle"
@@ -202,8 +253,8 @@ class Pod:
     def _nodes(self, slices: int) -> list[str]:
         return [f"{self.name}-{number}" for number in range(slices)] if slices > 1 else [self.name]
 
-    def _route(self, resource: Resource) -> list[str]:
-        return [*self.place, *([] if resource.has_external_ips else ["--internal-ip"])]
+    def _ssh_flags(self, resource: QueuedResource) -> list[str]:
+        return [*self.location, *([] if resource.has_external_ips else ["--internal-ip"])]
 
     def _gcloud(self, *arguments: str, absent: str | None = None) -> str:
         """Its output; or `absent`, if that is given and what the command names does not exist."""
@@ -217,7 +268,7 @@ class Pod:
             raise InputError("cannot find gcloud; install the Google Cloud CLI, and run `gcloud auth login`") from None
         if not answer.returncode:
             return answer.stdout.decode(errors="replace")
-        complaint = answer.stderr.decode(errors="replace").strip()
-        if absent is not None and _ABSENT.search(complaint):
+        message = answer.stderr.decode(errors="replace").strip()
+        if absent is not None and _ABSENT.search(message):
             return absent
-        raise GcloudError(complaint[-2000:])
+        raise GcloudError(message[-2000:])

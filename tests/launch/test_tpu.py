@@ -12,12 +12,13 @@ from unittest.mock import Mock
 
 import pytest
 
-from jaxlm.cluster.tpu import on_pod
-from jaxlm.cluster.tpu.pod import _IDLE_WATCH
 from jaxlm.config.fields import override
 from jaxlm.config.flags import load_config
-from tests.cluster.cloud import serving_cloud
-from tests.cluster.launching import AWKWARD, SECRET, launches, program, wait_for  # noqa: F401
+from jaxlm.config.user_code import UserCode
+from jaxlm.launch import tpu_supervisor
+from jaxlm.launch.tpu_pod import _IDLE_WATCH
+from tests.launch.cloud import serving_cloud
+from tests.launch.launching import AWKWARD, SECRET, launches, program, wait_for  # noqa: F401
 from tests.support import ROOT, config_file
 
 pytestmark = pytest.mark.services
@@ -173,13 +174,13 @@ def test_the_idle_watch_spares_a_host_that_runs_only_an_agent(tmp_path, monkeypa
     config_file(load_config("tiny"), shared / "config.py")
     monkeypatch.chdir(shared)
     monkeypatch.setenv("HOME", str(tmp_path))
-    monkeypatch.setattr(on_pod, "Supervisor", supervisor := Mock())
-    on_pod.supervise([["127.0.0.1"]], ["ssh"], {}, 0, False)
-    assert supervisor.call_args.args[3].outage_seconds == 3600
-    (counted,) = supervisor.call_args.args[2]
+    monkeypatch.setattr(tpu_supervisor, "Supervisor", supervisor := Mock())
+    tpu_supervisor.supervise([["127.0.0.1"]], ["ssh"], {}, 0, False, UserCode().to_json())
+    assert supervisor.call_args.args[2].outage_seconds == 3600
+    (counted,) = supervisor.call_args.args[1]
 
     def is_deleted_within_three_minutes():
-        watch = _IDLE_WATCH.format(token=token, minutes=2, note_url="nowhere", delete="touch deleted")
+        watch = _IDLE_WATCH.format(uid=token, minutes=2, note_url="nowhere", delete="touch deleted")
         script = f"sleep() {{ [ $((ticks += 1)) -le 3 ]; }}\ntimeout() {{ false; }}\n{watch}wait\n"
         subprocess.run(["sh"], input=script, text=True, cwd=tmp_path, check=True)
         return (tmp_path / "deleted").exists()

@@ -9,14 +9,13 @@ import sys
 import pytest
 
 from jaxlm.cli import main
-from jaxlm.cluster import slurm
-from jaxlm.cluster.hostfile import filtered, read_hostfile
-from jaxlm.cluster.hosts import own_slots
-from jaxlm.cluster.remote import RemoteSlot
-from jaxlm.cluster.tpu.bundle import shared_files
 from jaxlm.config.flags import load_config
 from jaxlm.config.loading import shipped_configs
 from jaxlm.errors import InputError
+from jaxlm.launch import slurm
+from jaxlm.launch.hosts import filter_hosts, localhost_slots, read_hostfile
+from jaxlm.launch.remote import RemoteSlot
+from jaxlm.launch.tpu_bundle import shared_files
 from tests.support import ROOT
 
 TWO = {"node1": [0, 1, 2, 3], "me@node2": [0, 1]}
@@ -59,9 +58,9 @@ def test_a_bad_hostfile_is_located(tmp_path, content, problem):
 
 
 def test_filters():
-    assert filtered(TWO, "node2@node1:2,0", None) == {"node1": [0, 2], "me@node2": [0, 1]}
-    assert filtered(TWO, None, "node1:1@node2") == {"node1": [0, 2, 3]}
-    assert filtered(TWO, "node1", "node1:0") == {"node1": [1, 2, 3]}
+    assert filter_hosts(TWO, "node2@node1:2,0", None) == {"node1": [0, 2], "me@node2": [0, 1]}
+    assert filter_hosts(TWO, None, "node1:1@node2") == {"node1": [0, 2, 3]}
+    assert filter_hosts(TWO, "node1", "node1:0") == {"node1": [1, 2, 3]}
     for include, exclude, problem in [
         ("nodee1", None, "--include names the unknown host 'nodee1'; did you mean node1"),
         (None, "node2:2", "--exclude: node2 has no slot '2'"),
@@ -69,14 +68,14 @@ def test_filters():
         ("node1", "node1", "leave no slot"),
     ]:
         with pytest.raises(InputError, match=problem):
-            filtered(TWO, include, exclude)
+            filter_hosts(TWO, include, exclude)
 
 
 def test_without_a_hostfile_the_devices_are_this_machines(monkeypatch):
     monkeypatch.setattr("glob.glob", lambda pattern: ["/dev/nvidia0", "/dev/nvidia1", "/dev/nvidia2"])
-    assert [slot.environment for slot in own_slots(None, None)] == [{}]
-    assert [slot.environment["LOCAL_RANK"] for slot in own_slots(None, "localhost:1")] == ["0", "2"]
-    assert {slot.environment["JAXLM_ACCELERATOR"] for slot in own_slots("localhost", None)} == {"GPU"}
+    assert [slot.environment for slot in localhost_slots(None, None)] == [{}]
+    assert [slot.environment["LOCAL_RANK"] for slot in localhost_slots(None, "localhost:1")] == ["0", "2"]
+    assert {slot.environment["JAXLM_ACCELERATOR"] for slot in localhost_slots("localhost", None)} == {"GPU"}
 
 
 def test_the_code_of_a_command_that_reached_no_agent_is_not_the_workers():

@@ -6,11 +6,12 @@ from unittest.mock import Mock
 
 import pytest
 
-from jaxlm.cluster.tpu import launcher
-from jaxlm.cluster.tpu.pod import GcloudError, Log, Pod, Resource
-from jaxlm.cluster.tpu.request import Request, problems
 from jaxlm.config.flags import load_config
 from jaxlm.errors import Interrupted, JaxlmError
+from jaxlm.launch import tpu
+from jaxlm.launch.supervisor import Job
+from jaxlm.launch.tpu_bundle import problems
+from jaxlm.launch.tpu_pod import GcloudError, Pod, PodLog, PodRequest, QueuedResource
 
 MAINTENANCE = {"health": "UNHEALTHY_MAINTENANCE"}
 FLAGS = ["--out_dir", "gs://bucket/run"]
@@ -21,11 +22,13 @@ class Cloud:
 
     def __init__(self, changes):
         self.changes, self.created, self.resource = list(changes), 0, None
-        self.health, self.is_reachable, self.idle_note, self.log = "HEALTHY", True, "", Log({})
+        self.health, self.is_reachable, self.idle_note, self.log = "HEALTHY", True, "", PodLog({})
 
-    def create(self, request, token, out_dir):
+    def create(self, request, out_dir):
         self.created += 1
-        self.resource = Resource(f"pod{self.created}", out_dir, request.accelerator, ["pod"], True, False, "ACTIVE")
+        self.resource = QueuedResource(
+            f"pod{self.created}", out_dir, request.accelerator, ["pod"], True, False, "ACTIVE"
+        )
         if self.created > 1:
             self.changes, self.health, self.is_reachable = [], "HEALTHY", True
         return self.resource
@@ -49,12 +52,12 @@ class Cloud:
     def deploy(self, resource):
         if not self.is_reachable:
             raise GcloudError("Connection refused")
-        self.log = Log({}, resource.token, f"launch{self.created}", code=0 if self.created > 1 else None)
+        self.log = PodLog({}, resource.uid, f"launch{self.created}", code=0 if self.created > 1 else None)
 
 
 def launcher_for(spot, *flags):
-    request = Request("v6e-8", 1, spot, False, [])
-    return launcher.Launcher(Pod("pod", "us-east5-b"), request, load_config("tiny", [*FLAGS, *flags]), {}, 5)
+    request = PodRequest("v6e-8", 1, spot, False, [])
+    return tpu.TpuLauncher(Pod("pod", "us-east5-b"), request, Job(load_config("tiny", [*FLAGS, *flags]), []), {}, 5)
 
 
 @pytest.fixture
@@ -64,16 +67,16 @@ def pods_used(monkeypatch):
         for name in ("create", "find", "delete"):
             monkeypatch.setattr(Pod, name, getattr(cloud, name))
         monkeypatch.setattr(Pod, "_gcloud", cloud.gcloud)
-        monkeypatch.setattr(Pod, "log", lambda *_: cloud.log)
-        monkeypatch.setattr(launcher.Launcher, "_deploy", cloud.deploy)
+        monkeypatch.setattr(Pod, "read_log", lambda *_: cloud.log)
+        monkeypatch.setattr(tpu.TpuLauncher, "_deploy", cloud.deploy)
         launcher_for(spot).run()
         assert cloud.resource is None
         return cloud.created
 
     monkeypatch.setattr(Pod, "check_bucket", Mock())
-    monkeypatch.setattr(launcher, "shared_files", Mock())
-    monkeypatch.setattr(launcher, "_POLL_SECONDS", 0)
-    monkeypatch.setattr(launcher, "_QUIET_POLLS", 1)
+    monkeypatch.setattr(tpu, "shared_files", Mock())
+    monkeypatch.setattr(tpu, "_POLL_SECONDS", 0)
+    monkeypatch.setattr(tpu, "_QUIET_POLLS", 1)
     return run
 
 
@@ -91,7 +94,7 @@ def test_maintenance_replaces_a_spot_pod_and_is_waited_out_on_another(pods_used,
     outage = [*start, MAINTENANCE, *[{}] * 10]
     assert pods_used(*outage, spot=True) == 2
     assert "pod is UNHEALTHY_MAINTENANCE" in caplog.text
-    finished = {"health": "HEALTHY", "log": Log({}, "pod1", "launch1", code=0)}
+    finished = {"health": "HEALTHY", "log": PodLog({}, "pod1", "launch1", code=0)}
     assert pods_used(*outage, finished, {}, {}) == 1
 
 
@@ -102,7 +105,7 @@ def test_a_healthy_pod_that_cannot_be_reached_is_given_up(pods_used):
 
 @pytest.mark.parametrize("is_seen_leaving", [False, True])
 def test_a_pod_that_deleted_itself_is_asked_for_again_and_one_that_a_person_deleted_is_not(pods_used, is_seen_leaving):
-    leaving = Resource("pod1", "gs://bucket/run", "v6e-8", ["pod"], True, False, "SUSPENDING", by_user=True)
+    leaving = QueuedResource("pod1", "gs://bucket/run", "v6e-8", ["pod"], True, False, "SUSPENDING", by_user=True)
     states = [leaving, dataclasses.replace(leaving, state="DELETING"), None] if is_seen_leaving else [None]
     deletion = [{"resource": resource} for resource in states]
     assert pods_used({}, MAINTENANCE, {"idle_note": "pod1\n"}, *deletion) == 2
@@ -136,5 +139,5 @@ def test_soft_delete_is_named_with_the_command_that_turns_it_off(monkeypatch, ca
 )
 def test_a_tracker_whose_data_would_go_with_the_pod_is_refused(flags, variables, is_refused):
     config = load_config("tiny", [*FLAGS, "--log.to", *flags.split()])
-    found = problems(config, Request("v6e-8", 1, False, False, []), variables)
+    found = problems(config, PodRequest("v6e-8", 1, False, False, []), variables)
     assert ["on the pod, which is deleted" in problem for problem in found] == [True] * is_refused

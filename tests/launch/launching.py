@@ -17,7 +17,7 @@ from tests.support import ROOT, read_jsonl
 AWKWARD = 'it\'s "a" $(touch pwned) `touch pwned` $HOME; * \\n café\nsecond line'
 SECRET = "hf_n0b0dyMaySeeThis"
 # The command, asking the cloud more often than it otherwise would.
-_JAXLM = "import sys, jaxlm.cli, jaxlm.cluster.tpu.launcher as l; l._POLL_SECONDS = 2; sys.exit(jaxlm.cli.main())"
+_JAXLM = "import sys, jaxlm.cli, jaxlm.launch.tpu as l; l._POLL_SECONDS = 2; sys.exit(jaxlm.cli.main())"
 
 
 def program(name):

@@ -10,7 +10,7 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qs, urlparse
 
-from tests.cluster.launching import kill, marked_processes
+from tests.launch.launching import kill, marked_processes
 
 HOSTS_IN_A_SLICE = {"v6e-8": 1, "v6e-16": 2}
 
@@ -30,7 +30,7 @@ cd "$HOME" || exit 255
 unset HF_TOKEN PYTHONPATH
 bash -c "$*"
 status=$?
-if [[ $* = *"keeper.sh start" ]] && rm "$CLOUD/cut-ssh" 2>/dev/null; then exit 255; fi
+if [[ $* = *"tpu_controller.sh start" ]] && rm "$CLOUD/cut-ssh" 2>/dev/null; then exit 255; fi
 exit $status
 """
 _SCP = r"""#!/bin/bash

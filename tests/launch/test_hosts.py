@@ -7,7 +7,7 @@ import subprocess
 import psutil
 import pytest
 
-from tests.cluster.launching import (
+from tests.launch.launching import (
     AWKWARD,
     SECRET,
     free_port,

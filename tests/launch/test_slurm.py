@@ -10,7 +10,7 @@ import subprocess
 import pytest
 
 from jaxlm.config.fields import override
-from tests.cluster.launching import AWKWARD, SECRET, free_port, launches, program, wait_for  # noqa: F401
+from tests.launch.launching import AWKWARD, SECRET, free_port, launches, program, wait_for  # noqa: F401
 from tests.support import config_file, read_jsonl
 
 pytestmark = pytest.mark.services

@@ -10,13 +10,12 @@ import psutil
 import pytest
 
 from jaxlm.cli import main
-from jaxlm.cluster import attempt, local
-from jaxlm.cluster.local import LocalSlot
-from jaxlm.cluster.remote import RemoteSlot
-from jaxlm.cluster.shrinking import Layout, shrunk
-from jaxlm.cluster.supervisor import Policy, Supervisor
 from jaxlm.config.fields import override
 from jaxlm.errors import InputError, Interrupted, JaxlmError, StorageError
+from jaxlm.launch import local, workers
+from jaxlm.launch.local import LocalSlot
+from jaxlm.launch.remote import RemoteSlot
+from jaxlm.launch.supervisor import Job, Layout, RestartPolicy, Supervisor, smaller_layout
 from jaxlm.recovery.lock import locked
 from tests.training.runs import events
 
@@ -36,7 +35,7 @@ def supervise(config, monkeypatch):
     def run(script, count=2, changes=None, **policy):
         command = [sys.executable, "-S", "-c", PRELUDE + script]
         slots = [LocalSlot(f"slot{n}", {"SLOT": str(n)}, command) for n in range(count)]
-        Supervisor(override(config, changes or {}), ["a b", "$(c)"], slots, Policy(**policy)).run()
+        Supervisor(Job(override(config, changes or {}), ["a b", "$(c)"]), slots, RestartPolicy(**policy)).run()
 
     run.pauses = []
     monkeypatch.setattr(Supervisor, "_pause", lambda _, seconds: run.pauses.append(seconds))
@@ -69,7 +68,7 @@ def test_storage_that_stays_away_ends_with_its_own_code(supervise, outage_second
 
 def test_a_patient_supervisor_waits_to_lock_the_folder(supervise, config, monkeypatch):
     outage = StorageError("cannot access the bucket")
-    monkeypatch.setattr("jaxlm.cluster.supervisor.locked", Mock(side_effect=[outage, outage, locked(config.out_dir)]))
+    monkeypatch.setattr("jaxlm.launch.supervisor.locked", Mock(side_effect=[outage, outage, locked(config.out_dir)]))
     supervise("", count=1, outage_seconds=3600)
     assert supervise.pauses == [5, 10]
 
@@ -77,7 +76,7 @@ def test_a_patient_supervisor_waits_to_lock_the_folder(supervise, config, monkey
 def test_logs_that_cannot_be_written_end_no_run(config, tmp_path, caplog):
     (tmp_path / "run/events.jsonl").mkdir(parents=True)
     (tmp_path / "run/logs").touch()
-    Supervisor(config, [], [LocalSlot("slot", command=["echo", "hello"])]).run()
+    Supervisor(Job(config, []), [LocalSlot("slot", command=["echo", "hello"])]).run()
     assert caplog.text.count("(training goes on)") == 2
 
 
@@ -89,7 +88,7 @@ def test_a_workers_escapes_are_shown_as_text(supervise, capsys):
 def test_a_supervisor_that_lost_its_folder_starts_nothing_there(config, tmp_path):
     command = ["sh", "-c", 'sleep 0.5; mv "$0" "$0-moved" && mkdir "$0"; echo gone; exit 1', config.out_dir]
     with pytest.raises(InputError, match="was removed, moved or taken"):
-        Supervisor(config, [], [LocalSlot("slot", command=command)]).run()
+        Supervisor(Job(config, []), [LocalSlot("slot", command=command)]).run()
     assert not list((tmp_path / "run").iterdir())
 
 
@@ -102,7 +101,7 @@ def test_workers_train_in_the_supervisors_folder_whatever_their_clock_says(confi
 
 
 def test_a_kill_for_want_of_memory_is_not_retried(supervise, tmp_path, monkeypatch):
-    monkeypatch.setattr(local, "_MEMORY_EVENTS", counts := tmp_path / "vmstat")
+    monkeypatch.setattr(local, "_VMSTAT", counts := tmp_path / "vmstat")
     with pytest.raises(JaxlmError, match="ran out of memory") as raised:
         supervise(f"time.sleep(0.5); open({str(counts)!r}, 'w').write('oom_kill 1'); os.kill(os.getpid(), 9)", count=1)
     assert raised.value.exit_code == 4
@@ -116,7 +115,7 @@ def test_restarts_back_off_up_to_a_limit_that_progress_renews(supervise):
 
 
 def test_a_silent_worker_is_killed_with_all_that_it_started(supervise, tmp_path, monkeypatch):
-    monkeypatch.setattr(attempt, "_SILENCE_MARGIN", 0.5)
+    monkeypatch.setattr(workers, "_SILENCE_MARGIN", 0.5)
     child = f"open({str(tmp_path / 'child')!r}, 'w').write(str(subprocess.Popen(['sleep', '600']).pid))"
     freeze = "report(phase='training'); os.kill(os.getpid(), signal.SIGSTOP)"
     supervise(f"if not fault: {child}; {freeze}", count=1, changes={"recovery.stall_seconds": 0.1})
@@ -153,7 +152,7 @@ def test_slots_that_fail_together_are_dropped_together(supervise):
     ],
 )
 def test_shrinking_keeps_the_batch_whole_and_the_shards_as_small_as_it_can(before, left, batch, after):
-    assert shrunk(Layout(*before), left, batch) == after
+    assert smaller_layout(Layout(*before), left, batch) == after
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP])
@@ -177,7 +176,7 @@ def test_more_workers_than_the_soft_limit_of_open_files_allows(config):
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (psutil.Process().num_fds() + 40, limits[1]))
     try:
-        Supervisor(config, [], slots, Policy(restarts=0)).run()
+        Supervisor(Job(config, []), slots, RestartPolicy(restarts=0)).run()
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)
     assert len(events(config.out_dir, "worker_started")) == 40
@@ -186,7 +185,7 @@ def test_more_workers_than_the_soft_limit_of_open_files_allows(config):
 def test_a_hard_limit_that_is_too_low_starts_no_worker(config, tmp_path, monkeypatch):
     monkeypatch.setattr(resource, "getrlimit", lambda _: (1024, 1024))
     with pytest.raises(InputError, match=r"coordinating 256 processes takes 1,\d+ open files.* is 1,024"):
-        Supervisor(config, [], [LocalSlot("slot", command=["true"])] * 256).run()
+        Supervisor(Job(config, []), [LocalSlot("slot", command=["true"])] * 256).run()
     assert not (tmp_path / "run").exists()
 
 

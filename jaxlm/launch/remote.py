@@ -1,0 +1,177 @@
+"""Workers on other hosts. The supervisor runs this module there as an agent, through ssh or srun.
+
+The two talk over the agent's standard input and output, so no port is opened and no shell sees an argument or a
+secret. The supervisor sends one line of JSON that describes the worker, then signal names and empty heartbeat lines.
+The agent sends the worker's output, between two marked lines that hold its pid and its exit code.
+"""
+
+import contextlib
+import json
+import os
+import queue
+import select
+import shlex
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+
+from jaxlm.errors import JaxlmError, refuse
+from jaxlm.launch.local import LocalSlot
+from jaxlm.recovery.channel import handling
+
+AGENT_MODULE = "jaxlm.launch.remote"
+# Forwarded to every remote worker, since they mean the same on any machine.
+PORTABLE_VARIABLES = (
+    *("HF_TOKEN", "WANDB_API_KEY", "WANDB_BASE_URL", "WANDB_MODE", "MLFLOW_TRACKING_*"),
+    *("XLA_FLAGS", "LIBTPU_INIT_ARGS", "JAXLM_JOIN_SECONDS"),
+)
+# IPv4, because workers reach the coordinator at the address that they see ssh come from.
+_SSH_OPTIONS = ("-T", "-oAddressFamily=inet", "-oBatchMode=yes", "-oConnectTimeout=30", "-oServerAliveInterval=15")
+_MARK = b"\x1ejaxlm-agent "
+_HEARTBEAT_SECONDS, _HEARTBEAT_TIMEOUT = 10, 300
+_START_TIMEOUT, _EXIT_TIMEOUT = 60, 20
+
+
+def over_ssh(ssh: Sequence[str], host: str, folder: str, command: Sequence[str], need_folder: bool = True) -> list[str]:
+    """The ssh command that runs `command` in a folder of `host`, or at home if the folder is missing and not needed."""
+    then = " &&" if need_folder else " 2>/dev/null;"
+    return [*ssh, *_SSH_OPTIONS, "--", host, f"cd {shlex.quote(folder)}{then} exec {shlex.join(command)}"]
+
+
+def forwarded_variables(patterns: Sequence[str], named: Sequence[str]) -> dict[str, str]:
+    """The environment variables that match a pattern, and those that the user named with `--env`."""
+    refuse(
+        f"--env takes the names of variables that are set; export {name.partition('=')[0]} first"
+        for name in named
+        if name not in os.environ
+    )
+    wanted = (name for name in os.environ if name in named or any(fnmatchcase(name, like) for like in patterns))
+    return {name: os.environ[name] for name in wanted}
+
+
+@dataclass(frozen=True)
+class RemoteSlot:
+    name: str
+    command: Sequence[str]  # starts the agent on the host
+    environment: Mapping[str, str] = field(default_factory=dict, repr=False)  # may hold secrets
+
+    def start(self, arguments: Sequence[str], environment: Mapping[str, str], user_code: str = "") -> "RemoteProcess":
+        worker = {"arguments": arguments, "environment": {**self.environment, **environment}, "user_code": user_code}
+        return RemoteProcess(self.command, json.dumps(worker))
+
+
+class RemoteProcess:
+    """The supervisor's end of the connection."""
+
+    def __init__(self, command: Sequence[str], first_message: str) -> None:
+        # In its own session, so that Ctrl-C does not close the connection before the worker has saved.
+        self._connection = subprocess.Popen(
+            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, start_new_session=True
+        )
+        self._outbox: queue.SimpleQueue[str | None] = queue.SimpleQueue()
+        self._outbox.put(first_message)
+        self._output: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
+        self._status: dict[bytes, int] = {}  # the worker's pid, and later its exit code
+        self._answered, self._began, self._killed = threading.Event(), time.monotonic(), False
+        threading.Thread(target=self._send, daemon=True).start()
+        self._receiver = threading.Thread(target=self._receive, daemon=True)
+        self._receiver.start()
+
+    def has_started(self) -> bool:
+        """Waits up to a minute for the agent's answer."""
+        self._answered.wait(self._began + _START_TIMEOUT - time.monotonic())
+        return b"pid" in self._status
+
+    @property
+    def pid(self) -> int:
+        """The worker's pid on its host, or that of ssh or srun here if the worker has not started."""
+        return self._status[b"pid"] if self.has_started() else self._connection.pid
+
+    def lines(self) -> Iterator[bytes]:
+        while (line := self._output.get()) is not None:
+            yield line
+
+    def send_signal(self, sig: int) -> None:
+        self._outbox.put(signal.Signals(sig).name)  # numbers differ between systems
+        if sig == signal.SIGKILL:
+            self._killed = True
+            disconnect = threading.Timer(_EXIT_TIMEOUT if self._answered.is_set() else 0, self._connection.kill)
+            disconnect.daemon = True
+            disconnect.start()
+
+    def wait(self) -> int:
+        """A lost connection counts as a transient failure, whatever code ssh or srun gives."""
+        self._connection.wait()
+        self._outbox.put(None)
+        self._receiver.join(_EXIT_TIMEOUT)
+        return self._status.get(b"code", -signal.SIGKILL if self._killed else JaxlmError.exit_code)
+
+    def _send(self) -> None:
+        assert self._connection.stdin
+        with contextlib.suppress(OSError), self._connection.stdin as pipe:
+            while True:
+                try:
+                    message = self._outbox.get(timeout=_HEARTBEAT_SECONDS)
+                except queue.Empty:
+                    message = ""
+                if message is None:
+                    return
+                pipe.write(message.encode() + b"\n")
+                pipe.flush()
+
+    def _receive(self) -> None:
+        assert self._connection.stdout
+        with contextlib.suppress(OSError), self._connection.stdout as lines:
+            for line in lines:
+                text, _, status = line.partition(_MARK)
+                # Text after the exit code is srun's, and must not be taken for the worker's last line.
+                if text and b"code" not in self._status:
+                    self._output.put(text)
+                if status.endswith(b"\n"):
+                    name, number = status.split()
+                    self._status[name] = int(number)
+                    self._answered.set()
+            if set(self._status) == {b"pid"} and not self._killed:
+                self._output.put(b"the connection to its host was lost\n")
+        self._output.put(None)
+        self._answered.set()
+
+
+def run_agent() -> None:
+    """The host's end of the connection. Runs one worker, and kills it if the supervisor disappears."""
+    inbox = open(0, "rb", buffering=0)  # noqa: SIM115  (a buffer would hide lines from `select`)
+    worker = LocalSlot("").start(**json.loads(inbox.readline()))
+
+    def send(line: bytes) -> None:
+        with contextlib.suppress(OSError):
+            sys.stdout.buffer.write(line)
+            sys.stdout.buffer.flush()
+
+    def forward_output() -> None:
+        for line in worker.lines():
+            send(line)
+
+    def forward_signals() -> None:
+        with contextlib.suppress(OSError):
+            while select.select([inbox], [], [], _HEARTBEAT_TIMEOUT)[0] and (line := inbox.readline()):
+                if name := line.decode().strip():
+                    worker.send_signal(signal.Signals[name])
+        worker.send_signal(signal.SIGKILL)  # no supervisor holds the run folder's lock for it any more
+
+    with handling([signal.SIGTERM, signal.SIGINT, signal.SIGHUP], worker.send_signal):
+        send(b"%spid %d\n" % (_MARK, worker.pid))
+        output = threading.Thread(target=forward_output, daemon=True)
+        output.start()
+        threading.Thread(target=forward_signals, daemon=True).start()
+        code = worker.wait()
+        output.join()
+        send(b"%scode %d\n" % (_MARK, code))
+
+
+if __name__ == "__main__":
+    run_agent()
