@@ -14,7 +14,7 @@ import numpy as np
 import jaxlm
 from jaxlm.config.flags import load_config
 from jaxlm.errors import InputError
-from jaxlm.kernels.cross_entropy import weighted_loss
+from jaxlm.kernels.logprobs import weighted_loss
 from jaxlm.kernels.selection import Workload, candidates, choose_kernel
 from jaxlm.parallel.sharding import build_mesh, jit_on
 

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jaxlm import Config, TrainConfig
 from jaxlm.parallel.cpu import cpu_options
 from jaxlm.parallel.devices import peak_flops
-from jaxlm.training.program import precision_on
+from jaxlm.training.state import precision_on
 
 
 def best_rate(size: int, dtype: str) -> float:

@@ -15,10 +15,8 @@ from jaxlm import Config, DataConfig, EvalConfig, LogConfig, ModelConfig, OptimC
 from jaxlm.config.fields import override
 from jaxlm.data.batch import Batch
 from jaxlm.parallel.sharding import build_mesh, jit_on
-from jaxlm.training.gradients import loss_and_gradients
-from jaxlm.training.program import Program
-from jaxlm.training.state import abstract_state, initial_state, step_seed
-from jaxlm.training.step import lower_step
+from jaxlm.training.state import Program, abstract_state, initial_state, step_seed
+from jaxlm.training.step import loss_and_gradients, lower_step
 
 ROOT = Path(__file__).parent.parent
 

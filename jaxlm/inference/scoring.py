@@ -10,7 +10,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxlm.data.batch import Batch, padding_row, stack_rows
-from jaxlm.kernels.cross_entropy import token_losses
+from jaxlm.kernels.logprobs import token_losses
 from jaxlm.model.transformer import Execution, Transformer
 from jaxlm.model.weights import Params, bind
 from jaxlm.parallel.sharding import jit_on, local_rows, shard_rows

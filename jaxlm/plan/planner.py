@@ -40,7 +40,7 @@ from jaxlm.training.estimates import (
     estimate_memory,
     estimate_time,
 )
-from jaxlm.training.program import Program
+from jaxlm.training.state import Program
 
 log = logging.getLogger(__name__)
 

@@ -27,7 +27,7 @@ def announce_start(run: Run) -> None:
     if config.lora.rank:
         size += f", and {sum(like.size for like in abstract_state(program).params.values()):,} to train with LoRA"
     lines = {
-        "devices": program.devices + hosts,
+        "devices": program.device_summary + hosts,
         "model": f"{size}, {program.precision}",
         "attention": f"{program.kernel}, checked against the reference",
         "data": f"{corpus.tokens:,} tokens, {corpus.tokenizer.vocab_size:,} in the vocabulary",

@@ -32,8 +32,7 @@ from jaxlm.parallel.cpu import cpu_options
 from jaxlm.parallel.devices import is_out_of_memory
 from jaxlm.parallel.distributed import all_gather_object, all_reduce_max
 from jaxlm.training.estimates import Candidate, StepMemory, estimate_memory, estimate_time, local_target, shard_bytes
-from jaxlm.training.program import Program
-from jaxlm.training.state import abstract_frozen, abstract_state
+from jaxlm.training.state import Program, abstract_frozen, abstract_state
 from jaxlm.training.step import lower_step
 
 log = logging.getLogger(__name__)
@@ -80,7 +79,7 @@ def compile_step(program: Program, extra: Options | None = None) -> jax.stages.C
     """Compiles the step with a run's compiler options. The TPU compiler raises an error if it does not fit."""
     train, mesh = program.config.train, program.mesh
     required = offline_options(mesh) | (deterministic_options(mesh) if train.deterministic else {})
-    optional = matmul_options(mesh) | overlap_options(mesh, program.pipelines_layers)
+    optional = matmul_options(mesh) | overlap_options(mesh, program.prefetches_weights)
     if program.device.platform == "cpu":
         optional = unless_mentioned(cpu_options(program.execution.dtype, train.deterministic))
     return compile_with(lower_step(program), mesh, required, optional | (extra or {}))
@@ -166,7 +165,7 @@ def _previous_choice(given: Candidate, saved: Mapping[str, Any]) -> Candidate | 
     scan_layers = now.scan_layers
     if scan_layers is None and "train.scan_layers" in given.step_settings:
         scan_layers = before.scan_layers is not False  # the first release left it unset, and scanned
-    rows = given.rows_within(now.micro_batch_size or before.micro_batch_size)
+    rows = given.largest_micro_batch(now.micro_batch_size or before.micro_batch_size)
     return given.with_step(rows, before.remat if now.remat == "auto" else now.remat, scan_layers)
 
 
@@ -221,7 +220,7 @@ def _out_of_memory(program: Program, compiled: Callable[[TrainConfig], _Compilat
 def _memory_savings(program: Program) -> Iterator[dict[str, Any]]:
     """Growing sets of config changes that save memory, the least costly first."""
     rows, remat = program.micro_batch_size, program.execution.remat
-    smallest_batch = program.rows_at_once // rows
+    smallest_batch = program.global_micro_batch_size // rows
     savings: list[tuple[str, Any, bool]] = [
         ("train.micro_batch_size", rows // 4, rows >= 8),
         ("train.micro_batch_size", 1, rows > 1),

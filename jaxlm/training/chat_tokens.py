@@ -12,7 +12,7 @@ from jaxlm.data.chat.rows import ChatRows
 from jaxlm.data.dataset import Dataset
 from jaxlm.inference.scoring import Scorer
 from jaxlm.model.weights import Params
-from jaxlm.training.program import Program
+from jaxlm.training.state import Program
 
 log = logging.getLogger(__name__)
 

@@ -13,13 +13,12 @@ from typing import Any, NamedTuple, Self
 import jax
 import jax.numpy as jnp
 
-from jaxlm.kernels.cross_entropy import FEWEST_CHUNKS, MOST_LOGITS
+from jaxlm.kernels.logprobs import FEWEST_CHUNKS, MOST_LOGITS
 from jaxlm.model.flops import FlopsPerToken, flops_per_token
 from jaxlm.model.weights import declared, is_stacked
 from jaxlm.parallel.devices import memory_limit, peak_flops
 from jaxlm.parallel.sharding import build_mesh, count_slices
-from jaxlm.training.program import Program
-from jaxlm.training.state import abstract_frozen, abstract_state
+from jaxlm.training.state import Program, abstract_frozen, abstract_state
 
 # Assumptions. None of them has been compared with an accelerator.
 MATMUL_EFFICIENCY = 0.6  # share of the chip's peak FLOP/s

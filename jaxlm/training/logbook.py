@@ -18,7 +18,7 @@ from jaxlm.monitor.timers import Timers
 from jaxlm.monitor.trackers import Trackers
 from jaxlm.parallel.devices import memory_in_use, peak_memory
 from jaxlm.parallel.distributed import all_gather_object, is_leader, own_rank
-from jaxlm.training.diagnostics import readable
+from jaxlm.training.diagnostics import to_metrics
 from jaxlm.training.run import Run
 from jaxlm.training.saved_states import step_of
 
@@ -80,7 +80,7 @@ class Logbook:
         """`measures` are None for a step that was skipped on purpose."""
         run, device = self._run, jax.local_devices()[0]
         previous = {name: value for row in self._rows for name, value in row.items() if value is not None}
-        measured = readable(measures, previous) if measures else {"loss": None, "grad_norm": None, "skipped": 1}
+        measured = to_metrics(measures, previous) if measures else {"loss": None, "grad_norm": None, "skipped": 1}
         row = {
             "step": step,
             "tokens": tokens,

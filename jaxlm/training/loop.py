@@ -23,7 +23,7 @@ from jaxlm.training.announcements import announce_end
 from jaxlm.training.autofit import peak_bytes
 from jaxlm.training.chat_tokens import warn_of_unlearned_chat_tokens
 from jaxlm.training.logbook import Logbook
-from jaxlm.training.optimizer import learning_rate
+from jaxlm.training.optimizers import learning_rate
 from jaxlm.training.referee import Referee
 from jaxlm.training.run import Run
 from jaxlm.training.state import step_seed

@@ -28,11 +28,11 @@ from jaxlm.training.autofit import autofit
 from jaxlm.training.base import starting_point
 from jaxlm.training.identity import with_reader_version
 from jaxlm.training.preflight import check_data, check_links
-from jaxlm.training.program import Program, precision_on
-from jaxlm.training.refusals import check_step
 from jaxlm.training.run_folder import RunFolder
 from jaxlm.training.samples import Sampler
 from jaxlm.training.saved_states import step_of
+from jaxlm.training.state import Program, precision_on
+from jaxlm.training.step_checks import check_step
 from jaxlm.training.validation import Validation
 
 
@@ -54,7 +54,7 @@ class Run:
         """What every checkpoint and snapshot says of the run that it is from."""
         config = self.program.config
         base = {"base": self.base.location} if self.base and config.lora.rank else {}
-        computed = {"attention": self.program.kernel, "devices": self.program.devices}
+        computed = {"attention": self.program.kernel, "devices": self.program.device_summary}
         return {"config": config_to_json(config), "data": self.fingerprints, **computed, **base}
 
 
@@ -83,7 +83,7 @@ def prepare_run(config: Config, on_data_ready: Callable[[], None] = lambda: None
     check_links(mesh)
     program = Program(config, mesh, has_conversations=sources.has_conversations)
     used = saved.get("attention")  # another rounds otherwise
-    program = dataclasses.replace(program, kernel=choose_kernel(kernels, program.workload, device, used))
+    program = dataclasses.replace(program, kernel=choose_kernel(kernels, program.attention_workload, device, used))
     validation = Validation(program, corpus)
     sampler = None if config.eval.prompt is None else Sampler(program, corpus.tokenizer, config.eval.prompt)
     program, train_step = autofit(program, memory_limit(mesh.local_devices), saved)

@@ -4,7 +4,7 @@ from jaxlm.data.tokenizer import Tokenizer
 from jaxlm.errors import InputError
 from jaxlm.inference.generation import Generator, Sampling, by_layer
 from jaxlm.model.weights import Params
-from jaxlm.training.program import Program
+from jaxlm.training.state import Program
 
 _TOKENS, _TEMPERATURE = 64, 0.7  # a young model that always takes the likeliest token only repeats itself
 

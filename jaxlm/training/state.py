@@ -1,66 +1,212 @@
-"""The arrays that a step changes. They are created sharded: no device or host ever holds them all."""
+"""`Program`, which is everything fixed before training starts, and `State`, the arrays that a step changes.
 
+The state is created sharded, so no device or host ever holds all of it.
+"""
+
+import functools
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
+from jax.sharding import Mesh
 
-from jaxlm.model.weights import Params, abstract_params, declared, initial_params
-from jaxlm.parallel.sharding import jit_on, sharding
-from jaxlm.training import loss_scale
-from jaxlm.training.optimizer import optimizer
-from jaxlm.training.program import Program
+from jaxlm.config import Config
+from jaxlm.kernels.selection import KERNELS, Workload, candidates
+from jaxlm.model.lora import model_to_train, trained_names
+from jaxlm.model.transformer import Execution, Transformer
+from jaxlm.model.weights import Params, abstract_params, declared, initial_params, is_stacked
+from jaxlm.parallel.devices import default_precision
+from jaxlm.parallel.sharding import jit_on, row_shards, sharding
+from jaxlm.training.objectives import Objective, load_objective
+from jaxlm.training.optimizers import build_optimizer
+
+_COMPUTE_DTYPES = {
+    "float32": jnp.float32,
+    "bf16-mixed": jnp.bfloat16,
+    "bf16-true": jnp.bfloat16,
+    "fp16-mixed": jnp.float16,
+}
+_INITIAL_LOSS_SCALE = 2.0**16
+# Unrolled layers run faster, since nothing is copied into or out of a loop's stacks, but each adds to the compile time.
+_MAX_UNROLLED_LAYERS = {"cpu": 6, "gpu": 48}
+
+
+@dataclass(frozen=True)
+class Program:
+    """A config on a mesh. It is enough to compile a step, with no data and no arrays."""
+
+    config: Config  # with its model resolved
+    mesh: Mesh  # its devices need not exist, if the step is only compiled
+    kernel: str | None = None  # the attention kernel that passed its check; by default the first candidate
+    has_conversations: bool = False  # conversations never attend to each other, whatever `data.documents` says
+
+    @functools.cached_property
+    def model(self) -> Transformer:
+        return model_to_train(self.config.model, self.config.lora)
+
+    @functools.cached_property
+    def trained(self) -> list[str]:
+        """The names of the trainable weights."""
+        return trained_names(self.model, self.config.lora)
+
+    @functools.cached_property
+    def objective(self) -> Objective:
+        return load_objective(self.config)
+
+    def optimizer(self, lr: Any) -> optax.GradientTransformation:
+        """The optimizer for a step with the learning rate `lr`."""
+        weights = {name: weight for name, weight in declared(self.model).items() if name in self.trained}
+        return build_optimizer(self.config.optim, lr, weights, self.mesh, self.execution.dtype)
+
+    @property
+    def device(self) -> Any:
+        return self.mesh.devices.flat[0]
+
+    @property
+    def device_summary(self) -> str:
+        mesh = " ".join(f"{axis}={size}" for axis, size in self.mesh.shape.items())
+        return f"{self.mesh.size} x {self.device.device_kind}, mesh {mesh}"
+
+    @property
+    def precision(self) -> str:
+        return precision_on(self.config, self.device)
+
+    @property
+    def weight_dtype(self) -> Any:
+        """The dtype of the trainable weights and their moments. A LoRA adapter is too small to be worth rounding."""
+        return jnp.bfloat16 if self.precision == "bf16-true" and not self.config.lora.rank else jnp.float32
+
+    @property
+    def scales_loss(self) -> bool:
+        return self.precision == "fp16-mixed"
+
+    @property
+    def execution(self) -> Execution:
+        train, platform = self.config.train, self.device.platform
+        unrolled_is_faster = self.config.model.layers <= _MAX_UNROLLED_LAYERS.get(platform, 0)
+        return Execution(
+            dtype=_COMPUTE_DTYPES[self.precision],
+            kernel=KERNELS[self.kernel or candidates(train.attention, platform)[0]],
+            packed=self.has_conversations or self.config.data.documents == "isolated",
+            remat="none" if train.remat == "auto" else train.remat,  # until `autofit` has chosen
+            scan_layers=not unrolled_is_faster if train.scan_layers is None else train.scan_layers,
+        )
+
+    @property
+    def attention_workload(self) -> Workload:
+        """The shapes and options that the attention kernel must support."""
+        model, how = self.config.model, self.execution
+        shape = (self.config.data.seq_len, model.heads // model.kv_heads, model.head_dim)
+        kv_heads = model.kv_heads // self.mesh.shape["tensor"]
+        return Workload(*shape, how.dtype, model.windows, how.packed, self.config.train.deterministic, kv_heads)
+
+    @property
+    def fuses_matmuls(self) -> bool:
+        """See `model/fusion.py`. It copies the weights, which only pays on a GPU, and would double a frozen base."""
+        return self.device.platform == "gpu" and not self.config.lora.rank and not self.config.model.block
+
+    @property
+    def accumulates_in_matmuls(self) -> bool:
+        """Whether each matmul adds its weight's gradient straight to the float32 sum. Scanning or FSDP prevents it."""
+        return not self.execution.scan_layers and self.mesh.shape["fsdp"] == 1
+
+    @property
+    def prefetches_weights(self) -> bool:
+        """Whether the compiler is asked to all-gather a scanned layer's weights while the layer before it runs."""
+        return self.device.platform == "gpu" and self.execution.scan_layers and self.mesh.shape["fsdp"] > 1
+
+    @property
+    def tokens_per_step(self) -> int:
+        return self.config.train.batch_size * self.config.data.seq_len
+
+    @property
+    def micro_batch_size(self) -> int:
+        """The rows of a micro-batch on one device."""
+        return self.largest_micro_batch(self.config.train.micro_batch_size)
+
+    @property
+    def global_micro_batch_size(self) -> int:
+        """The rows of a micro-batch on all devices together."""
+        return self.micro_batch_size * row_shards(self.mesh)
+
+    @property
+    def micro_batches(self) -> int:
+        """The number of gradient accumulation steps."""
+        return self.config.train.batch_size // self.global_micro_batch_size
+
+    def largest_micro_batch(self, limit: int | None) -> int:
+        """The most rows, up to `limit`, that divide one device's share of the batch evenly."""
+        share = self.config.train.batch_size // row_shards(self.mesh)
+        return next(rows for rows in range(min(limit or share, share), 0, -1) if share % rows == 0)
+
+    # OLD NAMES
+    devices = device_summary
+    workload = attention_workload
+    sums_in_matmuls = accumulates_in_matmuls
+    pipelines_layers = prefetches_weights
+    rows_at_once = global_micro_batch_size
+    rows_within = largest_micro_batch
+
+
+def precision_on(config: Config, device: Any, before: str | None = None) -> str:
+    """Resolves `train.precision=auto`. A run saved in float32 (`before`) has no loss scale, so it avoids float16."""
+    if config.train.precision != "auto":
+        return config.train.precision
+    default = default_precision(device)
+    return "float32" if (before, default) == ("float32", "fp16-mixed") else default
 
 
 class State(NamedTuple):
-    """Each field is one of a checkpoint's trees."""
+    """The arrays that a step changes. Each field is one tree of a checkpoint."""
 
-    params: Params  # those that train. Frozen weights have no gradient, no moments and no place in a checkpoint
+    params: Params  # the trainable weights. Frozen ones have no gradient, no moments and no place in a checkpoint
     optimizer: Any
     counters: dict[str, jax.Array]
 
 
-def abstract_state(program: Program) -> State:
-    """Each array's shape, dtype and sharding."""
-    every = abstract_params(program.model, program.mesh, program.weight_dtype)
-    params = {name: every[name] for name in program.trained}
-    weights = declared(program.model)
-
-    def placed(path: Any, leaf: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
-        named = next((weights[part.key] for part in path if getattr(part, "key", None) in weights), None)
-        where = sharding(program.mesh, leaf.shape, _axes(leaf.shape, named))
-        return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=where)
-
-    return jax.tree.map_with_path(placed, jax.eval_shape(lambda params: _starting_from(program, params), params))
-
-
-def abstract_frozen(program: Program) -> dict[str, jax.ShapeDtypeStruct]:
-    """The weights that do not train, held only in the dtype that they are used in."""
-    every = abstract_params(program.model, program.mesh, program.execution.dtype)
-    return {name: like for name, like in every.items() if name not in program.trained}
-
-
 def initial_state(program: Program, given: Params | None = None) -> State:
-    """The state of step 0. It takes over the `given` weights' buffers, and draws the rest from the seed."""
+    """The state of step 0. It takes over the `given` weights' buffers, and draws the other weights from the seed."""
 
     def create(seed: jax.Array, given: Params) -> State:
         params = initial_params(program.model, random_key(seed)) | given
-        return _starting_from(program, {name: params[name].astype(program.weight_dtype) for name in program.trained})
+        return _new_state(program, {name: params[name].astype(program.weight_dtype) for name in program.trained})
 
     seed = step_seed(program, 0)
     layout = shardings_of(abstract_state(program))
     return jit_on(program.mesh, create, out_shardings=layout, donate_argnums=1)(seed, given or {})
 
 
+def abstract_state(program: Program) -> State:
+    """Each array's shape, dtype and sharding."""
+    all_params = abstract_params(program.model, program.mesh, program.weight_dtype)
+    params = {name: all_params[name] for name in program.trained}
+    weights = declared(program.model)
+
+    def with_sharding(path: Any, leaf: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+        weight = next((weights[part.key] for part in path if getattr(part, "key", None) in weights), None)
+        layout = sharding(program.mesh, leaf.shape, _logical_axes(leaf.shape, weight))
+        return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=layout)
+
+    return jax.tree.map_with_path(with_sharding, jax.eval_shape(lambda params: _new_state(program, params), params))
+
+
+def abstract_frozen(program: Program) -> dict[str, jax.ShapeDtypeStruct]:
+    """The frozen weights, which are held only in the compute dtype."""
+    all_params = abstract_params(program.model, program.mesh, program.execution.dtype)
+    return {name: like for name, like in all_params.items() if name not in program.trained}
+
+
 def step_seed(program: Program, step: int) -> np.ndarray:
-    """What all of a step's random numbers follow from. Step 0 draws the initial weights."""
+    """The seed of all of a step's random numbers. Step 0 draws the initial weights."""
     return np.random.SeedSequence(program.config.seed, spawn_key=[step] if step else []).generate_state(2)
 
 
 def random_key(seed: jax.Array) -> jax.Array:
-    """Named, so that JAX's settings cannot change a run. Philox compiles faster, but jax 0.11 cannot shard it."""
+    """Always Threefry, so that JAX's settings cannot change a run. jax 0.11 cannot shard Philox."""
     return jax.random.wrap_key_data(seed, impl="threefry2x32")
 
 
@@ -68,17 +214,18 @@ def shardings_of(tree: Any) -> Any:
     return jax.tree.map(lambda leaf: leaf.sharding, tree)
 
 
-def _axes(shape: tuple[int, ...], weight: Any) -> Sequence[str | None]:
-    """The logical axes of an array in the state, which may carry the name of a declared `weight`."""
+def _new_state(program: Program, params: Params) -> State:
+    counters = {"skipped_steps": jnp.zeros((), jnp.int32)}
+    if program.scales_loss:
+        counters |= {"loss_scale": jnp.float32(_INITIAL_LOSS_SCALE), "steps_at_scale": jnp.zeros((), jnp.int32)}
+    return State(params, program.optimizer(lr=0.0).init(params), counters)
+
+
+def _logical_axes(shape: tuple[int, ...], weight: Any) -> Sequence[str | None]:
+    """An array that is shaped like its declared `weight`, or like one layer of it, is sharded the same way."""
     if weight is not None and shape == weight.shape:
         return weight.axes
-    if weight is not None and weight.axes[0] == "layers" and shape == weight.shape[1:]:
+    if weight is not None and is_stacked(weight) and shape == weight.shape[1:]:
         return weight.axes[1:]
-    # Such as a factored moment or a preconditioner, whose longest axis is shared out.
+    # Any other, such as a factored moment or a preconditioner, is split along its longest axis.
     return ["width" if axis == np.argmax(shape) else None for axis in range(len(shape))]
-
-
-def _starting_from(program: Program, params: Params) -> State:
-    moments = optimizer(program, lr=0.0).init(params)
-    scaling = loss_scale.initial() if program.scales_loss else {}
-    return State(params, moments, {"skipped_steps": jnp.zeros((), jnp.int32), **scaling})

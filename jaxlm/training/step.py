@@ -1,31 +1,31 @@
-"""One training step: take the gradient, clip it, and update unless it is not finite."""
+"""One training step: accumulate the gradient over micro-batches and devices, clip it, and update the weights."""
 
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
+from jax.sharding import PartitionSpec
 
-from jaxlm.checkpoint.format import hash_with_index
-from jaxlm.data.batch import Batch, padding_row
-from jaxlm.model.weights import Params
-from jaxlm.parallel.sharding import jit_on, sharding
-from jaxlm.training import diagnostics, loss_scale
-from jaxlm.training.gradients import loss_and_gradients
-from jaxlm.training.optimizer import is_elementwise, optimizer
-from jaxlm.training.program import Program
-from jaxlm.training.refusals import check_step
-from jaxlm.training.state import State, abstract_frozen, abstract_state, shardings_of
+from jaxlm.data.batch import Batch
+from jaxlm.model.lora import seed_dropout
+from jaxlm.model.weights import Params, bind
+from jaxlm.parallel.sharding import constrain, jit_on, sharding
+from jaxlm.training import diagnostics
+from jaxlm.training.objectives import BoundModel, Metrics
+from jaxlm.training.optimizers import is_elementwise
+from jaxlm.training.precision import Weights, cast_like, constrain_weights, to_float32, update_loss_scale, working_copy
+from jaxlm.training.state import Program, State, abstract_frozen, abstract_state, random_key, shardings_of
+from jaxlm.training.step_checks import check_aux, check_step
 
 
 def lower_step(program: Program) -> jax.stages.Lowered:
-    """`train_step`, ready to compile. It allocates nothing, so it works for devices that are not here."""
+    """`train_step`, ready to compile. It allocates nothing, so it also works for devices that are not present."""
     check_step(program)
     mesh, state = program.mesh, abstract_state(program)
-    shape = (program.config.train.batch_size, program.config.data.seq_len)
-    by_row = sharding(mesh, shape, ("batch", None))
-    batch = jax.tree.map(lambda x: jax.ShapeDtypeStruct(shape, x.dtype, sharding=by_row), padding_row(1))
+    layout = program.objective.batch_layout()
+    batch = jax.tree.map(lambda x: x.update(sharding=sharding(mesh, x.shape, ("batch", "seq"))), layout)
     lr = jax.ShapeDtypeStruct((), jnp.float32, sharding=sharding(mesh))
     seed = jax.ShapeDtypeStruct((2,), jnp.uint32, sharding=sharding(mesh))
     diagnose = jax.ShapeDtypeStruct((), bool, sharding=sharding(mesh))
@@ -36,59 +36,148 @@ def lower_step(program: Program) -> jax.stages.Lowered:
 
 def train_step(
     program: Program, state: State, frozen: Params, batch: Batch, lr: jax.Array, seed: jax.Array, diagnose: jax.Array
-) -> tuple[State, dict[str, jax.Array]]:
-    """The next state, which does not depend on `diagnose`, and measures for `diagnostics.readable`."""
+) -> tuple[State, dict[str, Any]]:
+    """The next state, and the measures for `diagnostics.to_metrics`. `diagnose` never changes the state.
+
+    A step whose gradient is not finite leaves the weights and the optimizer's moments as they were.
+    """
     scale = state.counters.get("loss_scale", 1.0)
-    loss, grads, measures = loss_and_gradients(program, state.params, frozen, batch, seed, scale, diagnose)
-    norm = optax.tree.norm(_in_float32(grads))
-    stored = (state.params, state.optimizer)
+    loss, grads, metrics, noise = loss_and_gradients(program, state.params, frozen, batch, seed, scale, diagnose)
+    grad_norm = optax.tree.norm(to_float32(grads))
+    old = (state.params, state.optimizer)
 
-    def update(grads: Params, stored: Any) -> tuple[Any, Any]:
+    def clip_and_update(grads: Params, old: Any) -> tuple[Any, Any]:
         # In float32 even where the state is stored in bfloat16, so that each value is rounded once.
-        clipped, (params, moments) = _in_float32((grads, stored))
+        grads, (params, moments) = to_float32((grads, old))
         if limit := program.config.optim.clip_norm:
-            clipped = optax.tree.scale(limit / jnp.maximum(norm, limit), clipped)
-        return optimizer(program, lr).update(clipped, moments, params)
+            grads = optax.tree.scale(limit / jnp.maximum(grad_norm, limit), grads)
+        return program.optimizer(lr).update(grads, moments, params)
 
-    def update_again() -> Params:  # behind a barrier, or the compiler would merge the two
-        return update(*jax.lax.optimization_barrier((grads, stored)))[0]
+    updates, moments = clip_and_update(grads, old)
 
-    updates, moments = update(grads, stored)
-    # An elementwise update is never held in memory. Rather than have every step store it, a diagnosis repeats it.
-    diagnosed = update_again if is_elementwise(program.config.optim) else lambda: updates
-    sums = diagnostics.sums(program, diagnose, grads, state.params, diagnosed)
-    # The old state is read before it is overwritten, or the compiler would keep a copy of it.
-    sums, finite = jax.lax.optimization_barrier((sums, jnp.isfinite(norm)))
+    def get_updates() -> Params:
+        # An elementwise update is never held in memory. The diagnostics recompute it, so that other steps need not
+        # store it. The barrier keeps the compiler from merging the two computations.
+        if is_elementwise(program.config.optim):
+            return clip_and_update(*jax.lax.optimization_barrier((grads, old)))[0]
+        return updates
 
-    updated = cast_like((optax.apply_updates(_in_float32(state.params), updates), moments), stored, seed)
-    params, moments = jax.tree.map(lambda new, old: jnp.where(finite, new, old), updated, stored)
+    stats = diagnostics.measure_if(diagnose, program, grads, state.params, get_updates)
+    # Read the old state before it is overwritten, or the compiler would keep a copy of it.
+    stats, finite = jax.lax.optimization_barrier((stats, jnp.isfinite(grad_norm)))
+
+    new = cast_like((optax.apply_updates(to_float32(state.params), updates), moments), old, seed)
+    params, moments = jax.tree.map(functools.partial(jnp.where, finite), new, old)
     counters = {"skipped_steps": state.counters["skipped_steps"] + ~finite}
-    measures |= {"loss": loss, "grad_norm": norm, "sums": sums, **counters}
+    measures = {"loss": loss, "grad_norm": grad_norm, "metrics": metrics, "noise": noise, "stats": stats, **counters}
     if program.scales_loss:
-        scaling, overflowed = loss_scale.adjusted(state.counters, loss, finite)
-        counters |= scaling
-        measures |= {"loss_scale": scaling["loss_scale"], "overflowed": overflowed}
+        scale_counters, overflowed = update_loss_scale(state.counters, loss, finite)
+        counters |= scale_counters
+        measures |= {"loss_scale": counters["loss_scale"], "overflowed": overflowed}
+    diagnostics.check_metric_names(metrics, also_taken=stats)
     return State(params, moments, counters), measures
 
 
-def cast_like(tree: Any, stored: Any, seed: jax.Array) -> Any:
-    """In the dtypes of `stored`, with stochastic rounding to bfloat16.
+class Rows(NamedTuple):
+    """Some rows of the global batch: a replica's share, or one micro-batch."""
 
-    Rounding to the nearest would lose every change under about 1/512 of a value, such as a decay by 0.999.
-    The noise is a hash, which fuses into the update for a few integer operations and is the same on any mesh.
+    batch: Batch
+    indices: jax.Array  # [batch]: each row's index in the global batch, which seeds its dropout
+    shares: jax.Array  # [batch, seq]: each token's share of the global batch's total weight
+
+
+def loss_and_gradients(
+    program: Program, params: Params, frozen: Params, batch: Batch, seed: jax.Array, scale: Any, diagnose: Any
+) -> tuple[jax.Array, Params, Metrics, jax.Array | None]:
+    """The global batch's loss, gradients and metrics, and each micro-batch's terms for the gradient noise scale.
+
+    The backward pass works on values `scale` times as large, which keeps float16 gradients from underflowing.
     """
+    normalizer = jnp.maximum(program.objective.normalizer(batch), 1e-9)
+    rows = Rows(batch, jnp.arange(len(batch.tokens)), batch.weights / jnp.maximum(batch.weights.sum(), 1e-9))
+    common = (params, frozen, normalizer, seed, scale, diagnose)
+    if program.mesh.shape["data"] == 1:
+        return _accumulate(program, rows, *common)
 
-    def cast(x: jax.Array, like: jax.Array, number: int) -> jax.Array:
-        if (x.dtype, like.dtype) == (jnp.float32, jnp.bfloat16):
-            noise = hash_with_index(jnp.full(x.shape, seed[0] ^ hash_with_index(seed[1] + number))) >> 16
-            # A bfloat16 is the upper half of a float32. The lower half carries into it as often as it is large.
-            bits = (jax.lax.bitcast_convert_type(x, jnp.uint32) + noise) & jnp.uint32(0xFFFF0000)
-            x = jnp.where(jnp.isnan(x), x, jax.lax.bitcast_convert_type(bits, jnp.float32))
-        return x.astype(like.dtype)
+    # Data-parallel replicas all-reduce once a step. The compiler would do it for every micro-batch, in 16 bits.
+    split, whole = PartitionSpec("data"), PartitionSpec()
+    specs: dict[str, Any] = {"in_specs": (split, whole), "out_specs": (whole, whole, whole, split)}
 
-    leaves, structure = jax.tree.flatten(stored)
-    return jax.tree.map(cast, tree, stored, jax.tree.unflatten(structure, range(len(leaves))))
+    @functools.partial(jax.shard_map, axis_names={"data"}, check_vma=False, **specs)
+    def on_each_replica(rows: Rows, common: Any) -> Any:
+        *sums, noise = _accumulate(program, rows, *common)
+        return *jax.lax.psum(sums, "data"), noise
+
+    return on_each_replica(rows, common)
 
 
-def _in_float32(tree: Any) -> Any:
-    return jax.tree.map(lambda x: x.astype(jnp.float32) if jnp.issubdtype(x.dtype, jnp.floating) else x, tree)
+def _accumulate(
+    program: Program,
+    rows: Rows,
+    params: Params,
+    frozen: Params,
+    normalizer: jax.Array,
+    seed: jax.Array,
+    scale: Any,
+    diagnose: Any,
+) -> tuple[jax.Array, Params, Metrics, jax.Array | None]:
+    """Gradient accumulation: `loss_and_gradients` of one replica's rows, summed over its micro-batches."""
+    model, weights, to_param_grads = working_copy(program, params)
+
+    def scaled_loss(weights: Weights, frozen: Params, rows: Rows) -> tuple[jax.Array, Metrics]:
+        transformer = bind(model, frozen | weights)
+        seed_dropout(transformer, random_key(seed), rows.indices)
+        bound = BoundModel(transformer, program.execution, rows.batch)
+        loss, sums = program.objective._normalized_loss(bound, rows.batch, normalizer / scale)
+        metrics = {name: jnp.float32(total) / normalizer for name, total in sums.items()}
+        # The blocks' auxiliary outputs are [layers, batch, seq]. Layers add up their loss, and average the rest.
+        check_aux(bound.aux, rows.shares.shape, metrics)
+        aux = {name: (to_float32(x) * rows.shares).sum((1, 2)) for name, x in bound.aux.items()}
+        if "loss" in aux:
+            metrics["aux_loss"] = aux.pop("loss").sum()
+            loss += scale * metrics["aux_loss"]
+        return loss, metrics | {name: by_layer.mean() for name, by_layer in aux.items()}
+
+    def differentiate(weights: Weights, frozen: Params, rows: Rows) -> tuple[tuple[jax.Array, Weights], Metrics]:
+        if (
+            program.accumulates_in_matmuls
+        ):  # the compiler cancels this cast in the forward pass, but not in the backward
+            weights = to_float32(weights)
+        (loss, metrics), grads = jax.value_and_grad(scaled_loss, has_aux=True)(weights, frozen, rows)
+        return (loss, to_float32(constrain_weights(program, model, grads))), metrics
+
+    def unscale(loss: jax.Array, grads: Weights) -> tuple[jax.Array, Params]:
+        results = loss, to_param_grads(grads)
+        return jax.tree.map(lambda x: x / scale, results) if program.scales_loss else results
+
+    if program.micro_batches == 1:
+        results, metrics = differentiate(weights, frozen, rows)
+        return *unscale(*results), metrics, None
+
+    def add_micro_batch(carry: Any, rows: Rows) -> tuple[Any, Any]:
+        weights, frozen, sums = carry
+        results, metrics = differentiate(weights, frozen, rows)
+        noise = None
+        if program.config.log.noise_scale:
+            noise = diagnostics.noise_terms(diagnose, unscale(*results)[1], rows.shares)
+        if program.prefetches_weights:
+            # If XLA could gather the next micro-batch's weights early, it would hold the activations of two.
+            weights, frozen = jax.lax.optimization_barrier((weights, frozen))
+        return (weights, frozen, optax.tree.add(sums, results)), (metrics, noise)
+
+    zeros = (jnp.zeros(()), constrain_weights(program, model, optax.tree.zeros_like(weights, jnp.float32)))
+    (*_, sums), (metrics, noise) = jax.lax.scan(add_micro_batch, (weights, frozen, zeros), _split(program, rows))
+    return *unscale(*sums), jax.tree.map(jnp.sum, metrics), noise
+
+
+def _split(program: Program, rows: Rows) -> Rows:
+    """Splits rows into micro-batches, along a new first axis. Each takes rows at a stride, so no row changes device."""
+
+    def split(x: jax.Array) -> jax.Array:
+        micro_batches = x.reshape(-1, program.micro_batches, *x.shape[1:]).swapaxes(0, 1)
+        return constrain(micro_batches, None, *("batch", "seq")[: x.ndim])
+
+    rows = jax.tree.map(split, rows)
+    if program.prefetches_weights:  # the embedding all-gathers the tokens, which XLA would also do a micro-batch early
+        rows = rows._replace(batch=rows.batch._replace(tokens=constrain(rows.batch.tokens)))
+    return rows

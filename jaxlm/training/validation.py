@@ -11,7 +11,7 @@ from jaxlm.errors import InputError
 from jaxlm.inference.scoring import Scorer, total
 from jaxlm.model.weights import Params
 from jaxlm.monitor.records import Row
-from jaxlm.training.program import Program
+from jaxlm.training.state import Program
 
 
 class Validation:
@@ -34,7 +34,9 @@ class Validation:
     def fit_to(self, program: Program) -> None:
         """Scores as many rows at once as `program` trains on. Unrolled layers would not repay their compile time."""
         how = dataclasses.replace(program.execution, scan_layers=True)
-        self.scorer = Scorer(program.model, how, program.mesh, program.rows_at_once, program.config.data.seq_len)
+        self.scorer = Scorer(
+            program.model, how, program.mesh, program.global_micro_batch_size, program.config.data.seq_len
+        )
 
     def is_due(self, step: int, steps: int) -> bool:
         when = self._schedule

@@ -14,7 +14,7 @@ from jaxlm.data.tokenizer_training import train_sentencepiece
 from jaxlm.formats.export import export_model
 from jaxlm.formats.saved_model import open_model
 from jaxlm.kernels.attention import reference
-from jaxlm.training.optimizer import learning_rate
+from jaxlm.training.optimizers import learning_rate
 from tests.formats.support import NEOX, amend, logits_of, write_model
 from tests.support import published, read_jsonl, run_jaxlm
 

@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import pytest
 
-from jaxlm.training.program import Program
+from jaxlm.training.state import Program
 from jaxlm.training.step import lower_step
 from tests.support import assert_trees_close, differentiator, random_batch, random_state, small_program
 
@@ -41,7 +41,7 @@ def test_in_16_bits_the_gradients_are_near_float32s(how, monkeypatch):
     params, batch = random_state(plain).params, random_batch(0)
     expected = jax.device_get(differentiator(plain)(params, {}, batch)[1])
     monkeypatch.setattr(Program, "fuses_matmuls", True)
-    monkeypatch.setattr(Program, "pipelines_layers", "mesh.fsdp" in how)
+    monkeypatch.setattr(Program, "prefetches_weights", "mesh.fsdp" in how)
     program = small_program(how, how.get("mesh.fsdp", 1))
     scale = 1024.0 if program.scales_loss else 1.0
     params = {name: x.astype(program.weight_dtype) for name, x in params.items()}

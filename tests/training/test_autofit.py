@@ -14,7 +14,7 @@ from jaxlm.training import autofit as autofit_module
 from jaxlm.training import run
 from jaxlm.training.autofit import autofit, peak_bytes
 from jaxlm.training.estimates import Candidate, estimate_memory
-from jaxlm.training.program import Program
+from jaxlm.training.state import Program
 from tests.accelerators import candidate_of
 from tests.support import small_program
 from tests.training.runs import assert_same_run, fit
@@ -104,6 +104,6 @@ def test_a_run_that_was_short_of_memory_resumes_exactly_with_plenty(config, tmp_
 
 def test_a_float32_run_on_a_t4_stays_float32(config, monkeypatch):
     fit(config, {"train.stop_at": 1})
-    monkeypatch.setattr("jaxlm.training.program.default_precision", lambda device: "fp16-mixed")
+    monkeypatch.setattr("jaxlm.training.state.default_precision", lambda device: "fp16-mixed")
     assert run.prepare_run(config).program.precision == "float32"
     assert run.precision_on(config, None) == "fp16-mixed"

@@ -7,10 +7,8 @@ import pytest
 
 from jaxlm.errors import InputError
 from jaxlm.parallel.sharding import build_mesh
-from jaxlm.training import noise_scale
-from jaxlm.training.diagnostics import readable
-from jaxlm.training.program import Program
-from jaxlm.training.state import step_seed
+from jaxlm.training.diagnostics import estimate_noise, to_metrics
+from jaxlm.training.state import Program, step_seed
 from jaxlm.training.step import lower_step
 from tests.support import assert_trees_equal, differentiator, random_batch, random_state, small_program
 
@@ -41,13 +39,13 @@ def test_a_diagnosis_changes_no_bit_of_the_state():
     assert_trees_equal(diagnosed, plain)
     previous = {"grad_signal": 2.0, "grad_variance": 6.0}
     always = {name: measured[name].item() for name in ("loss", "grad_norm", "skipped_steps")}
-    assert readable(unmeasured, previous) == always | previous | {"noise_scale": 3.0}
+    assert to_metrics(unmeasured, previous) == always | previous | {"noise_scale": 3.0}
 
 
 def test_norms_and_zeros_match_numpy():
     params, take, gradients = first_step()
     state, measures = take(random_batch(0))
-    row, grads = readable(measures, {}), gradients(random_batch(0))
+    row, grads = to_metrics(measures, {}), gradients(random_batch(0))
     moved = {name: state.params[name] - params[name] for name in params}
     for column, tree in {"grad_norm": grads, "param_norm": params, "update_norm": moved}.items():
         assert row[column] == pytest.approx(np.linalg.norm(flat(tree)), rel=1e-4)
@@ -74,22 +72,22 @@ def test_the_noise_scale_of_a_corpus_of_two_examples():
 
     weights = [3, 0.5, 1, 0, 2]  # 6 in one micro-batch and 0.5 in the other, on both devices
     steps = [take(batch_of(examples, weights))[1] for examples in itertools.product((0, 1), repeat=5)]
-    estimates = [noise_scale.estimate(step["noise"], step["grad_norm"].item()) for step in steps]
+    estimates = [estimate_noise(step["noise"], step["grad_norm"].item()) for step in steps]
     assert np.mean(estimates, axis=0) == pytest.approx((signal, variance), rel=1e-3)
 
     row, smoothed = {}, []
     for index in np.random.default_rng(0).integers(len(steps), size=2000):
-        row = readable(steps[index], row)
+        row = to_metrics(steps[index], row)
         smoothed.append(row["noise_scale"])
     assert np.median([scale or np.inf for scale in smoothed]) == pytest.approx(variance / signal, rel=0.15)
-    assert readable(steps[0], {"grad_signal": 2.0})["grad_signal"] == pytest.approx(0.95 * 2 + 0.05 * estimates[0][0])
+    assert to_metrics(steps[0], {"grad_signal": 2.0})["grad_signal"] == pytest.approx(0.95 * 2 + 0.05 * estimates[0][0])
 
 
 @pytest.mark.parametrize("weights", [[1, 0], [0, 0], [1, np.nan]], ids=str)
 def test_a_step_that_gives_no_estimate_leaves_the_averages(weights):
     batch, previous = random_batch(0), {"grad_signal": 2.0, "grad_variance": 6.0}
     batch.weights[:] = np.tile(weights, 4)[:, None]
-    assert readable(first_step()[1](batch)[1], previous).items() >= previous.items()
+    assert to_metrics(first_step()[1](batch)[1], previous).items() >= previous.items()
 
 
 @pytest.mark.gpu_compiler
@@ -109,7 +107,7 @@ def test_a_gpus_way_to_measure_gives_the_same_columns(monkeypatch):
     for diagnose in (False, True):
         inputs = (random_batch(0), np.float32(1e-2), step_seed(program, 1), np.bool_(diagnose))
         measures = jax.device_get(step(random_state(program), {}, *inputs)[1])
-        actual, expected = readable(measures, {}), readable(take(random_batch(0), diagnose)[1], {})
+        actual, expected = to_metrics(measures, {}), to_metrics(take(random_batch(0), diagnose)[1], {})
         for estimate in ("noise_scale", "grad_signal", "grad_variance"):  # these replicas split the batch further
             assert bool(actual.pop(estimate) != 0) == bool(expected.pop(estimate) != 0)
         assert actual == pytest.approx(expected, rel=1e-4)

@@ -6,7 +6,7 @@ import pytest
 
 import jaxlm
 from jaxlm.config.fields import override
-from jaxlm.training import loss_scale
+from jaxlm.training.precision import update_loss_scale
 from jaxlm.training.state import abstract_state, step_seed
 from jaxlm.training.step import lower_step
 from tests.support import (
@@ -68,7 +68,7 @@ def test_an_overflow_changes_only_the_scale():
 )
 def test_how_the_scale_moves(before, loss, finite, after, overflowed):
     counters = {"loss_scale": np.float32(before[0]), "steps_at_scale": np.int32(before[1])}
-    counters, lowered = jax.jit(loss_scale.adjusted)(counters, np.float32(loss), np.bool_(finite))
+    counters, lowered = jax.jit(update_loss_scale)(counters, np.float32(loss), np.bool_(finite))
     assert ((counters["loss_scale"].item(), counters["steps_at_scale"].item()), lowered) == (after, overflowed)
 
 

@@ -10,7 +10,7 @@ from jaxlm import OptimConfig
 from jaxlm.model.weights import count_parameters
 from jaxlm.plan.hlo import array_bytes
 from jaxlm.training.autofit import peak_bytes
-from jaxlm.training.optimizer import learning_rate
+from jaxlm.training.optimizers import learning_rate
 from jaxlm.training.state import initial_state
 from jaxlm.training.step import cast_like, lower_step
 from tests.accelerators import between_nodes

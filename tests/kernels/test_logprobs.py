@@ -5,14 +5,14 @@ import optax
 import pytest
 
 from jaxlm import MeshConfig
-from jaxlm.kernels.cross_entropy import token_losses, weighted_loss
+from jaxlm.kernels.logprobs import token_losses, weighted_loss
 from jaxlm.parallel.sharding import build_mesh, jit_on
 
 
 @pytest.mark.parametrize("as_on_a_cpu", [True, False])
 @pytest.mark.parametrize(("sizes", "vocab", "z"), [((1, 1, 1), 50, 0.0), ((2, 2, 2), 50, 0.0), ((1, 2, 4), 51, 0.01)])
 def test_loss_and_gradients_match_optax(sizes, vocab, z, as_on_a_cpu, monkeypatch):
-    monkeypatch.setattr("jaxlm.kernels.cross_entropy.tracing_for_cpu", lambda: as_on_a_cpu)
+    monkeypatch.setattr("jaxlm.kernels.logprobs.tracing_for_cpu", lambda: as_on_a_cpu)
     data, fsdp, tensor = sizes
     mesh = build_mesh(MeshConfig(data=data, fsdp=fsdp, tensor=tensor), jax.devices()[: data * fsdp * tensor])
     random = np.random.default_rng(0)

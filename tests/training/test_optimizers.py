@@ -16,10 +16,9 @@ from jaxlm.config.loading import config_from_json, config_to_json
 from jaxlm.config.sections import checked
 from jaxlm.errors import InputError
 from jaxlm.parallel.sharding import jit_on
-from jaxlm.training.imported_optimizer import imported_optimizer
-from jaxlm.training.optimizer import learning_rate, optimizer
-from jaxlm.training.refusals import check_step
+from jaxlm.training.optimizers import imported_optimizer, learning_rate
 from jaxlm.training.state import abstract_state, shardings_of
+from jaxlm.training.step_checks import check_step
 from tests.support import (
     ROOT,
     assert_trees_close,
@@ -40,7 +39,7 @@ def second_update(changes, devices=1):
     program, random = small_program(changes, devices), np.random.default_rng(0)
     shapes = abstract_state(program).params
     trees = [{name: random.standard_normal(x.shape, np.float32) for name, x in shapes.items()} for _ in range(3)]
-    update = jit_on(program.mesh, lambda *trees: after_two_steps(optimizer(program, LR), *trees))
+    update = jit_on(program.mesh, lambda *trees: after_two_steps(program.optimizer(LR), *trees))
     return *trees, jax.device_get(update(*jax.device_put(trees, [shardings_of(shapes)] * 3)))
 
 

@@ -1,0 +1,158 @@
+"""The output head and its softmax, computed for a chunk of tokens at a time, so that the full logits never exist.
+
+`hidden` is [batch, seq, width], `head` is [vocab, width], and `targets` and `weights` are [batch, seq].
+Under tensor parallelism each device holds a slice of the vocabulary, and the devices exchange only per-token sums.
+"""
+
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxlm.parallel.cpu import tracing_for_cpu
+from jaxlm.parallel.sharding import MESH_AXES, parts, spec
+
+MOST_LOGITS = 2**27  # in a chunk: enough rows to hide the memory traffic of the head's gradient
+FEWEST_CHUNKS = 4
+
+
+def token_logprobs(hidden: jax.Array, head: jax.Array, targets: jax.Array) -> jax.Array:
+    """[batch, seq]: the log-probability of each target, in float32. Differentiable in `hidden` and `head`."""
+    return -token_losses(hidden, head, targets)
+
+
+@jax.custom_vjp
+def token_losses(hidden: jax.Array, head: jax.Array, targets: jax.Array) -> jax.Array:
+    """[batch, seq]: the cross-entropy of each target. The backward pass computes each chunk's logits again."""
+    tokens = spec("batch", "seq")
+
+    @functools.partial(jax.shard_map, in_specs=(tokens, spec("vocab"), tokens), out_specs=tokens, check_vma=False)
+    def on_each_device(hidden: jax.Array, shard: jax.Array, targets: jax.Array) -> jax.Array:
+        def score(chunk: tuple[jax.Array, jax.Array]) -> jax.Array:
+            return _softmax(chunk[0], shard, chunk[1], len(head))[0]
+
+        losses = jax.lax.map(score, (_chunks(hidden, shard), _chunks(targets, shard)))
+        return _unchunk(losses, targets)
+
+    return on_each_device(hidden, _padded(head, hidden.dtype), targets)
+
+
+def _token_losses_forward(hidden: jax.Array, head: jax.Array, targets: jax.Array) -> Any:
+    return token_losses(hidden, head, targets), (hidden, head, targets)
+
+
+def _token_losses_backward(inputs: Any, d_losses: jax.Array) -> Any:
+    hidden, head, targets = inputs
+    _, d_hidden, d_head = _losses_and_gradients(hidden, head, targets, d_losses)
+    return d_hidden, d_head, None
+
+
+token_losses.defvjp(_token_losses_forward, _token_losses_backward)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(4,))
+def weighted_loss(
+    hidden: jax.Array, head: jax.Array, targets: jax.Array, weights: jax.Array, z_loss: float = 0.0
+) -> jax.Array:
+    """The sum of `token_losses` times `weights`. Differentiable in `hidden`, `head` and `weights`.
+
+    It saves one matmul in four, because the forward pass takes the gradients while it has each chunk's logits. They
+    are rounded to the dtype of `hidden` there, so a loss scale belongs in `weights` and not on the result.
+    `z_loss * logsumexp(logits) ** 2` counts as part of each token's loss in the gradients of `hidden` and `head` only.
+    """
+    return (token_losses(hidden, head, targets) * weights).sum()
+
+
+def _weighted_loss_forward(
+    hidden: jax.Array, head: jax.Array, targets: jax.Array, weights: jax.Array, z_loss: float
+) -> Any:
+    losses, d_hidden, d_head = _losses_and_gradients(hidden, head, targets, weights, z_loss)
+    return (losses * weights).sum(), (d_hidden, d_head, losses.astype(weights.dtype))
+
+
+def _weighted_loss_backward(z_loss: float, gradients: Any, d_sum: jax.Array) -> Any:
+    d_hidden, d_head, d_weights = ((gradient * d_sum).astype(gradient.dtype) for gradient in gradients)
+    return d_hidden, d_head, None, d_weights
+
+
+weighted_loss.defvjp(_weighted_loss_forward, _weighted_loss_backward)
+
+
+def _losses_and_gradients(
+    hidden: jax.Array, head: jax.Array, targets: jax.Array, weights: jax.Array, z_loss: float = 0.0
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Each token's loss, and the gradients of their weighted sum with respect to `hidden` and `head`."""
+    tokens = spec("batch", "seq")
+    # The head's gradient is summed over every mesh axis that splits the tokens: nothing else would, without check_vma.
+    # FSDP's axes get a reduce-scatter below, and an enclosing `shard_map` sums over its own.
+    summed_elsewhere = (*MESH_AXES["width"], *jax.sharding.get_abstract_mesh().manual_axes)
+    replicas = tuple(axis for axis in (*MESH_AXES["batch"], *MESH_AXES["seq"]) if axis not in summed_elsewhere)
+    # A CPU's matmuls are fastest with the vocabulary along the rows of both large operands.
+    order, to_hidden = ("vt", "vt,vw->wt") if tracing_for_cpu() else ("tv", "tv,vw->tw")
+
+    @functools.partial(
+        jax.shard_map,
+        in_specs=(tokens, spec("vocab"), tokens, tokens),
+        out_specs=(tokens, tokens, spec("vocab", "width")),
+        check_vma=False,
+    )
+    def on_each_device(hidden: jax.Array, shard: jax.Array, targets: jax.Array, weights: jax.Array) -> Any:
+        def visit(d_shard: jax.Array, chunk: Any) -> Any:
+            x, target, weight = chunk
+            losses, d_logits = _softmax(x, shard, target, len(head), z_loss, order)
+            d_logits = (d_logits * jnp.expand_dims(weight, order.index("v"))).astype(x.dtype)
+            d_shard += jnp.einsum(f"{order},tw->vw", d_logits, x, preferred_element_type=jnp.float32)
+            return d_shard, (losses, jnp.einsum(to_hidden, d_logits, shard))
+
+        chunks = tuple(_chunks(x, shard) for x in (hidden, targets, weights))
+        d_shard, (losses, d_hidden) = jax.lax.scan(visit, jnp.zeros(shard.shape, jnp.float32), chunks)
+        d_hidden = d_hidden.mT if order == "vt" else d_hidden
+        if parts("width") > 1:  # a CPU would copy it twice for nothing
+            d_shard = jax.lax.psum_scatter(d_shard, MESH_AXES["width"], scatter_dimension=1, tiled=True)
+        return (
+            _unchunk(losses, targets),
+            jax.lax.psum(_unchunk(d_hidden, hidden), MESH_AXES["vocab"]),
+            jax.lax.psum(d_shard, replicas),
+        )
+
+    losses, d_hidden, d_head = on_each_device(hidden, _padded(head, hidden.dtype), targets, weights)
+    return losses, d_hidden, d_head[: len(head)].astype(head.dtype)
+
+
+def _softmax(
+    x: jax.Array, shard: jax.Array, targets: jax.Array, vocab: int, z_loss: float = 0.0, order: str = "tv"
+) -> tuple[jax.Array, jax.Array]:
+    """A chunk's losses [tokens], and their gradient in this device's logits, with tokens and vocab in `order`."""
+    logits = jnp.einsum(f"tw,vw->{order}", x, shard, preferred_element_type=jnp.float32)
+    axis, devices = order.index("v"), MESH_AXES["vocab"]
+    first = jax.lax.axis_index(devices) * len(shard)
+    ids, targets = first + jnp.expand_dims(jnp.arange(len(shard)), 1 - axis), jnp.expand_dims(targets, axis)
+    if vocab % parts("vocab"):
+        logits = jnp.where(ids < vocab, logits, -jnp.inf)
+    top = jax.lax.pmax(logits.max(axis, keepdims=True), devices)
+    exps = jnp.exp(logits - top)
+    total = jax.lax.psum(exps.sum(axis, keepdims=True), devices)
+    column = targets - first
+    target_logit = jnp.take_along_axis(logits, column, axis, mode="clip")
+    target_logit = jax.lax.psum(jnp.where((column >= 0) & (column < len(shard)), target_logit, 0), devices)
+    logsumexp = top + jnp.log(total)
+    factor = (1 + 2 * z_loss * logsumexp if z_loss else 1) / total
+    return (logsumexp - target_logit).squeeze(axis), exps * factor - (ids == targets)
+
+
+def _padded(head: jax.Array, dtype: Any) -> jax.Array:
+    """With zero rows added until the tensor-parallel devices divide the vocabulary."""
+    return jnp.pad(head.astype(dtype), [(0, -len(head) % parts("vocab")), (0, 0)])
+
+
+def _chunks(x: jax.Array, shard: jax.Array) -> jax.Array:
+    """[batch, seq, ...] as [chunks, tokens, ...], padded with zeros."""
+    x = x.reshape(-1, *x.shape[2:])
+    count = max(FEWEST_CHUNKS, 2 ** math.ceil(math.log2(len(x) * len(shard) / MOST_LOGITS)))
+    return jnp.pad(x, [(0, -len(x) % count)] + [(0, 0)] * (x.ndim - 1)).reshape(count, -1, *x.shape[1:])
+
+
+def _unchunk(x: jax.Array, like: jax.Array) -> jax.Array:
+    return x.reshape(-1)[: like.size].reshape(like.shape)

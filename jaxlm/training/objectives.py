@@ -1,0 +1,82 @@
+"""What training minimises: the `Objective` interface, and next-token cross-entropy."""
+
+import jax
+
+from jaxlm.config import Config
+from jaxlm.config.imports import import_object
+from jaxlm.data.batch import Batch, padding_row
+from jaxlm.errors import InputError
+from jaxlm.kernels.logprobs import token_logprobs, weighted_loss
+from jaxlm.model.transformer import Execution, Transformer
+
+Metrics = dict[str, jax.Array]
+
+
+class BoundModel:
+    """The model with this step's weights, as an objective sees it. Its forward pass on `batch` runs only once."""
+
+    def __init__(self, transformer: Transformer, how: Execution, batch: Batch) -> None:
+        self._transformer, self._how, self._batch = transformer, how, batch
+        self._hidden, self.aux = transformer(batch.tokens, batch.segments, batch.positions, how)
+        self.output_head = transformer.output_head  # [vocab, width]
+
+    def hidden_states(self, batch: Batch) -> jax.Array:
+        """[batch, seq, width]: the last hidden states, in the compute dtype. Other inputs cost another forward pass."""
+        own = self._batch
+        if batch.tokens is own.tokens and batch.segments is own.segments and batch.positions is own.positions:
+            return self._hidden
+        return self._transformer(batch.tokens, batch.segments, batch.positions, self._how)[0]
+
+    def token_logprobs(self, batch: Batch) -> jax.Array:
+        """[batch, seq]: the log-probability of each target, in float32. The full logits are never held in memory."""
+        return token_logprobs(self.hidden_states(batch), self.output_head, batch.targets)
+
+
+class Objective:
+    """A training loss. Subclass it, define `loss`, and give the class's import path as `objective.name`.
+
+    A step minimises the sum of `loss` over all micro-batches and devices, divided by the whole batch's `normalizer`.
+    Any split of the batch therefore gives the same update.
+    """
+
+    def __init__(self, config: Config) -> None:
+        self.config = config
+
+    def batch_layout(self) -> Batch:
+        """The shape and dtype of each array in the global batch."""
+        shape = (self.config.train.batch_size, self.config.data.seq_len)
+        return Batch(*(jax.ShapeDtypeStruct(shape, array.dtype) for array in padding_row(1)))
+
+    def normalizer(self, batch: Batch) -> jax.Array:
+        """The scalar that divides the loss and the metrics, from the global batch. By default, its target count."""
+        return batch.weights.sum()
+
+    def loss(self, model: BoundModel, batch: Batch) -> tuple[jax.Array, Metrics]:
+        """The loss of one micro-batch and any metrics to log, each a sum over the rows and not a mean."""
+        raise NotImplementedError("define loss(self, model, batch)")
+
+    def _normalized_loss(self, model: BoundModel, batch: Batch, divisor: jax.Array) -> tuple[jax.Array, Metrics]:
+        """What the step differentiates. `divisor` is the normalizer over the float16 loss scale."""
+        total, metrics = self.loss(model, batch)
+        return total / divisor, metrics
+
+
+class CrossEntropy(Objective):
+    """`objective.name=lm`: next-token prediction, for pretraining and supervised fine-tuning."""
+
+    def loss(self, model: BoundModel, batch: Batch) -> tuple[jax.Array, Metrics]:
+        hidden, z_loss = model.hidden_states(batch), self.config.optim.z_loss
+        return weighted_loss(hidden, model.output_head, batch.targets, batch.weights, z_loss), {}
+
+    def _normalized_loss(self, model: BoundModel, batch: Batch, divisor: jax.Array) -> tuple[jax.Array, Metrics]:
+        # `weighted_loss` rounds its gradients in the forward pass, so dividing its result would be too late.
+        return self.loss(model, batch._replace(weights=batch.weights / divisor))
+
+
+def load_objective(config: Config) -> Objective:
+    """The objective that `objective.name` names."""
+    name = config.objective.name
+    found = CrossEntropy if name == "lm" else import_object("objective.name", name)
+    if not (isinstance(found, type) and issubclass(found, Objective)):
+        raise InputError(f"objective.name: {name} must be a subclass of jaxlm.extend.Objective")
+    return found(config)

@@ -1,0 +1,151 @@
+"""Refuses settings and user code that a step cannot run. It only traces: nothing here compiles or allocates."""
+
+import contextlib
+import sys
+import traceback
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from jaxlm.config import OptimConfig
+from jaxlm.data.batch import Batch
+from jaxlm.errors import InputError, in_a_line, refuse
+from jaxlm.model.weights import Params
+from jaxlm.parallel.sharding import jit_on
+from jaxlm.training.diagnostics import check_metric_names
+from jaxlm.training.objectives import BoundModel, Objective
+from jaxlm.training.optimizers import imported_optimizer
+from jaxlm.training.state import Program
+
+
+def check_step(program: Program) -> None:
+    """It may run before the data is read. A custom objective's `loss` is traced only once the vocabulary is known."""
+    config = program.config
+    if config.optim.is_imported:
+        _check_imported_optimizer(config.optim)
+    if config.objective.name != "lm":
+        _check_custom_objective(program)
+    if config.optim.embedding_lr and config.lora.rank and not {"embeddings", "head"} & set(config.lora.also_train):
+        raise InputError(
+            "optim.embedding_lr has nothing to train, because LoRA freezes the embeddings and the head; "
+            "add embeddings or head to lora.also_train"
+        )
+    rows = program.micro_batch_size
+    is_final = config.train.micro_batch_size or rows == 1  # otherwise `autofit` will choose two or more micro-batches
+    if config.log.noise_scale and program.micro_batches == 1 and is_final:
+        fix = f"give --train.micro_batch_size {rows // 2}" if rows > 1 else "raise train.batch_size"
+        raise InputError(f"log.noise_scale needs two or more micro-batches, and this step has only one; {fix}")
+
+
+def check_aux(aux: Mapping[str, jax.Array], batch_shape: tuple[int, ...], objective_metrics: Collection[str]) -> None:
+    """The blocks' auxiliary outputs need a value for each token, or the split of the batch would change them."""
+    refuse(
+        f"model.block: aux[{name!r}] must have one value for each token, {list(batch_shape)}, not {list(x.shape[1:])}"
+        for name, x in aux.items()
+        if x.shape[1:] != batch_shape
+    )
+    block_metrics = aux.keys() - {"loss"}
+    check_metric_names(block_metrics, also_taken={"aux_loss", *objective_metrics})
+
+
+def _check_imported_optimizer(config: OptimConfig) -> None:
+    def init_and_update(params: Params) -> Any:
+        optimizer = imported_optimizer(config, stacked=())
+        state = optimizer.init(params)
+        return jax.tree.map(lambda old, new: old, state, optimizer.update(params, state, params)[1])
+
+    name = f"optim.name: {config.name}"
+    arguments = f" with optim.args {config.args}" if config.args else ""
+    with _user_code(f"{name}{arguments} cannot make an update", config.name):
+        state = jax.eval_shape(init_and_update, {"kernel": jax.ShapeDtypeStruct((256, 256), jnp.float32)})
+    if optax.tree.get_all_with_path(state, "ScheduleFreeState"):
+        raise InputError(f"{name} is schedule-free, and jaxlm's learning rate schedule would corrupt its average")
+    refuse(
+        f"{name} has {leaf.dtype} values in its state, and a checkpoint holds only real numbers"
+        for leaf in jax.tree.leaves(state)
+        if not any(jnp.issubdtype(leaf.dtype, kind) for kind in (jnp.floating, jnp.integer))
+    )
+
+
+def _check_custom_objective(program: Program) -> None:
+    config, path = program.config, program.config.objective.name
+    name = f"objective.name: {path}"
+    if config.optim.z_loss:
+        raise InputError(
+            f"optim.z_loss works only with objective.name=lm; set it to 0, and add the term in {path}.loss"
+        )
+    if not config.model.vocab_size:
+        return
+    with _user_code(f"{name} failed", path):
+        objective = program.objective
+        layout = objective.batch_layout()
+        if layout != Objective(config).batch_layout():
+            raise InputError(f"{name} overrides batch_layout, but the data loader supplies only the default layout")
+        if config.log.noise_scale and type(objective).normalizer is not Objective.normalizer:
+            raise InputError(
+                f"log.noise_scale needs a loss that is a mean over tokens, but {path} overrides normalizer"
+            )
+        jit_on(program.mesh, lambda batch: _trace_objective(program, batch, name)).trace(layout)
+
+
+def _trace_objective(program: Program, batch: Batch, name: str) -> None:
+    """Differentiates the objective on one micro-batch, with a stand-in for the model, and checks what it returns."""
+    objective, model = program.objective, program.config.model
+    if not _is_scalar(normalizer := objective.normalizer(batch)):
+        raise InputError(f"{name}.normalizer must return a scalar, not {_describe(normalizer)}")
+    batch = jax.tree.map(lambda x: x[: program.global_micro_batch_size], batch)
+
+    def loss(table: jax.Array) -> jax.Array:
+        stand_in: Any = _EmbeddingOnly(table)
+        result: Any = objective.loss(BoundModel(stand_in, program.execution, batch), batch)
+        if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)):
+            raise InputError(f"{name}.loss must return (sum, dict of metrics), not {_describe(result)}")
+        total, metrics = result
+        if not (isinstance(total, jax.Array) and (total.shape, total.dtype) == ((), jnp.float32)):
+            raise InputError(f"{name}.loss must return the summed loss as a float32 scalar, not {_describe(total)}")
+        refuse(
+            f"{name}.loss must return the metric {key!r} as a scalar sum, not {_describe(value)}"
+            for key, value in metrics.items()
+            if not _is_scalar(value)
+        )
+        check_metric_names(metrics, also_taken={"aux_loss"})
+        return total
+
+    jax.grad(loss)(jnp.zeros((model.vocab_size, model.width)))
+
+
+class _EmbeddingOnly:
+    """Has a `Transformer`'s inputs and outputs but no layers, so it is quick to trace and cannot be what fails."""
+
+    def __init__(self, table: jax.Array) -> None:
+        self.output_head = table
+
+    def __call__(self, tokens: jax.Array, segments: jax.Array, positions: jax.Array, how: Any) -> Any:
+        return self.output_head[tokens].astype(how.dtype), {}
+
+
+@contextlib.contextmanager
+def _user_code(failure: str, import_path: str) -> Iterator[None]:
+    """Reports any exception in one line, with the last line that it passed in the module of `import_path`."""
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:  # it is someone else's code, which can fail in any way
+        module = sys.modules.get(import_path.replace(":", ".").rpartition(".")[0])
+        frames = [x for x in traceback.extract_tb(error.__traceback__) if x.filename == getattr(module, "__file__", "")]
+        place = f" at {frames[-1].filename}:{frames[-1].lineno}" if frames else ""
+        raise InputError(f"{failure}{place}: {in_a_line(error)}") from None
+
+
+def _is_scalar(value: Any) -> bool:
+    return jnp.isscalar(value) and not isinstance(value, str | bytes) and jnp.isrealobj(value)
+
+
+def _describe(value: Any) -> str:
+    if isinstance(value, tuple):
+        return f"({', '.join(map(_describe, value))})"
+    return f"{value.dtype}{list(value.shape)}" if isinstance(value, jax.Array) else type(value).__name__
