@@ -167,6 +167,14 @@ def is_compile_only(device: Any) -> bool:
     return bool(device.client.runtime_type == "compile_only_runtime")
 
 
+def settings_to_embed_constants() -> dict[str, int]:
+    """JAX settings that keep every closed-over constant in a program's text. Newer JAX makes large ones arguments."""
+    import jax
+
+    name = "jax_embedded_constants_max_bytes"
+    return {name: sys.maxsize} if name in jax.config.values else {}
+
+
 def is_cudnn_forward(primitive: Any, *_: Any, **__: Any) -> bool:
     """A remat policy that saves the outputs of cuDNN attention. JAX gives its log-sum-exp no `checkpoint_name`."""
     return bool(primitive.name == "dot_product_attention_fwd_wrapper")

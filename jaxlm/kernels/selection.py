@@ -16,7 +16,7 @@ from jaxlm.kernels.attention_cudnn import cudnn_attention
 from jaxlm.kernels.attention_hopper import hopper_attention, refuse_unsupported
 from jaxlm.kernels.attention_splash import splash_attention
 from jaxlm.kernels.attention_xla import xla_attention
-from jaxlm.parallel.compiling import deterministic_options
+from jaxlm.parallel.compiling import compile_with, deterministic_options
 from jaxlm.parallel.devices import is_out_of_memory, memory_limit
 from jaxlm.parallel.distributed import all_reduce_max
 
@@ -146,8 +146,9 @@ def _compile(
         out, backward = jax.vjp(lambda q, k, v: kernel(q, k, v, segments, window), q, k, v)
         return [x.astype(jnp.float32) for x in (out, *backward(d_out))]
 
-    options = deterministic_options(_mesh_of(device)) if workload.deterministic else None
-    return jax.jit(lambda *inputs: [results(kernel, *inputs) for kernel in kernels]).lower(*inputs).compile(options)
+    mesh = _mesh_of(device)
+    lowered = jax.jit(lambda *inputs: [results(kernel, *inputs) for kernel in kernels]).lower(*inputs)
+    return compile_with(lowered, mesh, deterministic_options(mesh) if workload.deterministic else {}, {})
 
 
 def _mesh_of(device: Any) -> Mesh:

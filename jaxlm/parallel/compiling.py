@@ -4,6 +4,7 @@ Options go with each compilation. In XLA_FLAGS, an option that this version of X
 """
 
 import contextlib
+import functools
 import hashlib
 import logging
 import os
@@ -84,14 +85,38 @@ def offline_options(mesh: Mesh) -> Options:
     return {}
 
 
+# --- Compiling ---
+
+
 def compile_with(lowered: jax.stages.Lowered, mesh: Mesh, required: Options, optional: Options) -> jax.stages.Compiled:
-    """Compiles a program for `mesh`, or loads it from the compile cache. In a multi-process run it is a collective."""
-    if jax.process_count() == 1 or not (folder := _cluster_folder()):
-        return _compile(lowered, required, optional)
-    if "jax.const" in lowered.as_text():  # the text lacks these constants' values, so no key could cover them
-        return _compile(lowered, required, optional)
-    path = f"{folder}/{_cache_key(lowered, mesh, optional | required)}"
-    return _load_or_compile(path, lowered, mesh, lambda: _compile(lowered, required, optional))
+    """Compiles a program for `mesh`, or loads it from the compile cache. It is a collective if `mesh` spans hosts."""
+    compile = functools.partial(_compile, lowered, required, optional)
+    if jax.process_count() == 1 or (mesh.is_multi_process and not _spans_all_processes(mesh)):
+        return compile()
+    return _load_or_compile(lowered, mesh, optional | required, compile)
+
+
+def with_compile_cache(jitted: Any, mesh: Mesh) -> Any:
+    """Makes a jitted function compile through `compile_with` in a multi-process run. No argument may be static."""
+    if not _spans_all_processes(mesh):
+        return jitted
+    programs: dict[Any, jax.stages.Compiled] = {}
+
+    def call(*arguments: Any) -> Any:
+        leaves, structure = jax.tree.flatten(arguments)
+        if any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):
+            return jitted(*arguments)
+        signature = (structure, *((jax.typeof(leaf), getattr(leaf, "sharding", None)) for leaf in leaves))
+        if signature not in programs:
+            programs[signature] = compile_with(jitted.lower(*arguments), mesh, {}, {})
+        return programs[signature](*arguments)
+
+    call.lower = jitted.lower  # type: ignore[attr-defined]
+    return call
+
+
+def _spans_all_processes(mesh: Mesh) -> bool:
+    return 1 < jax.process_count() == len({device.process_index for device in mesh.devices.flat})
 
 
 def _compile(lowered: jax.stages.Lowered, required: Options, optional: Options) -> jax.stages.Compiled:
@@ -114,7 +139,7 @@ def _compile(lowered: jax.stages.Lowered, required: Options, optional: Options) 
 # and `compile_with` keeps the executables itself: either all processes load one, or all compile it.
 
 _ID_BYTES = _DIGEST_BYTES = 32
-_cluster_folders: list[str | None] = []  # one for each `use_compile_cache` that is open in a multi-process run
+_cache_folders: list[str | None] = []  # holds one entry while `use_compile_cache` is open; None means disabled
 
 
 @contextlib.contextmanager
@@ -123,73 +148,90 @@ def use_compile_cache() -> Iterator[None]:
 
     JAX's own settings, such as JAX_COMPILATION_CACHE_DIR and JAX_ENABLE_COMPILATION_CACHE, take precedence.
     """
+    if _cache_folders:
+        yield
+        return
     settings = jax.config.values
     folder = settings["jax_compilation_cache_dir"] or str(default_cache_dir() / "compiled")
-    options: dict[str, Any] = {}
-    with contextlib.ExitStack() as stack:
-        if jax.process_count() > 1 and not _cluster_folders:
-            _cluster_folders.append(f"{folder}/multi-process" if settings["jax_enable_compilation_cache"] else None)
-            stack.callback(_cluster_folders.pop)
-            options = {
-                "jax_enable_compilation_cache": False,
-                "jax_persistent_cache_enable_xla_caches": "none",  # autotuning results would differ between hosts too
-                # A program names its source files. On a CPU, copies that name different paths hang in a collective.
-                "jax_hlo_source_file_canonicalization_regex": ".*/",
-            }
-        elif jax.process_count() == 1 and not settings["jax_compilation_cache_dir"]:
-            options = {"jax_compilation_cache_dir": folder}
-            if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:
-                options["jax_persistent_cache_min_compile_time_secs"] = 0.2
-        if options:  # JAX reads these once, until its cache is reset
-            stack.callback(reset_cache)
-            stack.enter_context(jax_config(**options))
-            reset_cache()
-        yield
+    _cache_folders.append(folder if settings["jax_enable_compilation_cache"] else None)
+    try:
+        with jax_config(**_cache_settings(folder)):
+            reset_cache()  # or JAX would keep to the settings of its first compilation
+            yield
+    finally:
+        reset_cache()
+        _cache_folders.pop()
 
 
-def _cluster_folder() -> str | None:
-    return _cluster_folders[0] if _cluster_folders else None
+def _cache_settings(folder: str) -> dict[str, Any]:
+    if jax.process_count() > 1:
+        return {
+            "jax_enable_compilation_cache": False,
+            # A program names its source files. On a CPU, copies that name different paths hang in a collective.
+            "jax_hlo_source_file_canonicalization_regex": ".*/",
+            **_compat.settings_to_embed_constants(),  # so that the cache key covers their values
+        }
+    if jax.config.values["jax_compilation_cache_dir"]:
+        return {}
+    if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" in os.environ:
+        return {"jax_compilation_cache_dir": folder}
+    return {"jax_compilation_cache_dir": folder, "jax_persistent_cache_min_compile_time_secs": 0.2}
 
 
 def _load_or_compile(
-    path: str, lowered: jax.stages.Lowered, mesh: Mesh, compile: Callable[[], jax.stages.Compiled]
+    lowered: jax.stages.Lowered, mesh: Mesh, options: Options, compile: Callable[[], jax.stages.Compiled]
 ) -> jax.stages.Compiled:
-    """Loads only if every process has an intact copy from one and the same compilation."""
-    stored_id, executable = _read_entry(path)
-    stored_ids, new_ids = zip(*all_gather_object([stored_id, uuid.uuid4().hex]), strict=True)
+    """Loads only if every process of the mesh has an intact copy, and all copies come from the same compilation."""
+    gather = all_gather_object if mesh.is_multi_process else lambda value: [value]
+    folder = _cache_folders[0] if _cache_folders else None
+    path = folder and storage.full_path(f"{folder}/multi-process/{_cache_key(lowered, mesh, options)}")
+    stored_id, executable = _read_entry(path) if path else (None, b"")
+    stored_ids, (new_id, *_) = zip(*gather([stored_id, uuid.uuid4().hex]), strict=True)
     if stored_id and len(set(stored_ids)) == 1:
-        loaded = None
-        with contextlib.suppress(Exception):  # pickle and XLA raise many kinds, and compiling cures them all
-            devices = list(mesh.devices.flat)
-            loaded = serialize_executable.deserialize_and_load(
-                executable, lowered.in_tree, lowered.out_tree, devices[0].client, devices
-            )
-        if all(all_gather_object(loaded is not None)) and loaded:
+        loaded = _deserialize(executable, lowered, mesh)
+        if all(gather(loaded is not None)) and loaded:
             return loaded
     compiled = compile()
-    with contextlib.suppress(Exception):  # a full disk, or a program with callbacks, only slows the next start
-        if _read_entry(path)[0] != new_ids[0]:  # or another process that shares the folder has written it
-            content = new_ids[0].encode() + serialize_executable.serialize(compiled)[0]
-            storage.write_bytes(storage.full_path(path), hashlib.sha256(content).digest() + content)
+    if path and _read_entry(path)[0] != new_id:  # or a process that shares the folder has just written it
+        _write_entry(path, new_id, compiled)
     return compiled
 
 
 def _read_entry(path: str) -> tuple[str | None, bytes]:
     """The id of the compilation, and the serialized executable. A missing or damaged file has no id."""
     with contextlib.suppress(OSError, StorageError):
-        entry = storage.read_bytes(storage.full_path(path))
+        entry = storage.read_bytes(path)
         digest, content = entry[:_DIGEST_BYTES], entry[_DIGEST_BYTES:]
         if hashlib.sha256(content).digest() == digest:
             return content[:_ID_BYTES].decode(), content[_ID_BYTES:]
     return None, b""
 
 
+def _write_entry(path: str, compilation_id: str, compiled: jax.stages.Compiled) -> None:
+    with contextlib.suppress(Exception):  # a full disk, or a program with callbacks, only slows the next start
+        content = compilation_id.encode() + serialize_executable.serialize(compiled)[0]
+        storage.write_bytes(path, hashlib.sha256(content).digest() + content)
+
+
+def _deserialize(executable: bytes, lowered: jax.stages.Lowered, mesh: Mesh) -> jax.stages.Compiled | None:
+    """This unpickles, so it takes only what this process has read from the user's own cache folder."""
+    devices = list(mesh.devices.flat)
+    with contextlib.suppress(Exception):  # pickle and XLA raise many kinds, and the cure for each is to compile
+        return serialize_executable.deserialize_and_load(
+            executable, lowered.in_tree, lowered.out_tree, devices[0].client, devices
+        )
+    return None
+
+
 def _cache_key(lowered: jax.stages.Lowered, mesh: Mesh, options: Options) -> str:
     """A hash of everything that decides what the compiler produces."""
     devices = list(mesh.devices.flat)
+    module: Any = lowered.compiler_ir()
+    main = next(op for op in module.body.operations if op.attributes["sym_name"].value == "main")
     parts = [
         lowered.as_text(),
-        lowered.args_info,
+        # The text leaves out unused arguments, and does not say which they are.
+        [lowered.args_info, *(str(used.location) for used in main.arguments)],
         options,
         [os.environ.get(variable) for variable in ("XLA_FLAGS", "LIBTPU_INIT_ARGS")],
         jax.config.values,

@@ -17,6 +17,7 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from jaxlm.config import Config, MeshConfig
 from jaxlm.errors import InputError
+from jaxlm.parallel.compiling import with_compile_cache
 
 MESH_AXES: dict[str | None, tuple[str, ...]] = {
     "batch": ("data", "fsdp"),
@@ -61,7 +62,8 @@ def jit_on(mesh: Mesh, function: Callable[..., Any], **options: Any) -> Any:
         with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
             return function(*arguments)
 
-    return jax.jit(traced, **{"out_shardings": sharding(mesh), **options})
+    jitted = jax.jit(traced, **{"out_shardings": sharding(mesh), **options})
+    return jitted if "static_argnums" in options else with_compile_cache(jitted, mesh)
 
 
 def row_shards(mesh: Mesh) -> int:

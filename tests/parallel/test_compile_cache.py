@@ -17,16 +17,18 @@ pytestmark = pytest.mark.slow
 
 # Its collectives do not depend on each other, which is what deadlocks when only one process loads it from a cache.
 WORKER = """
-import json, sys, time
+import json, os, sys, time
 import jax, numpy as np
-from jaxlm.parallel.compile_cache import use_compile_cache
-from jaxlm.parallel.processes import join_cluster
+from jax.experimental import serialize_executable
+from jaxlm.parallel.compiling import use_compile_cache
+from jaxlm.parallel.distributed import join_cluster
+from jaxlm.parallel.sharding import jit_on
 
 join_cluster()
-use_compile_cache()
-use_compile_cache()
-events = []
-jax.monitoring.register_event_listener(lambda name, **_: events.append(name))
+compiled = []
+jax.monitoring.register_event_duration_secs_listener(
+    lambda event, _, fun_name="", **more: event.endswith("backend_compile_duration") and compiled.append(fun_name)
+)
 mesh = jax.sharding.Mesh(np.reshape(jax.devices(), (2, 2)), ("a", "b"))
 on = lambda *axes: jax.NamedSharding(mesh, jax.P(*axes))
 x = jax.make_array_from_callback((8, 8), on("a", "b"), lambda part: np.arange(64.0, dtype="f").reshape(8, 8)[part])
@@ -34,19 +36,27 @@ x = jax.make_array_from_callback((8, 8), on("a", "b"), lambda part: np.arange(64
 def sums(x):
     return (x @ x.T).sum(), jax.lax.with_sharding_constraint(2 * x, on("b", "a")).sum(0), x.max(0), x.T @ x
 
-time.sleep(float(sys.argv[1]) * jax.process_index())
-total = float(jax.jit(sums, out_shardings=on())(x)[0])
-print("\\n" + json.dumps({"total": total, "hits": events.count("/jax/compilation_cache/cache_hits")}))
+def total(function, *arguments):
+    return float(jax.tree.leaves(jit_on(mesh, function, out_shardings=on())(*arguments))[0])
+
+exec(sys.argv[1 + jax.process_index()])
+with use_compile_cache(), use_compile_cache():
+    report = {"total": total(sums, x), "loaded": "jit(sums)" not in compiled}
+    # Pairs of programs whose text differs only in a large constant, or not at all.
+    report["constants"] = [total(lambda x: (x[0, 1] * np.full(4096, n, "f")).sum(), x) for n in (1, 2)]
+    report["arguments"] = [total(lambda pair: pair[n].sum(), (x, x + 1)) for n in (0, 1)]
+print("\\n" + json.dumps(report))
 """
 
 
-def hits_of_two(*disks, second_is_late_by=0):
+def loaded_by_two(*disks, second_runs=""):
+    """Whether each of two processes loaded the program from its cache, rather than compile it."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         address = f"127.0.0.1:{probe.getsockname()[1]}"
     cluster = {"JAX_COORDINATOR_ADDRESS": address, "JAX_COORDINATOR_BIND_ADDRESS": address, "JAX_NUM_PROCESSES": "2"}
     workers = [
         subprocess.Popen(
-            [sys.executable, "-c", WORKER, str(second_is_late_by)],
+            [sys.executable, "-c", WORKER, "", second_runs],
             env=os.environ
             | cluster
             | {"JAX_NUM_CPU_DEVICES": "2", "JAX_PROCESS_ID": rank, "XDG_CACHE_HOME": str(disk)},
@@ -63,21 +73,34 @@ def hits_of_two(*disks, second_is_late_by=0):
     reports = [json.loads(result.stdout.splitlines()[-1]) for result in results]
     x = np.arange(64.0).reshape(8, 8)
     assert [report["total"] for report in reports] == [(x @ x.T).sum()] * 2
-    return [report["hits"] for report in reports]
+    assert [report["constants"] for report in reports] == [[4096, 8192]] * 2
+    assert [report["arguments"] for report in reports] == [[x.sum(), (x + 1).sum()]] * 2
+    return [report["loaded"] for report in reports]
 
 
 @pytest.mark.smoke
-def test_every_process_finds_a_program_that_any_disk_holds(tmp_path):
+def test_a_program_is_loaded_only_if_every_disk_holds_it(tmp_path):
     first, second = tmp_path / "first", tmp_path / "second"
-    assert hits_of_two(first, second) == [0, 0]
-    assert hits_of_two(first, second) == [1, 1]
+    assert loaded_by_two(first, second) == [False, False]
+    assert loaded_by_two(first, second) == [True, True]
     shutil.rmtree(first)
-    assert hits_of_two(first, second) == [1, 1]
+    assert loaded_by_two(first, second) == [False, False]
+    assert loaded_by_two(second, first) == [True, True]
 
 
-def test_no_process_finds_a_program_that_is_new_or_damaged(tmp_path):
-    assert hits_of_two(tmp_path, tmp_path, second_is_late_by=3) == [0, 0]
-    (program,) = tmp_path.rglob("jit_sums-*")
-    program.write_bytes(program.read_bytes()[:-1])
-    assert hits_of_two(tmp_path, tmp_path) == [0, 0]
-    assert hits_of_two(tmp_path, tmp_path) == [1, 1]
+def test_no_process_loads_a_program_that_is_new_or_damaged(tmp_path):
+    assert loaded_by_two(tmp_path, tmp_path, second_runs="time.sleep(3)") == [False, False]
+    for program in (tmp_path / "jaxlm/compiled/multi-process").iterdir():
+        program.write_bytes(program.read_bytes()[:-1])
+    assert loaded_by_two(tmp_path, tmp_path) == [False, False]
+    assert loaded_by_two(tmp_path, tmp_path) == [True, True]
+
+
+def test_all_compile_if_one_cannot_load_or_has_another_compilation(tmp_path):
+    first, second, earlier = tmp_path / "first", tmp_path / "second", tmp_path / "earlier"
+    assert loaded_by_two(first, second) == [False, False]
+    shutil.copytree(second, earlier)
+    assert loaded_by_two(first, second, second_runs="del serialize_executable.deserialize_and_load") == [False, False]
+    assert loaded_by_two(first, earlier) == [False, False]
+    turn_off = "jax.config.update('jax_enable_compilation_cache', False)"
+    assert loaded_by_two(first, earlier, second_runs=turn_off) == [False, False]
