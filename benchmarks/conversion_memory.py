@@ -14,7 +14,6 @@ import tempfile
 from pathlib import Path
 
 import jax
-from etils import epath
 
 from jaxlm import Config
 from jaxlm.checkpoint.series import CheckpointSeries
@@ -57,7 +56,7 @@ def main() -> None:
     assert isinstance(saved, HuggingFaceModel), "give a Hugging Face folder or a Hub id"
     size = 4 * count_parameters(Transformer(saved.config))
     with tempfile.TemporaryDirectory() as run, tempfile.TemporaryDirectory() as out:
-        series = CheckpointSeries(epath.Path(run) / "checkpoints")
+        series = CheckpointSeries(f"{run}/checkpoints")
         facts = {"config": config_to_json(Config(model=saved.config))}
         series.save(1, {"params": load_on_host(saved, "float32")}, facts, saved.tokenizer.files)
         series.wait()

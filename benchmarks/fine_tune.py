@@ -21,7 +21,7 @@ from trials import HERE, Result, result_of, time_jaxlm
 from jaxlm.config import Config
 from jaxlm.data.dataset import open_dataset
 from jaxlm.data.prepare import find_sources
-from jaxlm.training.base import starting_point
+from jaxlm.training.starting_point import starting_point
 
 PEERS = {"peft, batches of 8": 8, "peft, one at a time": 1}
 

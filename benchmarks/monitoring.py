@@ -12,6 +12,7 @@ import numpy as np
 from etils import epath
 
 from jaxlm import Config
+from jaxlm.checkpoint.manager import Restored
 from jaxlm.config.flags import load_config
 from jaxlm.monitor.records import Records, Row
 from jaxlm.monitor.report.page import render_report
@@ -20,8 +21,8 @@ from jaxlm.monitor.trackers import Trackers
 from jaxlm.parallel.cpu import keep_freed_memory, synchronous_cpu_dispatch
 from jaxlm.parallel.sharding import shard_rows
 from jaxlm.training.autofit import peak_bytes
-from jaxlm.training.logbook import Logbook
-from jaxlm.training.run import prepare_run
+from jaxlm.training.diagnostics import to_metrics
+from jaxlm.training.setup import prepare_run
 from jaxlm.training.state import initial_state, step_seed
 
 NAMES = ["loss", "lr", "grad_norm", "tokens_per_s", "mfu", *(f"other_{index}" for index in range(19))]
@@ -45,18 +46,18 @@ def logging_share(scratch: str, pairs: int) -> float:
     """Of `tiny`'s time: a diagnosed step's extra time and a row's, over the plain steps between two rows."""
     run = prepare_run(load_config("tiny", ["--out_dir", scratch]))
     program, state = run.program, initial_state(run.program)
-    inputs = ({}, shard_rows(program.mesh, run.corpus.batch(1), program.config.train.batch_size), np.float32(1e-4))
+    inputs = ({}, shard_rows(program.mesh, run.dataset.batch(1), program.config.train.batch_size), np.float32(1e-4))
     seconds: dict[bool, list[float]] = {False: [], True: []}
-    with keep_freed_memory(peak_bytes(run.train_step)), Logbook(run, Timers()) as logbook:
-        logbook.rewind(0, [])
+    with keep_freed_memory(peak_bytes(run.train_step)), run.metrics_logger(Timers()) as logger:
+        logger.rewind(Restored("start", 0.0), validates=False)
         for step, logs in enumerate([False, True] * (1 + pairs)):
             started = time.perf_counter()
             state, measures = run.train_step(state, *inputs, step_seed(program, step), np.bool_(logs))
             measures = jax.device_get(measures)
-            logbook.throughput.count(program.tokens_per_step)
+            logger.count_step()
             if logs:
-                logbook.open(step, 0, 1e-4, measures, 0)
-                logbook.close({})
+                logger.begin_row(step, 0, 1e-4, to_metrics(measures, logger.latest_values), 0)
+                logger.end_row({}, is_complete=True)
             seconds[logs].append(time.perf_counter() - started)
     extra = np.median(np.divide(seconds[True], seconds[False])[1:]) - 1
     return float(extra / program.config.log.every)

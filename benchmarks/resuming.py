@@ -25,18 +25,17 @@ def make_run(flags: list[str], count: int) -> None:
     from jaxlm.config.flags import load_config
     from jaxlm.monitor.timers import Timers
     from jaxlm.monitor.trackers import Trackers
-    from jaxlm.training.logbook import Logbook
-    from jaxlm.training.run import prepare_run
-    from jaxlm.training.timeline import Timeline
+    from jaxlm.recovery.watchdog import Watchdog
+    from jaxlm.training.loop import Trainer
+    from jaxlm.training.setup import prepare_run
 
     config = load_config("tiny", [*flags, "--train.stop_at=2"])
     row, run, timers = jaxlm.fit(config), prepare_run(config), Timers()
-    with Logbook(run, timers) as logbook:
-        now = Timeline(run, timers, logbook)
-        now.resume()
-        now.step = count
-        now.save()
-        run.folder.states.checkpoints.wait()
+    trainer = Trainer(run, timers, Watchdog(timers, config.recovery.stall_seconds))
+    with trainer.logger, trainer.checkpoints:
+        trainer.resume()
+        trainer.state.step = trainer.last_step = count
+        trainer.save_if_due()
     last = count + LOST_ROWS
     with Path(config.out_dir, "metrics.jsonl").open("w") as file:
         file.writelines(json.dumps(row | {"step": step}) + "\n" for step in range(1, last + 1))

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from jaxlm._compat import check_versions
@@ -48,24 +49,29 @@ __all__ = [
 ]
 
 
-def fit(config: Config | str | os.PathLike[str]) -> dict[str, Any]:
+def fit(
+    config: Config | str | os.PathLike[str], callbacks: Sequence[Callable[[dict[str, Any]], object]] = ()
+) -> dict[str, Any]:
     """Trains, or resumes, the run that `config` describes. Returns its last row of metrics.
 
     In place of a `Config` it takes what `--config` does: a file, or a shipped name such as "tiny".
+    Each of the `callbacks` gets each row of metrics. If one returns a true value, the run saves and stops.
     """
     check_versions()
+    if not (isinstance(callbacks, Sequence) and all(map(callable, callbacks))):
+        raise InputError(f"callbacks must be a list of functions, such as [print], not {callbacks!r:.100}")
     if isinstance(config, str | os.PathLike):
         config = config_from(config)
     elif not isinstance(config, Config):
         raise InputError(f"fit takes a jaxlm.Config, a config file or a shipped name, not a {type(config).__name__}")
-    from jaxlm.training import fit as training  # JAX takes seconds to import, and config files import this package.
+    from jaxlm.training import loop  # JAX takes seconds to import, and config files import this package.
 
-    return training.fit(config)
+    return loop.fit(config, callbacks)
 
 
 def debug(rank: int = 0) -> None:
     """Opens a debugger at the call site, in process `rank`. Every process must call it; the others wait."""
-    from jaxlm.recovery.debugger import open_debugger
+    from jaxlm.recovery.watchdog import open_debugger
 
     open_debugger(rank, sys._getframe(1))
 

@@ -3,11 +3,10 @@
 import contextlib
 import itertools
 import logging
+import os
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
-
-from etils import epath
 
 from jaxlm.checkpoint import arrays
 from jaxlm.checkpoint.format import COMMIT_FILE, Checkpoint, DamagedCheckpoint, checkpointables, is_checkpoint
@@ -18,22 +17,22 @@ from jaxlm.storage import exists, files_under, full_path, in_parallel, is_remote
 log = logging.getLogger(__name__)
 
 _SET_ASIDE = "set-aside"
-_DOOMED = ".deleting"
+_DELETING = ".deleting"
 _UNFINISHED = ".orbax-checkpoint-tmp"
 
 
 class CheckpointSeries:
-    def __init__(self, folder: epath.Path, keep: int = 0) -> None:
-        self.folder, self._keep = epath.Path(full_path(folder)), keep
+    def __init__(self, folder: str, keep: int = 0) -> None:
+        self.folder, self._keep = full_path(folder), keep
         self._saving: Future[None] | None = None
         self._confirmed: set[int] = set()
 
     def steps(self) -> list[int]:
         """The steps of the finished checkpoints, oldest first."""
-        return sorted(int(path.name) for path in self._entries() if path.name.isdecimal() and _is_whole(path))
+        return sorted(int(name) for name in names_in(self.folder) if name.isdecimal() and _is_whole(self.path(name)))
 
-    def path(self, step: int) -> epath.Path:
-        return self.folder / str(step)
+    def path(self, step: int | str) -> str:
+        return f"{self.folder}/{step}"
 
     def save(
         self,
@@ -51,7 +50,7 @@ class CheckpointSeries:
         require_held(self.folder)
         contents = checkpointables(trees, metadata, files)
         with self._reporting(step):
-            wait_until_written = arrays.save(str(self.path(step)), contents)
+            wait_until_written = arrays.save(self.path(step), contents)
 
         def finish() -> None:
             with self._reporting(step):
@@ -87,9 +86,9 @@ class CheckpointSeries:
             for later in self.steps():
                 if later > step:
                     set_aside(self.path(later), self.folder)
-            for path in self._entries():
-                if path.name.endswith((_DOOMED, _UNFINISHED)) or (path.name.isdecimal() and not _is_whole(path)):
-                    remove(str(path))
+            for name in names_in(self.folder):
+                if name.endswith((_DELETING, _UNFINISHED)) or (name.isdecimal() and not _is_whole(self.path(name))):
+                    remove(self.path(name))
         barrier("checkpoints rewound")
 
     def _prune(self, first: int) -> None:
@@ -107,9 +106,6 @@ class CheckpointSeries:
                 self._confirmed.add(step)
         return step in self._confirmed
 
-    def _entries(self) -> list[epath.Path]:
-        return [self.folder / name for name in names_in(str(self.folder))]
-
     @contextlib.contextmanager
     def _reporting(self, step: int) -> Iterator[None]:
         try:
@@ -124,10 +120,10 @@ class CheckpointSeries:
 
 def checkpoint_at(name: str) -> Checkpoint:
     """The checkpoint that a user means by a path: itself, or the newest that opens in a run or its `checkpoints/`."""
-    path = epath.Path(full_path(name))
+    path = full_path(name)
     if is_checkpoint(path):
         return Checkpoint(path)
-    series, damage = CheckpointSeries(path if path.name == "checkpoints" else path / "checkpoints"), None
+    series, damage = CheckpointSeries(path if path.endswith("/checkpoints") else f"{path}/checkpoints"), None
     for step in reversed(series.steps()):
         try:
             (checkpoint := Checkpoint(series.path(step))).confirm()
@@ -138,32 +134,33 @@ def checkpoint_at(name: str) -> Checkpoint:
     raise damage or InputError(f"{path} is not a jaxlm checkpoint, nor a run that has one")
 
 
-def set_aside(path: epath.Path, folder: epath.Path) -> None:
-    """Moves a folder from within `folder` to its shelf, where nothing reads it and nothing deletes it."""
+def set_aside(path: str, folder: str) -> None:
+    """Moves a folder from within `folder` to `set-aside/`, where nothing reads it and nothing deletes it."""
     require_held(folder)
-    shelf, name = folder / _SET_ASIDE, "-".join(path.parts[len(folder.parts) :])
-    places = (shelf / (f"{name}-{copy}" if copy else name) for copy in itertools.count())
-    place = next(place for place in places if not exists(str(place)))
+    first = f"{folder}/{_SET_ASIDE}/{path.removeprefix(f'{folder}/').replace('/', '-')}"
+    places = (f"{first}-{copy}" if copy else first for copy in itertools.count())
+    place = next(place for place in places if not exists(place))
     if is_remote(place):
-        with remote(str(place)) as filesystem:  # not its `copy`, which takes a pattern
-            files = files_under(str(path))
-            in_parallel(lambda file: filesystem.cp_file(file, f"{place}{file.removeprefix(str(path))}"), files)
+        with remote(place) as filesystem:  # not its `copy`, which takes a pattern
+            files = files_under(path)
+            in_parallel(lambda file: filesystem.cp_file(file, f"{place}{file.removeprefix(path)}"), files)
         _delete(path)
     else:
-        shelf.mkdir(exist_ok=True)
-        path.rename(place)
+        os.makedirs(os.path.dirname(place), exist_ok=True)
+        os.rename(path, place)
 
 
-def _is_whole(path: epath.Path) -> bool:
+def _is_whole(path: str) -> bool:
     """On a disk, Orbax numbers a folder only once it is whole."""
     return not is_remote(path) or is_checkpoint(path)
 
 
-def _delete(path: epath.Path) -> None:
+def _delete(path: str) -> None:
     """Stops it being a checkpoint first, so that a kill cannot leave half of one."""
     if is_remote(path):
         remove(f"{path}/{COMMIT_FILE}")
-        remove(str(path))
+        remove(path)
     else:
         require_held(path)
-        remove(str(path.rename(f"{path}{_DOOMED}")))
+        os.rename(path, path + _DELETING)
+        remove(path + _DELETING)

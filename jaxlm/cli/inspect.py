@@ -14,8 +14,7 @@ from jaxlm.data.dataset import open_dataset
 from jaxlm.data.prepare import find_sources
 from jaxlm.data.tokenizer import Tokenizer
 from jaxlm.errors import printable
-from jaxlm.training.base import starting_point
-from jaxlm.training.own_run import own_run, warn_of_other_tokens, with_own_reader
+from jaxlm.training.starting_point import resumed_model, starting_point, warn_of_other_tokens, with_resumed_reader
 
 _COLOUR, _BRACKETS = ("\x1b[1;32m", "\x1b[0m"), ("⟦", "⟧")
 
@@ -31,9 +30,9 @@ def main(arguments: Sequence[str]) -> None:
     from jaxlm.monitor.console import messages_shown
 
     with messages_shown():
-        config = with_own_reader(config)
+        config = with_resumed_reader(config)
         sources = find_sources(config.data)
-        run = own_run(config, sources)
+        run = resumed_model(config, sources)
         config, _, tokenizer = starting_point(config, run)
         dataset = open_dataset(config, sources, tokenizer)
         warn_of_other_tokens(run, dataset)

@@ -16,8 +16,7 @@ from jaxlm.data.sources import RecordSource
 from jaxlm.data.splits import some_of
 from jaxlm.data.tokenizer import ByteTokenizer, open_tokenizer
 from jaxlm.errors import InputError, printable
-from jaxlm.training.base import starting_point
-from jaxlm.training.own_run import own_run, warn_of_other_tokens, with_own_reader
+from jaxlm.training.starting_point import resumed_model, starting_point, warn_of_other_tokens, with_resumed_reader
 
 _HEADINGS = ("source", "documents", "tokens", "trained tokens", "tokens/char", "share", "epochs")
 
@@ -35,14 +34,14 @@ def main(arguments: Sequence[str]) -> None:
     options, config = parse_with_config(parser, arguments)
 
     from jaxlm.monitor.console import messages_shown
-    from jaxlm.training.run import budget_in_steps
+    from jaxlm.training.setup import budget_in_steps
 
     with messages_shown():
-        config = with_own_reader(config)
+        config = with_resumed_reader(config)
         if options.check:
             return _check(config)
         sources = find_sources(config.data)
-        run = own_run(config, sources)
+        run = resumed_model(config, sources)
         config, _, inherited = starting_point(config, run)
         tokenizer = choose_tokenizer(config, sources, inherited)
         if options.shard:
@@ -65,7 +64,7 @@ def _shard(text: str) -> Shard:
 
 
 def _check(config: Config) -> None:
-    config, _, inherited = starting_point(config, own_run(config))
+    config, _, inherited = starting_point(config, resumed_model(config))
     tokenizer = open_tokenizer(config.data.tokenizer, config.data.version) if config.data.tokenizer else inherited
     vocab_size = tokenizer.vocab_size if tokenizer else config.model.vocab_size or 2**31
     count = 0

@@ -13,7 +13,7 @@ from jaxlm.config.fields import conform, flatten, override, settings, suggest_se
 from jaxlm.config.imports import importing_from, search_for_modules_in
 from jaxlm.config.model import ModelConfig
 from jaxlm.config.sections import BUDGETS, Config, checked
-from jaxlm.config.user_code import add_config_folder, is_config_file, run_config_file
+from jaxlm.config.user_code import is_config_file
 from jaxlm.errors import InputError, did_you_mean, refuse
 from jaxlm.storage import exists, full_path, is_remote, names_in, read_bytes
 

@@ -319,7 +319,7 @@ def _open(name: str, version: int, base: str | None, advice: str, adapters: tupl
 
 def _find(name: str, version: int) -> Checkpoint | ModelFolder:
     path = epath.Path(full_path(name))
-    series = CheckpointSeries(path / "checkpoints")
+    series = CheckpointSeries(f"{path}/checkpoints")
     if is_checkpoint(path):
         return Checkpoint(path)
     if steps := series.steps():

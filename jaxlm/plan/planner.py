@@ -30,7 +30,6 @@ from jaxlm.training.autofit import (
     peak_bytes,
     step_candidates,
 )
-from jaxlm.training.base import starting_point
 from jaxlm.training.estimates import (
     CHIPS,
     LINK_EFFICIENCY,
@@ -40,6 +39,7 @@ from jaxlm.training.estimates import (
     estimate_memory,
     estimate_time,
 )
+from jaxlm.training.starting_point import starting_point
 from jaxlm.training.state import Program
 
 log = logging.getLogger(__name__)

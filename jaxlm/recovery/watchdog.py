@@ -3,19 +3,22 @@
 import contextlib
 import faulthandler
 import os
+import pdb
 import select
 import signal
 import threading
 import traceback
 from collections.abc import Callable, Iterator
+from types import FrameType
 from typing import Any, ClassVar, NoReturn, Self
 
 import jax
 
-from jaxlm.errors import DamageError, Interrupted, JaxlmError, StorageError
+from jaxlm.errors import DamageError, InputError, Interrupted, JaxlmError, StorageError
 from jaxlm.monitor.console import say
 from jaxlm.monitor.timers import Timers
-from jaxlm.recovery.channel import RESCUE, handling, report, supervisor_info, take_back
+from jaxlm.parallel.distributed import barrier, own_rank
+from jaxlm.recovery.channel import RESCUE, handling, report, supervisor_info
 
 _TICK_SECONDS = 0.25
 _SLOW_PHASES = 30  # compiling, validating and saving may take this many times `stall_seconds`
@@ -34,8 +37,9 @@ class Watchdog:
         self.phase = "data"  # which may take any time; then "setup", "training" and "end"
         self.step, self.has_stepped = 0, False
         self.is_in_cluster = False
-        self.rescue: Callable[[float | None], bool] = lambda patience: True  # see `SnapshotKeeper.rescue`
-        self._timers, self._stall_seconds, self._is_supervised = timers, stall_seconds, supervisor_info() is not None
+        self.rescue: Callable[[float | None], bool] = lambda patience: True  # see `SnapshotBuffer.write`
+        self.supervisor = supervisor_info()
+        self._timers, self._stall_seconds, self._is_supervised = timers, stall_seconds, self.supervisor is not None
         self._signals = [*_STOPS, RESCUE] if self._is_supervised else [*_STOPS]
         self._heard: set[int] = set()
         self._interrupts, self._waited = 0, 0.0
@@ -45,15 +49,34 @@ class Watchdog:
     def is_told_to_stop(self) -> bool:
         return bool(self._heard & _STOPS)
 
-    def interruption(self, message: str) -> BaseException:
-        """What to raise once the run has saved. To a program that called us, Ctrl-C stays Ctrl-C."""
-        return KeyboardInterrupt(message) if signal.SIGINT in self._heard else Interrupted(message)
+    def after_backend_start(self) -> None:
+        """libtpu replaces the SIGTERM handler without Python's knowledge, so this installs ours again."""
+        self.is_in_cluster = jax.process_count() > 1
+        if threading.current_thread() is threading.main_thread():
+            for number in self._signals:
+                signal.signal(number, signal.getsignal(number))
 
-    def take_signals_back(self) -> None:
-        take_back(self._signals)
+    def start(self) -> None:
+        """From now on, a long wait counts as a stall."""
+        self.phase = "setup"
+
+    def start_training(self, step: int, write_snapshots: Callable[[float | None], bool]) -> None:
+        self.phase, self.step, self.rescue = "training", step, write_snapshots
+
+    def step_done(self, step: int) -> None:
+        self.step, self.has_stepped = step, True
+
+    def stop(self) -> None:
+        self.phase = "end"
+
+    def raise_if_interrupted(self, is_agreed: bool, step: int) -> None:
+        """Once the run has saved. A program that called us must also hear of a signal that came too late for a vote."""
+        if is_agreed or (self.is_told_to_stop and not self._is_supervised):
+            message = f"stopped, and saved at step {step:,}; run it again to resume"
+            raise KeyboardInterrupt(message) if signal.SIGINT in self._heard else Interrupted(message)
 
     @contextlib.contextmanager
-    def held_off(self) -> Iterator[None]:
+    def paused(self) -> Iterator[None]:
         phase, self.phase = self.phase, "debugger"
         self._report()
         try:
@@ -102,7 +125,7 @@ class Watchdog:
         return not self.has_stepped and self.phase != "end" and (self._is_supervised or not self.is_in_cluster)
 
     def _watch(self, signals: int) -> None:
-        moves, stalled_at, is_leaving = -1, -1, False
+        progress, stalled_at, is_leaving = -1, -1, False
         with open(signals, "rb", buffering=0) as pipe:
             while True:
                 if select.select([pipe], [], [], _TICK_SECONDS)[0]:
@@ -110,13 +133,13 @@ class Watchdog:
                         return
                     self._heard |= set(numbers)
                 # Counted in ticks, so that a process that was suspended does not think itself stuck.
-                is_waiting = self.phase in ("setup", "training") and moves == self._timers.moves
-                moves, self._waited = self._timers.moves, self._waited + _TICK_SECONDS if is_waiting else 0.0
+                is_waiting = self.phase in ("setup", "training") and progress == self._timers.progress
+                progress, self._waited = self._timers.progress, self._waited + _TICK_SECONDS if is_waiting else 0.0
                 has_stalled = self._waited > self._allowance()
                 # In a phase with a long allowance, the supervisor is the first to notice a frozen worker.
                 was_kept_waiting = RESCUE in self._heard and self._waited > self._stall_seconds / 2
-                if (has_stalled or was_kept_waiting) and stalled_at != moves:
-                    stalled_at = moves
+                if (has_stalled or was_kept_waiting) and stalled_at != progress:
+                    stalled_at = progress
                     self._show_stacks()
                 if (cause := self._cause_to_leave(self._report(), has_stalled)) and not is_leaving:
                     is_leaving = True  # on another thread, so that the reports go on while snapshots are written
@@ -124,9 +147,9 @@ class Watchdog:
 
     def _allowance(self) -> float:
         phase = self._timers.phase
-        stays = self._timers.stays[phase]
-        is_brief = phase in ("step", "data") and len(stays) >= _WARM_UP
-        return max([self._stall_seconds * (1 if is_brief else _SLOW_PHASES), *(10 * stay for stay in stays)])
+        durations = self._timers.durations[phase]
+        is_brief = phase in ("step", "data") and len(durations) >= _WARM_UP
+        return max([self._stall_seconds * (1 if is_brief else _SLOW_PHASES), *(10 * seconds for seconds in durations)])
 
     def _cause_to_leave(self, has_supervisor: bool, has_stalled: bool) -> str | None:
         if self._is_supervised and RESCUE in self._heard:
@@ -190,3 +213,15 @@ class Watchdog:
         with contextlib.suppress(OSError):
             os.write(2, f"warning: no progress for {self._waited:.0f} s; every thread's stack follows\n".encode())
             faulthandler.dump_traceback(2)
+
+
+def open_debugger(rank: int, frame: FrameType) -> None:
+    """In one process, while the others wait and no watchdog takes that for a stall."""
+    if not 0 <= rank < jax.process_count():
+        raise InputError(f"there is no rank {rank}: this run has {jax.process_count()} processes, counted from 0")
+    with Watchdog.current.paused() if Watchdog.current else contextlib.nullcontext():
+        if own_rank() == rank:
+            debugger = pdb.Pdb(nosigint=True)
+            debugger.reset()
+            debugger.interaction(frame, None)  # unlike `set_trace`, it returns only when the user has finished
+        barrier("debugger")

@@ -1,175 +1,269 @@
-"""The training loop. `take_steps` is its heart."""
+"""The training loop: step, check the loss, log, save and validate; and roll back when a check fails."""
 
-import contextlib
-import logging
-import statistics
+import collections
 import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import jax
 import numpy as np
 
+from jaxlm.checkpoint.manager import Restored
+from jaxlm.checkpoint.run_folder import changes_since
+from jaxlm.checkpoint.snapshot import device_checksums
+from jaxlm.config import Config
+from jaxlm.config.sections import checked
 from jaxlm.errors import Diverged
-from jaxlm.monitor.profiler import Profiler
+from jaxlm.model.weights import Params
+from jaxlm.monitor.logger import Callback, Callbacks
 from jaxlm.monitor.records import Row
-from jaxlm.monitor.timers import Timers
+from jaxlm.monitor.timers import Profiler, Timers
 from jaxlm.parallel.cpu import keep_freed_memory
 from jaxlm.parallel.distributed import barrier
 from jaxlm.parallel.sharding import local_rows, shard_rows
-from jaxlm.recovery.ballot import Wish, cast
-from jaxlm.recovery.channel import supervisor_info
-from jaxlm.recovery.guard import Setback
+from jaxlm.recovery.consensus import Consensus, ReplicaChecker, Vote
+from jaxlm.recovery.spikes import Rollback, SpikeDetector
 from jaxlm.recovery.watchdog import Watchdog
-from jaxlm.training.announcements import announce_end
 from jaxlm.training.autofit import peak_bytes
-from jaxlm.training.chat_tokens import warn_of_unlearned_chat_tokens
-from jaxlm.training.logbook import Logbook
+from jaxlm.training.diagnostics import to_metrics
 from jaxlm.training.optimizers import learning_rate
-from jaxlm.training.referee import Referee
-from jaxlm.training.run import Run
-from jaxlm.training.state import step_seed
-from jaxlm.training.timeline import Timeline
+from jaxlm.training.setup import Run, prepare_run, training_process
+from jaxlm.training.state import State, abstract_state, initial_state, step_seed
 
-log = logging.getLogger(__name__)
-
-_STOP = Wish.INTERRUPT | Wish.PAUSE
-_STEPS_BETWEEN_COMPARISONS = 100
+_STEPS_BETWEEN_REPLICA_CHECKS = 100
 
 
-class Loop:
-    def __init__(self, run: Run, timers: Timers, watchdog: Watchdog) -> None:
-        self.run, self.timers, self.watchdog, self.config = run, timers, watchdog, run.program.config
-        self.logbook = Logbook(run, timers)
+@dataclass
+class TrainState:
+    arrays: State
+    step: int
+    tokens: int  # a Python integer, which does not wrap
+
+
+def fit(config: Config, callbacks: Sequence[Callback] = ()) -> Row:
+    """Trains or resumes a run, and returns its last row of metrics. Every process of a cluster calls it."""
+    config = checked(config)
+    with training_process(config) as (timers, watchdog):
+        run = prepare_run(config, on_data_ready=watchdog.start)
+        return Trainer(run, timers, watchdog, callbacks).train()
+
+
+class Trainer:
+    """Owns the state. The objects that it calls return values, and change neither the state nor each other."""
+
+    def __init__(self, run: Run, timers: Timers, watchdog: Watchdog, callbacks: Sequence[Callback] = ()) -> None:
+        self.run, self.timers, self.watchdog, self.callbacks = run, timers, watchdog, Callbacks(callbacks)
+        self.config, self.checkpoints, self.logger = run.program.config, run.checkpoints, run.metrics_logger(timers)
+        self.spikes = SpikeDetector(self.config.recovery, self.config.model.vocab_size, run.steps)
+        self.consensus = Consensus(run.program.mesh)
+        self.replicas = ReplicaChecker(run.program.mesh, run.hosts, self.config.recovery.compare_replicas)
         self.profiler = Profiler(self.config.log, run.folder.path)
-        self.now = Timeline(run, timers, self.logbook)
         self.last_step = min(run.steps, self.config.train.stop_at or run.steps)
-        self.agreed = Wish.NONE  # what the processes last decided together
+        self.frozen: Params = {}  # LoRA's base weights
+        self.vote = Vote()  # what the processes last agreed on
 
     def train(self) -> Row:
-        """Returns the last row of metrics."""
-        with self.logbook, self.profiler, contextlib.ExitStack() as stack:
-            self.now.resume()
-            # Only now, or it would keep the load's buffers.
-            stack.enter_context(keep_freed_memory(peak_bytes(self.run.train_step)))
-            self.watchdog.phase, self.watchdog.step, self.watchdog.rescue = "training", self.now.step, self.now.rescue
-            if self.now.step == 0:
-                run = self.run
-                warn_of_unlearned_chat_tokens(run.program, run.corpus, run.validation.scorer, self.now.weights)
+        with self.logger, self.profiler, self.checkpoints:
+            self.resume()
+            self.watchdog.start_training(self.state.step, self.checkpoints.write_snapshots)
+            if self.state.step == 0:
+                self.run.validation.warn_of_unlearned_chat_tokens(self.weights)
             try:
-                while setback := self.take_steps():
-                    self.now.roll_back(setback)
-            except Diverged as error:
-                self.now.give_up(error)
-                self.part()
+                with keep_freed_memory(peak_bytes(self.run.train_step)):
+                    while rollback := self.take_steps():
+                        self.roll_back(rollback)
+            except Diverged as error:  # the next start must begin from the last good state
+                self.checkpoints.discard_after(min(self.spikes.last_good_step + 1, self.state.step))
+                self.logger.log_event("diverged", step=self.state.step, cause=str(error))
+                self.leave_cluster()
                 raise
-            self.conclude()
-        self.part()
-        # A program that called us must also hear of a signal that came too late for a vote.
-        if Wish.INTERRUPT in self.agreed or (self.watchdog.is_told_to_stop and not supervisor_info()):
-            raise self.watchdog.interruption(f"stopped, and saved at step {self.now.step:,}; run it again to resume")
-        return (self.logbook.latest_rows() or [{"step": self.now.step, "tokens": self.now.tokens}])[-1]
+            with self.timers("checkpoint"):
+                self.checkpoints.finish_saving(keeps_snapshots=bool(self.spikes.abnormal_since))
+            self.logger.log_end(self.state.step, self.state.tokens, self.vote.interrupt, self.spikes.abnormal_since)
+        self.leave_cluster()
+        self.callbacks.raise_if_failed()
+        self.watchdog.raise_if_interrupted(self.vote.interrupt, self.state.step)
+        return (self.logger.rows or [{"step": self.state.step, "tokens": self.state.tokens}])[-1]
 
-    def take_steps(self) -> Setback | None:
-        """From wherever the run is, until it ends, is told to stop, or has to go back."""
-        run, now, timers, program, config = self.run, self.now, self.timers, self.run.program, self.config
-        steps, referee = range(now.step + 1, self.last_step + 1), Referee(run, now, self.watchdog)
-        batches = run.corpus.batches(steps, local_rows(program.mesh, config.train.batch_size))
-        self.agreed = Wish.NONE
-        try:
-            self.save_and_validate()  # at step 0, or where a fault cut that short
-            for step in steps:
-                if self.agreed & _STOP:
+    def take_steps(self) -> Rollback | None:
+        """Trains until the run ends, is told to stop, or has to roll back."""
+        run, state, timers, config, mesh = self.run, self.state, self.timers, self.config, self.run.program.mesh
+        steps = range(state.step + 1, self.last_step + 1)
+        batches = run.dataset.batches(steps, local_rows(mesh, config.train.batch_size))
+        unchecked: collections.deque[tuple[int, Any]] = collections.deque()  # steps that the devices may still be on
+        self.vote = Vote()
+        rollback = self.save_and_validate()  # at step 0, or where a fault cut that short
+        for step in steps:
+            if rollback or self.vote.stop:
+                break
+            self.profiler.before(step, state.arrays)
+            with timers("data"):
+                batch = shard_rows(mesh, next(batches), config.train.batch_size)
+            with timers("protection"):
+                if self.spikes.may_skip(step) and (rollback := self.check_losses(unchecked, step - 1)):
                     break
-                self.profiler.before(step, now.state)
-                with timers("data"):
-                    batch = shard_rows(program.mesh, next(batches), config.train.batch_size)
-                with timers("protection"):
-                    skips = referee.skips(step)
-                    ballot = cast(program.mesh, self.wishes(step))
+                skips = self.skips(step)
+                tally = self.consensus.poll(self.own_vote())  # queued before the step, so the devices do not wait
 
-                lr = learning_rate(config.optim, step, run.steps)
-                diagnoses, measures = step == 1 or step % config.log.every == 0, None
-                with timers("step"):
-                    if not skips:
-                        inputs = (batch, np.float32(lr), step_seed(program, step), np.bool_(diagnoses))
-                        now.state, measures = run.train_step(now.state, now.frozen, *inputs)
-                        referee.add(step, measures)
-                        self.logbook.throughput.count(program.tokens_per_step)
-                    now.step, now.tokens = step, now.tokens + program.tokens_per_step
+            lr, metrics = learning_rate(config.optim, step, run.steps), None
+            diagnose = step == 1 or step % config.log.every == 0
+            with timers("step"):
+                if not skips:
+                    inputs = (batch, np.float32(lr), step_seed(run.program, step), np.bool_(diagnose))
+                    state.arrays, metrics = run.train_step(state.arrays, self.frozen, *inputs)
+                    unchecked.append((step, metrics))
+                    self.logger.count_step()
+                state.step, state.tokens = step, state.tokens + run.program.tokens_per_step
 
-                    self.agreed = ballot()
-                    logs = diagnoses or self.save_is_due() or run.validation.is_due(step, run.steps)
-                    compares = self.save_is_due() or step % _STEPS_BETWEEN_COMPARISONS == 0
-                    snapshots = Wish.NO_SNAPSHOT not in self.agreed
-                    # Otherwise the host stays a step behind, so that the devices always have the next one queued.
-                    referee.judge_up_to(step if logs or compares or snapshots else step - 1)
+                self.vote = tally()
+                logs = diagnose or self.save_is_due() or run.validation.is_due(step)
+                compares = self.save_is_due() or step % _STEPS_BETWEEN_REPLICA_CHECKS == 0
+                snapshots = self.checkpoints.snapshots.is_due(step, self.vote.snapshot_interval)
+                # Otherwise the host stays a step behind, so that the devices always have the next one queued.
+                if rollback := self.check_losses(unchecked, step if logs or compares or snapshots else step - 1):
+                    break
 
-                if logs:
-                    self.logbook.open(step, now.tokens, lr, jax.device_get(measures), now.skipped_steps)
-                with timers("protection"):
-                    if compares:
-                        now.compare_replicas()
-                    if snapshots:
-                        now.take_snapshot()
-                self.save_and_validate()
-        except Setback as setback:
-            return setback.with_traceback(None)  # whose frames would keep the bad state's arrays alive
+            if logs:
+                skipped = int(state.arrays.counters["skipped_steps"]) + self.spikes.skipped_up_to(step)
+                columns = metrics and to_metrics(jax.device_get(metrics), self.logger.latest_values)
+                self.logger.begin_row(step, state.tokens, lr, columns, skipped)
+            with timers("protection"):
+                rollback = (self.compare_replicas() if compares else None) or (self.snapshot() if snapshots else None)
+            rollback = rollback or self.save_and_validate()
+        return rollback
+
+    def check_losses(self, unchecked: collections.deque[tuple[int, Any]], up_to: int) -> Rollback | None:
+        """Waits for the devices to finish those steps."""
+        while unchecked and unchecked[0][0] <= up_to:
+            step, metrics = unchecked.popleft()
+            loss, norm, overflowed = jax.device_get([metrics.get(name) for name in ("loss", "grad_norm", "overflowed")])
+            self.watchdog.step_done(step)
+            if rollback := self.spikes.observe(step, float(loss), bool(np.isfinite(norm)), bool(overflowed)):
+                return rollback
         return None
 
-    def wishes(self, step: int) -> Wish:
-        """This process's, for when `step` is done. Clocks and signals differ, so none acts on its own alone."""
-        max_time, every_seconds = self.config.train.max_time, self.config.checkpoint.every_seconds
-        step_seconds = statistics.fmean(self.timers.stays["step"] or [0.0])
-        return Wish(
-            Wish.INTERRUPT * self.watchdog.is_told_to_stop
-            + Wish.PAUSE * (max_time is not None and time.time() - self.now.launched_at > max_time)
-            + Wish.SAVE * (every_seconds is not None and time.monotonic() - self.now.saved_at > every_seconds)
-            + Wish.NO_SNAPSHOT * (not self.now.snapshots.is_due(step, step_seconds))
+    def skips(self, step: int) -> bool:
+        """Whether a rollback has ruled out this step's batch, or one just before it that is as bad."""
+        was_probing, validation = self.spikes.is_probing, self.run.validation
+        skips = self.spikes.skips(step, lambda: validation.batch_loss(self.state.arrays.params, self.frozen, step))
+        if was_probing and (not self.spikes.is_probing or step == self.run.steps):
+            self.logger.log_skipped(*self.spikes.skipped[-1])
+        return skips
+
+    def own_vote(self) -> Vote:
+        """Clocks and signals differ between processes, so none acts on its own until all have agreed."""
+        max_time = self.config.train.max_time
+        return Vote(
+            interrupt=self.watchdog.is_told_to_stop,
+            pause=max_time is not None and time.time() - self.timers.launched_at > max_time,
+            save=self.checkpoints.is_overdue,
+            snapshot_interval=self.checkpoints.snapshots.interval(self.timers.mean("step")),
         )
 
     def save_is_due(self) -> bool:
-        step, saved, every = self.now.step, self.now.saved_step, self.config.checkpoint.every
-        is_wanted = step == self.last_step or bool(self.agreed & (_STOP | Wish.SAVE))
-        return step > saved and (is_wanted or (every > 0 and step // every > saved // every))
+        step = self.state.step
+        return self.checkpoints.is_due(step, is_wanted=step == self.last_step or self.vote.stop or self.vote.save)
 
-    def save_and_validate(self) -> None:
+    def save_and_validate(self) -> Rollback | None:
         """In that order, so that no step is lost if a long validation is cut short."""
-        run, now, scores = self.run, self.now, {}
+        validation, step, scores = self.run.validation, self.state.step, {}
+        validates = self.logger.has_open_row and validation.is_due(step)
         try:
-            with self.timers("checkpoint"):
-                run.folder.states.checkpoints.check()
-                if self.save_is_due():
-                    now.save()
-            if self.logbook.is_open and run.validation.is_due(now.step, run.steps):
+            self.save_if_due()
+            if validates:
                 with self.timers("eval"):
-                    scores = run.validation(now.weights, self.is_interrupted)
+                    scores = validation(self.weights, self.is_interrupted)
         finally:
-            if self.logbook.is_open:
-                self.logbook.close(scores)
-        if scores and now.step and run.sampler:
+            row = self.logger.end_row(scores, is_complete=bool(scores) or not validates)
+        if scores and step and (prompt := self.config.eval.prompt) is not None:
             with self.timers("eval"):
-                self.logbook.add_sample(now.step, run.sampler(now.weights))
-        if self.save_is_due():  # told to stop while it validated
-            with self.timers("checkpoint"):
-                now.compare_replicas()
-                now.save()
+                self.logger.log_sample(step, validation.sample(self.weights, prompt))
+        if row and self.callbacks.any_process_has_one:
+            with self.timers("eval"):
+                self.vote |= self.consensus.agree(Vote(pause=self.callbacks(row)))
+        if self.save_is_due() and (mismatch := self.compare_replicas()):  # told to stop since the save above
+            return mismatch
+        self.save_if_due()
+        return None
+
+    def save_if_due(self) -> None:
+        with self.timers("checkpoint"):
+            self.checkpoints.raise_if_failed()
+            if self.save_is_due():
+                trees, tokenizer = self.state.arrays._asdict(), self.run.dataset.tokenizer.files
+                self.checkpoints.save(trees, self.metadata(), tokenizer, self.spikes.in_doubt_from(self.state.step))
 
     def is_interrupted(self) -> bool:
-        """For long work between steps to ask now and then. The next start does that work again."""
-        self.timers.moves += 1
-        self.agreed |= cast(self.run.program.mesh, Wish(Wish.INTERRUPT * self.watchdog.is_told_to_stop))()
-        return Wish.INTERRUPT in self.agreed
+        """Validation asks this between batches. The next start validates again."""
+        self.timers.mark_progress()
+        self.vote |= self.consensus.agree(Vote(interrupt=self.watchdog.is_told_to_stop))
+        return self.vote.interrupt
 
-    def conclude(self) -> None:
-        run, now = self.run, self.now
-        with self.timers("checkpoint"):
-            run.folder.states.finish_saving(now.is_suspect)
-        if now.is_suspect:
-            since = now.guard.abnormal_since
-            log.warning(f"the steps from {since:,} on have looked abnormal; older checkpoints are kept")
-        outcome = "interrupted" if Wish.INTERRUPT in self.agreed else "finished" if now.step >= run.steps else "paused"
-        announce_end(run, outcome, now.step, now.tokens, self.logbook.throughput, self.timers)
+    def compare_replicas(self) -> Rollback | None:
+        return self.replicas.compare_all(self.state.arrays._asdict(), self.frozen, self.state.step)
 
-    def part(self) -> None:
+    def snapshot(self) -> Rollback | None:
+        """Copies the state to host memory, if the replicas agree on it."""
+        began, trees = time.perf_counter(), self.state.arrays._asdict()
+        checksums = device_checksums(trees)
+        if not (mismatch := self.replicas.compare(checksums, self.state.step)):
+            self.checkpoints.snapshots.take(trees, checksums, self.metadata(), self.spikes.last_good_step, began)
+        return mismatch
+
+    def roll_back(self, rollback: Rollback) -> None:
+        """Goes back to before the harm, and skips the batches to blame. Raises `Diverged` after too many tries."""
+        rollback, reached = self.compare_replicas() or rollback, self.state.step  # a bad bit can look like a bad batch
+        self.spikes.count(rollback, reached)
+        if rollback.is_corruption:
+            self.frozen = {}  # the bad bit may be there
+        del self.state  # so that the devices never hold two
+        restored = self.restore(before=rollback.first, lost_work=True)
+        skipped = self.spikes.skip(rollback, restored.step)
+        self.logger.log_rollback(rollback.cause, reached, restored, skipped)
+
+    def resume(self) -> None:
+        fault, compiling = self.watchdog.supervisor and self.watchdog.supervisor.fault, self.timers.seconds()["compile"]
+        restored = self.restore(lost_work=bool(fault))
+        self.logger.log_start(restored, self.run.program.kernel)
+        if fault:
+            seconds = {"start": restored.began_at - fault.restarted_at - compiling, "compile": compiling}
+            self.logger.log_recovery("recovered", fault.cause, fault.step, restored, fault.seconds | seconds)
+
+    def restore(self, lost_work: bool, before: int | None = None) -> Restored:
+        """Loads the newest sound state, or the newest `before` a step. The folder changes only once that is loaded."""
+        run = self.run
+        trees, restored = self.checkpoints.restore(abstract_state(run.program)._asdict(), before)
+        if trees:
+            arrays = State(**trees)
+            self.frozen = self.frozen or (run.load_base()[0] if self.config.lora.rank else {})
+        else:
+            self.frozen = {}
+            self.frozen, trainable = run.load_base()
+            arrays = initial_state(run.program, trainable)
+        self.state = TrainState(arrays, restored.step, restored.tokens)
+
+        run.folder.write_config(self.config, run.metadata["data"])
+        self.logger.log_damage(self.checkpoints.rewind(restored))
+        self.spikes.load_state_dict(restored.metadata.get("guard", {}), keeps_skipped=before is not None)
+        if restored.metadata and changes_since(restored.metadata, self.config, run.metadata["data"]):
+            self.spikes.forget_losses()  # another kind of loss is normal now
+        self.replicas.rewind(restored.step)
+        self.timers.restore(restored.metadata, lost_work)
+        self.logger.rewind(restored, run.validation.is_due(restored.step))
+        return restored
+
+    def metadata(self) -> dict[str, Any]:
+        """All that is saved beside the arrays. These keys are part of the checkpoint format."""
+        position = {"step": self.state.step, "tokens": self.state.tokens}
+        progress = {"position": position, "guard": self.spikes.state_dict(), "rows": self.logger.rows}
+        return self.run.metadata | progress | {"seconds": self.timers.seconds(), "time": time.time()}
+
+    @property
+    def weights(self) -> Params:
+        return self.frozen | self.state.arrays.params
+
+    def leave_cluster(self) -> None:
         """After this, no process needs another, and none has anything left to write."""
         barrier("end")
-        self.watchdog.phase = "end"
+        self.watchdog.stop()

@@ -1,75 +1,138 @@
-"""Validation during training, on the same rows every time."""
+"""Using the model while it trains: the validation loss on the same rows every time, and a sample of its text."""
 
 import dataclasses
 import functools
+import logging
+import math
+import statistics
 from collections.abc import Callable
 
+import jax
+
+from jaxlm.config import Config
+from jaxlm.data.batch import Batch
+from jaxlm.data.chat.rows import ChatRows
 from jaxlm.data.dataset import Dataset
 from jaxlm.data.files import fetch_all
 from jaxlm.data.shuffle import shuffled
 from jaxlm.errors import InputError
+from jaxlm.inference.generation import Generator, Sampling, by_layer
 from jaxlm.inference.scoring import Scorer, total
 from jaxlm.model.weights import Params
 from jaxlm.monitor.records import Row
-from jaxlm.training.state import Program
+from jaxlm.parallel.sharding import jit_on, local_rows, shard_rows
+from jaxlm.training.state import Program, step_seed
+from jaxlm.training.step import loss_and_gradients
+
+log = logging.getLogger(__name__)
+
+_SAMPLE_TOKENS = 64
+_SAMPLE_TEMPERATURE = 0.7  # a young model that always takes the likeliest token only repeats itself
+
+
+def check_validation(config: Config, dataset: Dataset) -> None:
+    """Raises now, not hours into the run."""
+    has_targets = any(
+        dataset.valid[name][i].weights.any() for name, rows in _rows(config, dataset).items() for i in rows
+    )
+    if not has_targets and (config.eval.every or config.eval.at_start or config.eval.at_end):
+        raise InputError(
+            "there is nothing to validate on: give data.valid, raise data.holdout, or switch validation off "
+            "with --eval.every 0 --eval.at_start false --eval.at_end false"
+        )
+    length = len(dataset.tokenizer.encode([config.eval.prompt])[0]) if config.eval.prompt else 0
+    if length >= config.model.context_length:
+        raise InputError(f"eval.prompt has {length:,} tokens and fills the model's context; shorten it")
 
 
 class Validation:
-    def __init__(self, program: Program, corpus: Dataset) -> None:
-        """Raises now, not hours into the run, if there is nothing to score."""
-        config = program.config
-        self._schedule, self._tables, self._tokenizer = config.eval, corpus.valid, corpus.tokenizer
-        self.fit_to(program)
-        self._batch_size = config.train.batch_size
-        wanted = config.eval.batches * config.train.batch_size
-        available = sum(map(len, corpus.valid.values()))
-        self._rows = {name: _sample(len(table), wanted, available) for name, table in corpus.valid.items()}
-        has_targets = any(self._tables[name][i].weights.any() for name, rows in self._rows.items() for i in rows)
-        if not has_targets and (config.eval.every or config.eval.at_start or config.eval.at_end):
-            raise InputError(
-                "there is nothing to validate on: give data.valid, raise data.holdout, or switch validation off "
-                "with --eval.every 0 --eval.at_start false --eval.at_end false"
-            )
+    """Each of its programs compiles when it is first used. `steps` is the budget."""
 
-    def fit_to(self, program: Program) -> None:
-        """Scores as many rows at once as `program` trains on. Unrolled layers would not repay their compile time."""
-        how = dataclasses.replace(program.execution, scan_layers=True)
-        self.scorer = Scorer(
-            program.model, how, program.mesh, program.global_micro_batch_size, program.config.data.seq_len
-        )
+    def __init__(self, program: Program, dataset: Dataset, steps: int) -> None:
+        self._program, self._config, self._dataset, self._steps = program, program.config, dataset, steps
+        self._rows = _rows(program.config, dataset)
+        how = dataclasses.replace(program.execution, scan_layers=True)  # unrolling would not repay its compile time
+        self.scorer = Scorer(program.model, how, program.mesh, program.rows_at_once, program.config.data.seq_len)
+        self._generator = Generator(program.model, dataset.tokenizer, how.dtype, program.mesh)
+        self._training_loss = jit_on(program.mesh, functools.partial(_training_loss, program))
 
-    def is_due(self, step: int, steps: int) -> bool:
-        when = self._schedule
+    def is_due(self, step: int) -> bool:
+        when = self._config.eval
         if step == 0:
             return when.at_start
-        return (step == steps and when.at_end) or (when.every > 0 and step % when.every == 0)
+        return (step == self._steps and when.at_end) or (when.every > 0 and step % when.every == 0)
 
     def __call__(self, params: Params, is_interrupted: Callable[[], bool] = lambda: False) -> Row:
-        """The loss over all the scored rows and, with several sources, `val_loss/NAME` for each. Or nothing."""
-        scores = {}
+        """The loss over all the scored rows and, with several sources, `val_loss/NAME`. Empty if interrupted."""
+        scores, batch_size = {}, self._config.train.batch_size
         for name, rows in self._rows.items():
             by_row = []
-            for first in range(0, len(rows), self._batch_size):
+            for first in range(0, len(rows), batch_size):
                 if is_interrupted():
                     return {}
-                by_row += self.scorer(params, self._tables[name], rows[first : first + self._batch_size])
+                by_row += self.scorer(params, self._dataset.valid[name], rows[first : first + batch_size])
             scores[name] = total(by_row)
         overall = total(list(scores.values()))
         each = {f"val_loss/{name}": score.loss for name, score in scores.items() if score.tokens and len(scores) > 1}
         bits = overall.bits_per_byte(self._text_bytes)
         return {"val_loss": overall.loss, "val_perplexity": overall.perplexity, "val_bits_per_byte": bits, **each}
 
+    def sample(self, params: Params, prompt: str) -> str:
+        """The prompt and its continuation. The weights are copied, into the room that gradients take in a step."""
+        program, ids = self._program, self._dataset.tokenizer.encode([prompt])
+        room = min(_SAMPLE_TOKENS, self._config.model.context_length - len(ids[0]))
+        sampling = Sampling(max_tokens=room, temperature=_SAMPLE_TEMPERATURE, seed=self._config.seed)
+        weights = by_layer(program.model, dict(params), program.execution.dtype)
+        return prompt + "".join(piece.text for piece in self._generator(weights, ids, sampling, batch_size=1))
+
+    def batch_loss(self, params: Params, frozen: Params, step: int) -> float:
+        """The training loss that a step would have, in the objective's own units, without training on its batch."""
+        mesh, rows = self._program.mesh, self._config.train.batch_size
+        batch = shard_rows(mesh, self._dataset.batch(step, local_rows(mesh, rows)), rows)
+        return float(self._training_loss(params, frozen, batch, step_seed(self._program, step)))
+
+    def warn_of_unlearned_chat_tokens(self, params: Params) -> None:
+        """Of special tokens in the chat template that a frozen model has never learned.
+
+        No one pattern in the embedding table marks such a token in every model, so the model itself is asked. Training
+        has only ever pushed its probability down, and the model predicts it worse than chance even where it belongs.
+        """
+        names, config = self._dataset.chat_tokens, self._config.model
+        if not names or ("embedding" if config.tie_embeddings else "head") in self._program.trained:
+            return
+        rows = [table[0] for table in self._dataset.train.values() if isinstance(table, ChatRows)]
+        every_target = [row._replace(weights=(row.segments > 0).astype(row.weights.dtype)) for row in rows]
+        losses: dict[int, list[float]] = {}
+        for row, (nats, *_) in zip(rows, self.scorer.by_token(params, every_target, range(len(rows))), strict=True):
+            for token in names.keys() & set(row.targets[row.segments > 0].tolist()):
+                losses.setdefault(token, []).extend(nats[(row.targets == token) & (row.segments > 0)])
+        unlearned = [
+            token for token in sorted(losses) if statistics.median(losses[token]) > math.log(config.vocab_size)
+        ]
+        # A chat model need not predict the tokens of the user's turn. Only one that the assistant must write is proof.
+        if any(row.weights[row.targets == token].any() for token in unlearned for row in rows):
+            log.warning(
+                f"the base model seems never to have learned {', '.join(names[token] for token in unlearned)}, and "
+                "adapters alone may not teach it to end its turn. Train these tokens with --lora.also_train embeddings "
+                "head, or avoid them with --data.chat_template plain"
+            )
+
     @functools.cached_property
     def _text_bytes(self) -> int:
         size = 0
-        for name, table in self._tables.items():
-            measure = functools.partial(table.text_bytes, tokenizer=self._tokenizer)
+        for name, table in self._dataset.valid.items():
+            measure = functools.partial(table.text_bytes, tokenizer=self._dataset.tokenizer)
             size += sum(fetch_all(measure, self._rows[name], table.store.is_remote))
         return size
 
 
-def _sample(size: int, wanted: int, available: int) -> range | list[int]:
-    """A table's share of the `wanted` rows, from all over it, since data is often sorted."""
-    if not 0 < wanted < available:
-        return range(size)
-    return [shuffled(place, size) for place in range(-(-size * wanted // available))]
+def _training_loss(program: Program, params: Params, frozen: Params, batch: Batch, seed: jax.Array) -> jax.Array:
+    return loss_and_gradients(program, params, frozen, batch, seed, 1.0, False)[0]  # the compiler drops the gradients
+
+
+def _rows(config: Config, dataset: Dataset) -> dict[str, range | list[int]]:
+    """Each source's share of the rows to score, from all over it, since data is often sorted."""
+    wanted, sizes = config.eval.batches * config.train.batch_size, {name: len(t) for name, t in dataset.valid.items()}
+    if not 0 < wanted < (available := sum(sizes.values())):
+        return {name: range(size) for name, size in sizes.items()}
+    return {name: [shuffled(i, size) for i in range(-(-size * wanted // available))] for name, size in sizes.items()}

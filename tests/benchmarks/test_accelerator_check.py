@@ -11,10 +11,10 @@ import sys
 import psutil
 import pytest
 
+from jaxlm.checkpoint.run_folder import differences
 from jaxlm.config.fields import override
 from jaxlm.config.flags import load_config
 from jaxlm.model.flops import FlopsPerToken
-from jaxlm.training.identity import differences
 from tests.support import ROOT
 
 pytestmark = pytest.mark.reference

@@ -13,7 +13,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from etils import epath
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxlm import storage
@@ -43,7 +42,7 @@ def load(path, devices=1):
 
 @pytest.fixture
 def series(tmp_path):
-    series = CheckpointSeries(epath.Path(tmp_path / "checkpoints"), keep=1)
+    series = CheckpointSeries(str(tmp_path / "checkpoints"), keep=1)
     series.save(1, {"tree": placed(TREE, 8)}, {"step": 1}, FILES)
     series.wait()
     return series
@@ -86,7 +85,7 @@ def test_an_edited_manifest_and_a_newer_format_are_refused(series, monkeypatch):
         patch.setattr(checkpoint_format, "FORMAT", 0)
         with pytest.raises(InputError, match="newer jaxlm"):
             Checkpoint(series.path(1))
-    manifest = series.path(1) / "about/manifest.json"
+    manifest = Path(series.path(1), "about/manifest.json")
     manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"facts": {"step": 2}}))
     with pytest.raises(DamagedCheckpoint):
         Checkpoint(series.path(1))
@@ -123,7 +122,7 @@ def largest_file(folder):
     "name", ["lr[3e-4]", "** ?{a,b}", "%41#|a::b é\n~", "logs:", "back\\slash\\", "a.__lock", os.fsdecode(b"caf\xe9")]
 )
 def test_any_name_will_do_for_a_folder(tmp_path, name):
-    series = CheckpointSeries(epath.Path(tmp_path / name / "checkpoints"), keep=1)
+    series = CheckpointSeries(str(tmp_path / name / "checkpoints"), keep=1)
     save(series, 1, 2)
     assert os.listdir(series.folder) == ["2"]
     assert Path(series.path(2), "tree/manifest.ocdbt").exists()
@@ -163,7 +162,7 @@ def test_only_those_that_open_count_as_kept(series):
 
 def test_a_folder_that_is_moved_during_a_confirmation_is_not_waited_for(series, caplog, monkeypatch):
     checkpoint = Checkpoint(series.path(1))
-    monkeypatch.setattr(checkpoint, "files", lambda: series.folder.rename(f"{series.folder}-moved"))
+    monkeypatch.setattr(checkpoint, "files", lambda: os.rename(series.folder, f"{series.folder}-moved"))
     with locked(str(series.folder)), pytest.raises(storage.FolderLost):
         checkpoint.confirm()
     assert "trying again" not in caplog.text

@@ -31,7 +31,7 @@ def test_lora_alpha_scales_the_adapters(alpha, scale):
 @pytest.mark.parametrize("batches", [0, 1, 2])
 def test_eval_batches_is_how_many_are_scored(text_file, batches):
     corpus, scored = dataset_of(text_file, holdout=0.2), []
-    validation = Validation(small_program({"eval.batches": batches}), corpus)
+    validation = Validation(small_program({"eval.batches": batches}), corpus, 6)
     validation.scorer = lambda params, table, rows: scored.extend(rows) or [Score(1, 1)]
     validation({})
     assert len(set(scored)) == (8 * batches or len(corpus.valid[str(text_file)]))

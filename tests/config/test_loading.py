@@ -252,7 +252,7 @@ def test_resume_alone_names_the_fix_where_there_is_no_sound_config(tmp_path, cap
 
 
 def test_fit_takes_a_shipped_name(monkeypatch):
-    monkeypatch.setattr("jaxlm.training.fit.fit", lambda config: config)
+    monkeypatch.setattr("jaxlm.training.loop.fit", lambda config, callbacks: config)
     assert jaxlm.fit("tiny") == load_config("tiny")
     with pytest.raises(InputError, match="not a dict"):
         jaxlm.fit({"train": {"steps": 1}})

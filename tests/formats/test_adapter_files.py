@@ -17,7 +17,7 @@ from jaxlm.data.tokenizer_formats import added_token
 from jaxlm.errors import InputError
 from jaxlm.formats.adapter_config import FIELDS
 from jaxlm.formats.saved_model import open_model
-from jaxlm.training.base import starting_point
+from jaxlm.training.starting_point import starting_point
 from tests.data.test_tokenizer import trained, write
 from tests.formats.support import amend, write_model
 from tests.support import config_file, lora_config

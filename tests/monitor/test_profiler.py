@@ -1,9 +1,8 @@
 import jax
 import pytest
-from etils import epath
 
 from jaxlm import LogConfig
-from jaxlm.monitor.profiler import Profiler
+from jaxlm.monitor.timers import Profiler
 
 
 def traced_steps(folder):
@@ -24,7 +23,7 @@ def take(steps, folder, profile):
         def block_until_ready(self):
             waits.append(step)
 
-    with Profiler(LogConfig(profile=profile), epath.Path(folder)) as profiler:
+    with Profiler(LogConfig(profile=profile), str(folder)) as profiler:
         for step in steps:
             profiler.before(step, State())
     return waits

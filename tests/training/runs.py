@@ -8,8 +8,8 @@ import numpy as np
 
 import jaxlm
 from jaxlm.config.fields import override
-from jaxlm.training import fit as fit_module
-from jaxlm.training.run import prepare_run
+from jaxlm.training import loop
+from jaxlm.training.setup import prepare_run
 from tests.support import assert_trees_equal, read_jsonl, saved_arrays
 
 _VARYING = ("tokens_per_s", "mfu", "time/", "memory_bytes", "peak_memory_bytes")
@@ -49,7 +49,7 @@ def wrap_step(monkeypatch, wrapper):
         run = prepare_run(*given, **named)
         return dataclasses.replace(run, train_step=Wrapped(run.train_step))
 
-    monkeypatch.setattr(fit_module, "prepare_run", prepare)
+    monkeypatch.setattr(loop, "prepare_run", prepare)
 
 
 def before_step(monkeypatch, number, action):

@@ -11,7 +11,7 @@ from jaxlm.config.loading import config_to_json
 from jaxlm.errors import OutOfMemoryError
 from jaxlm.plan.targets import named_target
 from jaxlm.training import autofit as autofit_module
-from jaxlm.training import run
+from jaxlm.training import setup as run
 from jaxlm.training.autofit import autofit, peak_bytes
 from jaxlm.training.estimates import Candidate, estimate_memory
 from jaxlm.training.state import Program

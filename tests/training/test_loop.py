@@ -11,9 +11,9 @@ import jaxlm
 from jaxlm.config.fields import override
 from jaxlm.data.dataset import Dataset
 from jaxlm.errors import InputError
+from jaxlm.monitor import logger as logger
 from jaxlm.parallel import devices
-from jaxlm.training import logbook
-from jaxlm.training.run import prepare_run
+from jaxlm.training.setup import prepare_run
 from tests.support import config_file, read_jsonl, run_jaxlm
 from tests.training.runs import events, wrap_step
 
@@ -129,8 +129,8 @@ def test_waiting_for_data_counts_against_the_speed_and_is_named(config, monkeypa
             yield corpus.batch(step, rows)
 
     monkeypatch.setattr(Dataset, "batches", slowly)
-    monkeypatch.setattr(logbook, "_STARVED_SECONDS", 0.3)
-    monkeypatch.setattr(logbook, "_STARVED_SHARE", 0.01)
+    monkeypatch.setattr(logger, "_STARVED_SECONDS", 0.3)
+    monkeypatch.setattr(logger, "_STARVED_SHARE", 0.01)
     rows = train(config)
     assert all(row["tokens_per_s"] < 8 * 32 / 0.1 for row in rows[1:])
     assert rows[-1]["time/data"] >= 0.6
@@ -158,7 +158,7 @@ def test_the_timers_cover_the_whole_run_over_all_its_starts(config):
     ended = events(config.out_dir, "finished")[0]
     assert sum(times.values()) <= ended["seconds"] + 0.01 < took
     assert ended["goodput"] == pytest.approx(times["time/step"] / ended["seconds"], abs=1e-3)
-    assert last["epoch"] == 6 * 8 / prepare_run(config).corpus.rows_per_epoch
+    assert last["epoch"] == 6 * 8 / prepare_run(config).dataset.rows_per_epoch
     assert 10**7 < last["memory_bytes"] < 1.01 * last["peak_memory_bytes"]
 
 

@@ -4,22 +4,20 @@ import ctypes
 import io
 import signal
 import sys
-from types import SimpleNamespace
 
 import jax
 import pytest
-from etils import epath
 from jax._src.distributed import global_state
 
 import jaxlm
 from jaxlm import LogConfig
+from jaxlm.checkpoint.manager import Restored
 from jaxlm.config.fields import override
-from jaxlm.monitor.profiler import Profiler
-from jaxlm.monitor.records import Records
-from jaxlm.monitor.timers import Timers
+from jaxlm.model.flops import FlopsPerToken
+from jaxlm.monitor.logger import MetricsLogger, Throughput
+from jaxlm.monitor.timers import Profiler, Timers
 from jaxlm.recovery.watchdog import Watchdog
-from jaxlm.training import fit as fit_module
-from jaxlm.training.logbook import Logbook
+from jaxlm.training import loop
 from tests.support import config_file, run_jaxlm, small_program
 
 # Our dependencies that only some runs use, and that an accelerator image may lack.
@@ -57,7 +55,7 @@ def test_sigterm_is_heard_after_the_back_end_has_taken_it(config, monkeypatch):
 
     started, devices, before = [], jax.devices(), signal.getsignal(signal.SIGTERM)
     monkeypatch.setattr(jax, "devices", start_back_end)
-    monkeypatch.setattr(fit_module, "prepare_run", be_preempted)
+    monkeypatch.setattr(loop, "prepare_run", be_preempted)
     with pytest.raises(Enough, match="True"):
         jaxlm.fit(config)
     assert signal.getsignal(signal.SIGTERM) == before
@@ -73,18 +71,17 @@ def rank(request, monkeypatch):
 
 
 def test_the_process_that_has_the_metrics_feeds_the_trackers(rank, tmp_path):
-    path, saved = epath.Path(tmp_path), [{"step": 1, "loss": 2.5}]
-    folder = SimpleNamespace(path=path, records=Records(path, writes=rank == 0), states=SimpleNamespace(newest=None))
-    validation = SimpleNamespace(is_due=lambda *_: False)
-    run = SimpleNamespace(program=small_program({"log.to": ("csv",)}), folder=folder, validation=validation, steps=6)
-    with Logbook(run, Timers()) as logbook, pytest.MonkeyPatch.context() as patch:
-        patch.setattr("jaxlm.training.logbook.all_gather_object", lambda _: [saved])
-        logbook.rewind(1, saved)
+    saved, timers = [{"step": 1, "loss": 2.5}], Timers()
+    program = small_program({"log.to": ("csv",), "out_dir": str(tmp_path)})
+    logger = MetricsLogger(program.config, timers, Throughput(FlopsPerToken(1, 1), program.mesh, timers), 6, 1)
+    with logger, pytest.MonkeyPatch.context() as patch:
+        patch.setattr("jaxlm.monitor.logger.all_gather_object", lambda _: [saved])
+        logger.rewind(Restored("checkpoint", 0.0, step=1, metadata={"rows": saved}, is_own=True), validates=False)
     assert [file.read_text() for file in tmp_path.glob("*.csv")] == ([] if rank else ["step,loss\n1,2.5\n"])
 
 
 def test_a_profile_is_named_by_rank(rank, tmp_path):
-    with Profiler(LogConfig(profile=(1,)), epath.Path(tmp_path)) as profiler:
+    with Profiler(LogConfig(profile=(1,)), str(tmp_path)) as profiler:
         profiler.before(1, None)
     assert [path.name.partition("-")[0] for path in tmp_path.rglob("*.xplane.pb")] == [f"rank{rank}"]
 

@@ -6,7 +6,7 @@ import pytest
 
 from jaxlm.cli import main
 from jaxlm.config.fields import override
-from jaxlm.training import run
+from jaxlm.training import setup as run
 from tests.support import config_file, snapshot
 
 

@@ -10,7 +10,7 @@ import pytest
 from jaxlm.checkpoint.format import Checkpoint, sealed, unsealed
 from jaxlm.config.fields import override
 from jaxlm.errors import InputError, StorageError
-from jaxlm.training import run as run_module
+from jaxlm.training import setup
 from jaxlm.training.validation import Validation
 from tests.support import assert_trees_close, config_file, read_jsonl, run_jaxlm, saved_arrays, snapshot
 from tests.training.runs import assert_same_run, events, fit, history
@@ -219,7 +219,7 @@ def test_token_counts_do_not_wrap(config):
 def test_the_attention_kernel_stays_the_one_that_the_run_has_used(config, monkeypatch):
     fit(config, {"train.stop_at": 1})
     preferred = []
-    monkeypatch.setattr(run_module, "choose_kernel", lambda names, *given: preferred.append(given[-1]) or names[0])
+    monkeypatch.setattr(setup, "choose_kernel", lambda names, *given: preferred.append(given[-1]) or names[0])
     fit(config)
     assert preferred == ["xla"]
 
@@ -242,12 +242,12 @@ def test_a_damaged_config_json_is_written_again(config, left, capsys):
 @pytest.mark.parametrize(
     "left", ["[" * 100_000, '{"format": 1, "fingerprints": {}, "train": {"steps": "x"}}'], ids=["deep", "mistyped"]
 )
-def test_a_damaged_config_json_counts_for_nothing_before_the_first_checkpoint(config, left, caplog):
+def test_a_damaged_config_json_counts_for_nothing_before_the_first_checkpoint(config, left, capsys):
     Path(config.out_dir).mkdir()
     Path(config.out_dir, "config.json").write_text(left)
     Path(config.out_dir, "metrics.jsonl").write_text('{"step": 1}\n')
-    run_module.RunFolder(config).refuse_other_run(config, {})
-    assert "config.json is damaged" in caplog.text
+    assert fit(config)["step"] == 6
+    assert "config.json is damaged" in capsys.readouterr().err
 
 
 def test_another_programs_config_json_is_left_alone(config):

@@ -211,12 +211,12 @@ def test_a_signal_cuts_a_validation_short_and_the_next_start_completes_it(config
 @pytest.mark.slow
 def test_a_signal_is_heard_while_the_main_thread_is_stuck_compiling(config, tmp_path):
     code = (
-        "import ctypes, os, sys, threading; from jaxlm.cli import main; from jaxlm.training import run\n"
+        "import ctypes, os, sys, threading; from jaxlm.cli import main; from jaxlm.training import setup\n"
         "def compile_for_ever(*_):\n"
         "    threading.Timer(0.5, os.kill, [os.getpid(), 15]).start()\n"
         "    libc, mutex = ctypes.CDLL(None), ctypes.create_string_buffer(64)\n"
         "    libc.pthread_mutex_lock(mutex), libc.pthread_mutex_lock(mutex)\n"
-        "run.autofit = compile_for_ever; main(sys.argv[1:])"
+        "setup.autofit = compile_for_ever; main(sys.argv[1:])"
     )
     command = [sys.executable, "-c", code, "train", "--config", config_file(config, tmp_path / "config.py")]
     result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=300)

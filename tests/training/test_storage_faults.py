@@ -21,8 +21,8 @@ from jaxlm.config.fields import override
 from jaxlm.errors import InputError
 from jaxlm.recovery.channel import SupervisorInfo
 from jaxlm.recovery.lock import locked
+from jaxlm.recovery.preflight import hold_run_folder
 from jaxlm.storage import FolderLost
-from jaxlm.training.fit import _holding
 from tests.support import ROOT, config_file, finish, snapshot, start_jaxlm
 from tests.training.runs import before_step, events, fit, history
 from tests.training.storage_faults import fault
@@ -57,7 +57,7 @@ def generated_name(chance):
 
 def sound_steps(run):
     """Of the checkpoints, each of which must load in full."""
-    series, here = CheckpointSeries(run / "checkpoints"), jax.numpy.zeros(()).sharding
+    series, here = CheckpointSeries(f"{run}/checkpoints"), jax.numpy.zeros(()).sharding
     for step in series.steps():
         checkpoint = Checkpoint(series.path(step))
         records = json.loads(Path(checkpoint.path, "about/manifest.json").read_text())["arrays"]
@@ -215,7 +215,7 @@ def test_a_run_whose_folder_is_gone_writes_no_more(config, tmp_path, monkeypatch
         token = (lock := locked(str(run))).__enter__()
         request.addfinalizer(lambda: lock.__exit__(None, None, None))
         monkeypatch.setattr(storage._claims[-1], "folder", "elsewhere")  # as if another process held it
-        monkeypatch.setattr("jaxlm.training.fit.supervisor_info", lambda: SupervisorInfo(0, lock=token))
+        monkeypatch.setattr("jaxlm.recovery.preflight.supervisor_info", lambda: SupervisorInfo(0, lock=token))
     with pytest.raises(FolderLost, match="was removed, moved or taken"):
         fit(config, {"recovery.snapshot_every": 1, "log.to": ("csv", "tensorboard")})
     assert (run.exists(), snapshot(run)) == (is_taken, others)
@@ -227,12 +227,12 @@ def test_a_worker_takes_the_lock_only_where_its_supervisor_cannot_reach(config, 
             monkeypatch.setenv(*variable)
 
     supervise("a token")
-    with pytest.raises(FolderLost), _holding(config):
+    with pytest.raises(FolderLost), hold_run_folder(config):
         pass
     supervise("a token", host="one without this disk")
-    with _holding(config), pytest.raises(InputError, match="is in use"), locked(config.out_dir):
+    with hold_run_folder(config), pytest.raises(InputError, match="is in use"), locked(config.out_dir):
         pass
     with locked(config.out_dir) as token:
         supervise(token, host="one that shares it")
-        with _holding(config):
+        with hold_run_folder(config):
             assert token in Path(config.out_dir, "run.lock").read_text()

@@ -9,7 +9,7 @@ import socket
 import time
 import uuid
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -20,10 +20,12 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxlm.config import Config
 from jaxlm.config.fields import flatten
-from jaxlm.errors import InputError, StorageError
+from jaxlm.errors import InputError, StorageError, refuse
 from jaxlm.parallel.distributed import all_gather_object, is_leader
 from jaxlm.parallel.rendezvous import name_processes
-from jaxlm.storage import full_path, read_bytes, remove, write_bytes
+from jaxlm.recovery.channel import supervisor_info
+from jaxlm.recovery.lock import is_locked_with, locked
+from jaxlm.storage import full_path, guarding, read_bytes, remove, require_held, write_bytes
 
 log = logging.getLogger(__name__)
 
@@ -37,6 +39,26 @@ _SLOW_LINKS = {
     ("tpu", False): (10, "a link between chips may be faulty"),
     ("tpu", True): (0.5, "the network between the slices is slow"),
 }
+
+
+@contextlib.contextmanager
+def hold_run_folder(config: Config) -> Iterator[None]:
+    """Locks the folder, unless a supervisor has, and checks the cluster. Each later write checks the lock too."""
+    folder, problems = full_path(config.out_dir), []
+    token = _supervisors_token(folder) if is_leader() else ""
+    with contextlib.ExitStack() as stack:
+        if locks := token is None:
+            try:
+                token = stack.enter_context(locked(folder))
+            except InputError as error:
+                problems.append(str(error))
+        problems, token = all_gather_object([problems, token])[0]
+        refuse(problems)
+        check_cluster(config)  # first, or a folder that the hosts do not share would seem lost
+        if token and not locks:
+            stack.enter_context(guarding(folder, token))
+        require_held(folder)
+        yield
 
 
 def check_cluster(config: Config) -> None:
@@ -60,6 +82,15 @@ def check_links(mesh: Mesh) -> None:
             least, cause = _SLOW_LINKS[kind]
             if (rate := _gigabytes_per_second(mesh, axis)) < least:
                 log.warning(f"an all-reduce along mesh.{axis} moves only {rate:.2g} GB/s: {cause}")
+
+
+def _supervisors_token(folder: str) -> str | None:
+    """None without a supervisor, or with one on a machine that does not share the folder."""
+    if not (supervisor := supervisor_info()):
+        return None
+    return (
+        supervisor.lock if supervisor.host == socket.gethostname() or is_locked_with(folder, supervisor.lock) else None
+    )
 
 
 def _gigabytes_per_second(mesh: Mesh, axis: str) -> float:
@@ -87,11 +118,11 @@ def _software() -> dict[str, str]:
     return found
 
 
-def _refuse_differences(facts: Mapping[str, Any], remedy: str) -> None:
-    # A digest first: on a large cluster, everyone's facts to everyone would be gigabytes.
-    if len(set(all_gather_object(hashlib.sha256(repr(facts).encode()).hexdigest()[:16]))) == 1:
+def _refuse_differences(values: Mapping[str, Any], remedy: str) -> None:
+    # A digest first: on a large cluster, everyone's values to everyone would be gigabytes.
+    if len(set(all_gather_object(hashlib.sha256(repr(values).encode()).hexdigest()[:16]))) == 1:
         return
-    everyones, lines = all_gather_object({name: str(value) for name, value in facts.items()}), ""
+    everyones, lines = all_gather_object({name: str(value) for name, value in values.items()}), ""
     for name in dict.fromkeys(name for theirs in everyones for name in theirs):
         holders = defaultdict(list)
         for rank, theirs in enumerate(everyones):

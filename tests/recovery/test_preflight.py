@@ -12,7 +12,7 @@ import pytest
 from jaxlm import MeshConfig
 from jaxlm.launch.workers import Address, coordination_service
 from jaxlm.parallel.sharding import build_mesh
-from jaxlm.training import preflight
+from jaxlm.recovery import preflight
 from tests.support import ROOT, finish
 
 CHECKS = """
@@ -21,8 +21,8 @@ from jaxlm import Config
 from jaxlm.config.fields import override
 from jaxlm.errors import InputError
 from jaxlm.parallel.processes import barrier, join_cluster
-from jaxlm.training.fit import _holding
-from jaxlm.training.preflight import check_cluster, check_data
+from jaxlm.recovery.preflight import hold_run_folder
+from jaxlm.recovery.preflight import check_cluster, check_data
 
 def verdict(check, argument):
     try:
@@ -31,7 +31,7 @@ def verdict(check, argument):
         return str(error)
 
 def hold(config):
-    with _holding(config):
+    with hold_run_folder(config):
         pass
 
 join_cluster()

@@ -2,22 +2,19 @@ import os
 import shutil
 import subprocess
 import sys
+import time
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from etils import epath
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jaxlm import RecoveryConfig
+from jaxlm.checkpoint import snapshot as snapshot_module
 from jaxlm.checkpoint.format import DamagedCheckpoint
+from jaxlm.checkpoint.snapshot import SnapshotBuffer, SnapshotFolder, device_checksums
 from jaxlm.parallel import distributed as ranks
-from jaxlm.recovery import keeper as keeper_module
-from jaxlm.recovery import snapshot_folder
-from jaxlm.recovery.guard import Setback
-from jaxlm.recovery.keeper import SnapshotKeeper
-from jaxlm.recovery.snapshot_folder import SnapshotFolder
+from jaxlm.recovery.consensus import ReplicaChecker
 from tests.data.servers import serving_bucket
 from tests.support import ROOT, assert_trees_equal
 
@@ -39,32 +36,38 @@ def load(snapshot, mesh):
     return snapshot.load(tree=like)["tree"]
 
 
-def keeper_on(mesh, size=1, **settings):
-    return SnapshotKeeper(RecoveryConfig(**settings), mesh, size, ["here"])
+def buffer_on(mesh, size=1):
+    return SnapshotBuffer(None, mesh, size, ["here"])
+
+
+def take(buffer, step, tree, last_good_step=np.inf, **metadata):
+    metadata["position"] = {"step": step}
+    buffer.take({"tree": tree}, device_checksums({"tree": tree}), metadata, last_good_step, time.perf_counter())
+    return buffer
 
 
 @pytest.fixture
 def folder(tmp_path):
-    keeper, folder = keeper_on(mesh_of(2, 2)), SnapshotFolder(epath.Path(tmp_path))
-    keeper.take(5, {"tree": placed(mesh_of(2, 2))}, {"note": "é"}, np.inf)
-    keeper.rescue(folder)
+    buffer, folder = buffer_on(mesh_of(2, 2)), SnapshotFolder(str(tmp_path))
+    take(buffer, 5, placed(mesh_of(2, 2)), note="é")
+    buffer.write(folder)
     return folder
 
 
 @pytest.mark.parametrize("shape", [(1, 1), (2, 2), (1, 4)])
 def test_a_written_snapshot_loads_on_any_mesh(folder, shape):
     snapshot = folder.open(5, {})
-    assert snapshot.metadata == {"note": "é"}
+    assert snapshot.metadata == {"note": "é", "position": {"step": 5}}
     assert_trees_equal(load(snapshot, mesh_of(*shape)), TREE)
 
 
 def test_a_snapshot_outlives_its_donated_state_and_its_donated_copy():
-    mesh, keeper = mesh_of(2, 2), keeper_on(mesh_of(2, 2))
+    mesh, buffer = mesh_of(2, 2), buffer_on(mesh_of(2, 2))
     overwrite = jax.jit(lambda tree: jax.tree.map(lambda x: x + 1, tree), donate_argnums=0)
     tree = jax.tree.map(jnp.copy, placed(mesh))
-    keeper.take(1, {"tree": tree}, {}, np.inf)
-    jax.block_until_ready([overwrite(tree), overwrite(load(keeper.held[1], mesh))])
-    assert_trees_equal(load(keeper.held[1], mesh), TREE)
+    take(buffer, 1, tree)
+    jax.block_until_ready([overwrite(tree), overwrite(load(buffer.held[1], mesh))])
+    assert_trees_equal(load(buffer.held[1], mesh), TREE)
 
 
 def test_one_that_lacks_a_column_is_not_offered(folder, tmp_path):
@@ -74,13 +77,12 @@ def test_one_that_lacks_a_column_is_not_offered(folder, tmp_path):
 
 
 def test_a_process_reads_only_the_first_manifest_and_those_of_its_own_columns(tmp_path, monkeypatch):
-    mesh, folder, read = mesh_of(1, 4), SnapshotFolder(epath.Path(tmp_path)), []
-    (keeper := keeper_on(mesh)).take(5, {"tree": placed(mesh)}, {}, np.inf)
-    keeper.rescue(folder)
+    mesh, folder, read = mesh_of(1, 4), SnapshotFolder(str(tmp_path)), []
+    take(buffer_on(mesh), 5, placed(mesh)).write(folder)
     for column in range(4):
         shutil.copytree(tmp_path / f"5/{column}-0", tmp_path / f"5/{column}-1")
-    read_bytes, own = snapshot_folder.read_bytes, mesh.devices[0, 2]
-    monkeypatch.setattr(snapshot_folder, "read_bytes", lambda path: read.append(path) or read_bytes(path))
+    read_bytes, own = snapshot_module.read_bytes, mesh.devices[0, 2]
+    monkeypatch.setattr(snapshot_module, "read_bytes", lambda path: read.append(path) or read_bytes(path))
     # As in a process that has the third device alone.
     monkeypatch.setitem(vars(mesh), "local_devices", [own])
     monkeypatch.setattr(
@@ -100,9 +102,9 @@ def test_a_column_whose_only_manifest_is_damaged_fails_the_load(folder, tmp_path
 @pytest.mark.slow
 def test_survivors_sign_in_and_snapshots_open_in_a_bucket(tmp_path):
     code = (
-        "from tests.recovery.test_snapshot import *; from jaxlm.storage import full_path\n"
-        "mesh, folder = mesh_of(1, 2), SnapshotFolder(epath.Path(full_path('gs://bucket/snapshots')))\n"
-        "(keeper := keeper_on(mesh)).take(5, {'tree': placed(mesh)}, {}, np.inf); keeper.rescue(folder)\n"
+        "from tests.checkpoint.test_snapshot import *; from jaxlm.storage import full_path\n"
+        "mesh, folder = mesh_of(1, 2), SnapshotFolder(full_path('gs://bucket/snapshots'))\n"
+        "take(buffer_on(mesh), 5, placed(mesh)).write(folder)\n"
         "folder.add_survivor(0); assert folder.survivors() == {0}\n"
         "folder.add_survivor(3); assert (folder.survivors(), folder.steps()) == ({0, 3}, [5])\n"
         "folder.forget_survivors(); folder.forget_survivors()\n"
@@ -129,32 +131,32 @@ def test_every_flipped_bit_is_noticed_and_another_replica_stands_in(folder, tmp_
 
 
 def test_two_generations_are_held_and_a_third_from_before_suspect_steps():
-    keeper, tree, held = keeper_on(mesh_of(1, 1)), {"tree": placed(mesh_of(1, 1))}, []
+    buffer, tree, held = buffer_on(mesh_of(1, 1)), placed(mesh_of(1, 1)), []
     for step, last_good in enumerate([np.inf, np.inf, np.inf, 2, 2, 2, np.inf], 1):
-        keeper.take(step, tree, {}, last_good)
-        held.append(list(keeper.held))
+        take(buffer, step, tree, last_good)
+        held.append(list(buffer.held))
     assert held[2:] == [[2, 3], [2, 3, 4], [2, 4, 5], [2, 5, 6], [6, 7]]
 
 
 def test_the_default_interval_is_the_shortest_within_its_share_of_the_time(monkeypatch):
-    monkeypatch.setattr(keeper_module, "free_memory_by_limit", lambda: {"host": 10**10})
-    keeper = keeper_on(mesh_of(1, 1), size=10**9)  # taken to cost a second
+    monkeypatch.setattr(snapshot_module, "free_memory_by_limit", lambda: {"host": 10**10})
+    buffer = buffer_on(mesh_of(1, 1), size=10**9)  # taken to cost a second
 
     def interval(step_seconds):
-        return next(step for step in range(1, 10**4) if keeper.is_due(step, step_seconds))
+        return next(step for step in range(1, 10**4) if buffer.is_due(step, buffer.interval(step_seconds)))
 
     alone = interval(2.0)
     monkeypatch.setattr(jax, "process_count", lambda: 2)
-    assert (alone, interval(2.0), interval(60.0)) == (250, 25, 1)
+    assert (alone, interval(2.0), interval(60.0)) == (250, 34, 2)
 
 
 def test_by_default_none_is_taken_that_the_host_has_no_room_for(caplog):
-    assert not keeper_on(mesh_of(1, 1), size=2**50).is_due(10**9, 1e9)
+    assert not buffer_on(mesh_of(1, 1), size=2**50).is_due(10**9, 1)
     assert "snapshots are off" in caplog.text
 
 
 @pytest.mark.parametrize(("replicas", "named"), [(2, [1, 3]), (3, [3])])
-def test_replicas_that_differ_are_named_and_never_held(monkeypatch, replicas, named):
+def test_replicas_that_differ_are_named(monkeypatch, replicas, named):
     monkeypatch.setattr(
         ranks, "all_gather_object", lambda index: [1, index]
     )  # as on a pod, where rank 1 may have index 0
@@ -162,9 +164,7 @@ def test_replicas_that_differ_are_named_and_never_held(monkeypatch, replicas, na
     whole = placed(mesh)["by_row"]
     shards = [shard.data + (shard.device.id == 3) for shard in whole.addressable_shards]
     tree = {"w": jax.make_array_from_single_device_arrays(whole.shape, whole.sharding, shards)}
-    keeper = keeper_on(mesh)
-    with pytest.raises(Setback, match="w differs") as raised:
-        keeper.take(1, tree, {}, np.inf)
-    assert [device for device in range(6) if f"here (process 1, device {device})" in str(raised.value)] == named
-    assert not keeper.held
-    keeper_on(mesh, compare_replicas=False).compare(tree, 1)
+    cause = ReplicaChecker(mesh, ["here"], is_enabled=True).compare_all(tree, {}, 1).cause
+    assert cause.startswith("w differs")
+    assert [device for device in range(6) if f"here (process 1, device {device})" in cause] == named
+    assert ReplicaChecker(mesh, ["here"], is_enabled=False).compare_all(tree, {}, 1) is None

@@ -1,42 +1,39 @@
 """Snapshots in a cluster: whether its hosts have room for them, and whether its survivors write them out."""
 
 import threading
+from pathlib import Path
 from types import SimpleNamespace
 
 import jax
 import numpy as np
 import pytest
-from etils import epath
 
-from jaxlm import RecoveryConfig
+from jaxlm.checkpoint import snapshot as snapshot_module
+from jaxlm.checkpoint.snapshot import Part, Shard, Snapshot, SnapshotBuffer, SnapshotFolder
 from jaxlm.errors import Interrupted
 from jaxlm.monitor.timers import Timers
-from jaxlm.recovery import keeper as keeper_module
 from jaxlm.recovery import watchdog as watchdog_module
 from jaxlm.recovery.channel import RESCUE, SupervisorInfo
-from jaxlm.recovery.keeper import SnapshotKeeper
-from jaxlm.recovery.snapshot import Part, Shard, Snapshot
-from jaxlm.recovery.snapshot_folder import SnapshotFolder
 from jaxlm.recovery.watchdog import Watchdog
 from tests.threaded_cluster import on_each_process
 
 GIB = 2**30
 
 
-def keeper_in(grid, size=1, hosts=None, platform="tpu", step_bytes=0, **settings):
+def buffer_in(grid, size=1, hosts=None, platform="tpu", step_bytes=0, snapshot_every=None):
     """`grid` has the process of each device, as [replica, column]."""
     devices = np.array([[SimpleNamespace(process_index=index, platform=platform) for index in row] for row in grid])
     local = [device for device in devices.flat if device.process_index == jax.process_index()]
     mesh, hosts = SimpleNamespace(devices=devices, local_devices=local), hosts or "a" * jax.process_count()
-    return SnapshotKeeper(RecoveryConfig(**settings), mesh, size, hosts, step_bytes)
+    return SnapshotBuffer(snapshot_every, mesh, size, hosts, step_bytes)
 
 
 def with_room(monkeypatch, limits, **options):
     """Whether two workers take snapshots, each of 1 GiB. `limits` are the GiB that each has free, by name."""
     in_bytes = [{name: free * GIB for name, free in each.items()} for each in limits]
-    monkeypatch.setattr(keeper_module, "free_memory_by_limit", lambda: in_bytes[jax.process_index()])
-    keepers = on_each_process(monkeypatch, 2, lambda _: keeper_in([[0, 1]], GIB, **options), [keeper_module])
-    (verdict,) = {keeper.is_due(10**9, 1e9) for keeper in keepers}
+    monkeypatch.setattr(snapshot_module, "free_memory_by_limit", lambda: in_bytes[jax.process_index()])
+    buffers = on_each_process(monkeypatch, 2, lambda _: buffer_in([[0, 1]], GIB, **options), [snapshot_module])
+    (verdict,) = {buffer.is_due(10**9, 1) for buffer in buffers}
     return verdict
 
 
@@ -66,30 +63,30 @@ def test_an_interval_that_was_asked_for_is_kept_with_a_warning(monkeypatch, capl
 
 @pytest.fixture
 def folder(tmp_path):
-    return SnapshotFolder(epath.Path(tmp_path))
+    return SnapshotFolder(str(tmp_path))
 
 
 @pytest.fixture
 def fault(monkeypatch, folder):
     """Call it with a grid and what each live process then does. Gives the parts that were written."""
     monkeypatch.setenv(*SupervisorInfo(0).as_environment().popitem())
-    monkeypatch.setattr(keeper_module, "_POLL_SECONDS", 0.01)
+    monkeypatch.setattr(snapshot_module, "_POLL_SECONDS", 0.01)
 
     def happen(grid, actions, patience=0.1):
         monkeypatch.setattr(watchdog_module, "_SURVIVOR_SECONDS", patience)
 
         def worker(me):
-            keeper, watchdog = keeper_in(grid, snapshot_every=0), Watchdog(Timers(), 120)
+            buffer, watchdog = buffer_in(grid, snapshot_every=0), Watchdog(Timers(), 120)
             shards, arrays = {"w": Shard([[0, 1]], 0)}, {"w": np.zeros(1)}
             parts = [
                 Part("", column, shards.copy, arrays.copy) for _, column in np.argwhere(np.equal(grid, me)).tolist()
             ]
-            keeper.held = {5: Snapshot("", {}, parts)}
-            watchdog.rescue = lambda patience: keeper.rescue(folder, patience)
+            buffer.held = {5: Snapshot("", {}, parts)}
+            watchdog.rescue = lambda patience: buffer.write(folder, patience)
             return me in actions and actions[me](watchdog)
 
-        on_each_process(monkeypatch, np.max(grid) + 1, worker, [keeper_module])
-        return sorted(path.name for path in folder.folder.glob("5/*"))
+        on_each_process(monkeypatch, np.max(grid) + 1, worker, [snapshot_module])
+        return sorted(path.name for path in Path(folder.folder).glob("5/*"))
 
     return happen
 
@@ -117,7 +114,7 @@ def test_survivors_that_hold_every_column_write(fault, folder):
     assert fault([[0, 1], [2, 3]], dict.fromkeys([0, 1, 2], is_told), patience=60) == ["0-0", "0-2", "1-1"]
     assert folder.open(5, {})
     folder.forget_survivors()
-    assert [path.name for path in folder.folder.iterdir()] == ["5"]
+    assert [path.name for path in Path(folder.folder).iterdir()] == ["5"]
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,198 @@
+"""From a config to a run that is ready for its first step: the cluster, the data, the mesh and the compiled step."""
+
+import contextlib
+import dataclasses
+import logging
+import math
+import socket
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+
+from jaxlm.checkpoint.manager import CheckpointManager, step_of
+from jaxlm.checkpoint.run_folder import RunFolder, with_reader_version
+from jaxlm.checkpoint.snapshot import SnapshotBuffer
+from jaxlm.config import Config
+from jaxlm.config.fields import override
+from jaxlm.config.loading import config_to_json
+from jaxlm.data.dataset import Dataset, open_dataset
+from jaxlm.data.listing import BUILTIN
+from jaxlm.data.preparation import Shard
+from jaxlm.data.prepare import ProcessGroup, find_sources
+from jaxlm.errors import InputError, OutOfMemoryError, gibibytes, refuse
+from jaxlm.formats.saved_model import BASE_FINGERPRINT, CheckpointModel, SavedModel
+from jaxlm.kernels.selection import candidates, choose_kernel
+from jaxlm.model.flops import flops_per_token
+from jaxlm.model.lora import is_adapter
+from jaxlm.model.transformer import Transformer
+from jaxlm.model.weights import Params, count_parameters
+from jaxlm.monitor.console import messages_shown
+from jaxlm.monitor.logger import MetricsLogger, Throughput
+from jaxlm.monitor.records import Records
+from jaxlm.monitor.timers import Timers
+from jaxlm.parallel.compiling import use_compile_cache
+from jaxlm.parallel.cpu import synchronous_cpu_dispatch
+from jaxlm.parallel.devices import is_out_of_memory, memory_limit
+from jaxlm.parallel.distributed import all_gather_object, is_leader, join_cluster
+from jaxlm.parallel.sharding import build_mesh, division_problems
+from jaxlm.recovery.channel import report, supervisor_info
+from jaxlm.recovery.preflight import check_data, check_links, hold_run_folder
+from jaxlm.recovery.watchdog import Watchdog
+from jaxlm.storage import accessing, full_path
+from jaxlm.training.autofit import autofit, peak_bytes
+from jaxlm.training.estimates import shard_bytes
+from jaxlm.training.starting_point import starting_point
+from jaxlm.training.state import Program, abstract_frozen, abstract_state, precision_on
+from jaxlm.training.step_checks import check_step
+from jaxlm.training.validation import Validation, check_validation
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Run:
+    program: Program
+    dataset: Dataset
+    folder: RunFolder
+    checkpoints: CheckpointManager
+    base: SavedModel | None  # see `starting_point`
+    validation: Validation
+    train_step: jax.stages.Compiled
+    steps: int  # the whole budget
+    hosts: list[str]  # by process index
+    metadata: dict[str, Any]  # what every checkpoint says of its run; the keys are part of the format
+
+    def load_base(self) -> tuple[Params, Params]:
+        """The base model's weights, if there is one: those that stay frozen, and the first values of the rest."""
+        frozen = abstract_frozen(self.program)
+        wanted = {name: like for name, like in abstract_state(self.program).params.items() if not is_adapter(name)}
+        weights = self.base.load(wanted | frozen) if self.base else {}
+        return {name: weights.pop(name) for name in frozen}, weights
+
+    def metrics_logger(self, timers: Timers) -> MetricsLogger:
+        program, newest = self.program, self.checkpoints.newest
+        flops = flops_per_token(program.model, program.config.data.seq_len, program.trained)
+        throughput, first_step = Throughput(flops, program.mesh, timers), step_of(newest) if newest else 0
+        return MetricsLogger(program.config, timers, throughput, self.steps, self.dataset.rows_per_epoch, first_step)
+
+
+@contextlib.contextmanager
+def training_process(config: Config) -> Iterator[tuple[Timers, Watchdog]]:
+    """Joins the cluster and locks the run folder, under a watchdog."""
+    supervisor = supervisor_info()
+    with (
+        contextlib.ExitStack() as lock,  # outlives the watchdog, whose last act may be to write snapshots
+        Timers(supervisor.launched_at if supervisor else None) as timers,
+        Watchdog(timers, config.recovery.stall_seconds) as watchdog,
+    ):
+        with synchronous_cpu_dispatch():
+            join_cluster()
+        watchdog.after_backend_start()
+        with messages_shown(is_leader()), use_compile_cache():
+            lock.enter_context(hold_run_folder(config))
+            try:
+                yield timers, watchdog
+            except jax.errors.JaxRuntimeError as error:
+                if is_out_of_memory(error):
+                    raise OutOfMemoryError(f"lower train.micro_batch_size or raise train.remat: {error}") from None
+                raise
+
+
+def prepare_run(config: Config, on_data_ready: Callable[[], None] = lambda: None) -> Run:
+    """Validates the config and data before anything is written to the run folder, cheapest checks first."""
+    device = jax.local_devices()[0]
+    with accessing(path := full_path(config.out_dir)):
+        checkpoints = CheckpointManager(config)
+        folder = RunFolder(config, checkpoints, Records(path, writes=False).metrics, writes=is_leader())
+    newest, saved = checkpoints.newest, checkpoints.newest.metadata if checkpoints.newest else {}
+    resumed = CheckpointModel(checkpoints.newest_checkpoint) if checkpoints.newest_checkpoint else None
+    config, base, tokenizer = starting_point(with_reader_version(config, saved), resumed)
+    earlier_precision = saved["config"]["train"]["precision"] if saved else None
+    config = override(config, {"train.precision": precision_on(config, device, earlier_precision)})
+    mesh = build_mesh(config.mesh, jax.devices())
+    refuse(division_problems(config, mesh))
+    check_step(Program(config, mesh))
+    kernels = candidates(config.train.attention, device.platform)
+
+    # Each fingerprint is compared with the earlier run's as soon as it is known.
+    sources = find_sources(config.data)
+    fingerprints: dict[str, Any] = {"bytes of data": sources.size}
+    folder.refuse_other_run(config, fingerprints)
+    if base:
+        base.check_weights()
+    if base and config.lora.rank:
+        fingerprints[BASE_FINGERPRINT] = base.identity()
+        folder.refuse_other_run(config, fingerprints)
+    processes = ProcessGroup(Shard(jax.process_index(), jax.process_count()), all_gather_object)
+    dataset = open_dataset(config, sources, tokenizer, processes)
+    config = override(config, {"model.vocab_size": config.model.vocab_size or dataset.tokenizer.vocab_size})
+    fingerprints |= {"data fingerprint": dataset.fingerprint, "tokenizer fingerprint": dataset.tokenizer.fingerprint}
+    folder.refuse_other_run(config, fingerprints)
+    check_data(fingerprints)
+    steps = budget_in_steps(config, dataset)
+    if newest and step_of(newest) > steps:
+        raise InputError(f"{newest.path} is at step {step_of(newest):,}, past the budget of {steps:,} steps")
+    check_validation(config, dataset)
+
+    on_data_ready()
+    check_links(mesh)
+    program = Program(config, mesh, has_conversations=sources.has_conversations)
+    kernel = choose_kernel(kernels, program.workload, device, saved.get("attention"))
+    program, train_step = autofit(dataclasses.replace(program, kernel=kernel), memory_limit(mesh.local_devices), saved)
+
+    hosts = [host for _, host in sorted(all_gather_object([jax.process_index(), socket.gethostname()]))]
+    state_bytes, every = shard_bytes(abstract_state(program)), config.recovery.snapshot_every
+    checkpoints.snapshots = SnapshotBuffer(every, mesh, state_bytes, hosts, peak_bytes(train_step))
+    metadata = {"config": config_to_json(program.config), "data": fingerprints, "attention": kernel}
+    metadata |= {"devices": program.devices} | ({"base": base.location} if base and config.lora.rank else {})
+    validation = Validation(program, dataset, steps)
+    run = Run(program, dataset, folder, checkpoints, base, validation, train_step, steps, hosts, metadata)
+    _print_summary(run)
+    report(mesh=dict(mesh.shape))
+    return run
+
+
+def budget_in_steps(config: Config, dataset: Dataset) -> int:
+    train = config.train
+    if train.tokens:
+        return -(-train.tokens // (train.batch_size * config.data.seq_len))
+    if train.epochs:
+        return math.ceil(round(train.epochs * dataset.rows_per_epoch / train.batch_size, 6)) or 1
+    assert train.steps
+    return train.steps
+
+
+def _print_summary(run: Run) -> None:
+    program, config, dataset = run.program, run.program.config, run.dataset
+    epochs = run.steps * config.train.batch_size / dataset.rows_per_epoch
+    hosts = f", in {jax.process_count()} processes" if jax.process_count() > 1 else ""
+    size = f"{count_parameters(Transformer(config.model)):,} parameters"
+    if config.lora.rank:
+        size += f", and {sum(like.size for like in abstract_state(program).params.values()):,} to train with LoRA"
+    lines = {
+        "devices": program.devices + hosts,
+        "model": f"{size}, {program.precision}",
+        "attention": f"{program.kernel}, checked against the reference",
+        "data": f"{dataset.tokens:,} tokens, {dataset.tokenizer.vocab_size:,} in the vocabulary",
+        "budget": f"{run.steps:,} steps, {run.steps * program.tokens_per_step:,} tokens, {epochs:,.2f} epochs",
+        "step": f"{config.train.batch_size} x {config.data.seq_len:,} tokens, {program.micro_batch_size} at once "
+        f"on a device, in {gibibytes(peak_bytes(run.train_step))}",
+        "folder": run.folder.path,
+    }
+    for label, text in lines.items():
+        log.info(f"{label:<10} {text}")
+    if config.data.weights:
+        shares = dataset.shares
+        for name, passes in dataset.epochs(run.steps).items():
+            log.info(f"{'source':<10} {name}: {shares[name]:.2%} of the tokens, {passes:,.2f} epochs")
+    if run.steps < config.optim.warmup_steps:
+        log.warning(f"the budget ends within optim.warmup_steps ({config.optim.warmup_steps:,}), below the peak rate")
+    if config.log.profile and config.log.profile[0] > run.steps:
+        log.warning(f"log.profile begins after the budget's last step ({run.steps:,}), so nothing will be traced")
+    named = [name for name in ("name", "group", "entity", "host") if getattr(config.log, name)]
+    if named and not {"wandb", "mlflow"} & set(config.log.to or ()):
+        log.warning(f"log.{named[0]} is for wandb or mlflow, and log.to has neither")
+    if config.data.train in (BUILTIN, (BUILTIN,)):
+        log.info("This is demo data, Python's standard library. Train on your own with --data.train FILE")
