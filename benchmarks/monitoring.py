@@ -15,7 +15,7 @@ from jaxlm import Config
 from jaxlm.checkpoint.manager import Restored
 from jaxlm.config.flags import load_config
 from jaxlm.monitor.records import Records, Row
-from jaxlm.monitor.report.page import render_report
+from jaxlm.monitor.report import render_report
 from jaxlm.monitor.timers import Timers
 from jaxlm.monitor.trackers import Trackers
 from jaxlm.parallel.cpu import keep_freed_memory, synchronous_cpu_dispatch

@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 
 
 def say(text: str, end: str = "\n") -> None:
-    """Prints text as text. A console that is closed or full loses the message, and nothing else."""
+    """Prints to standard error, with terminal escapes spelled out. A closed or full console only loses the message."""
     if sys.stderr:  # looked up each time: the bar replaces it to keep messages above itself
         with contextlib.suppress(OSError):
             print(printable(text), end=end, file=sys.stderr, flush=True)
@@ -25,7 +25,7 @@ def say(text: str, end: str = "\n") -> None:
 
 @atexit.register
 def _discard_unwritten_output() -> None:
-    """Python would exit with code 120 for it. Results that a full disk did not take still count as a failure."""
+    """Python exits with code 120 if its last flush fails. Only results that were lost to a full disk deserve that."""
     for stream in filter(None, (sys.__stdout__, sys.__stderr__)):
         try:
             if not stream.closed:
@@ -36,7 +36,7 @@ def _discard_unwritten_output() -> None:
 
 
 class _Terminal:
-    """A stream for the bar, which goes on being drawn after its terminal has hung up."""
+    """A stream for the progress bar that ignores write errors, since the terminal may hang up during a run."""
 
     def __init__(self, stream: IO[str]) -> None:
         self._stream = stream
@@ -60,7 +60,7 @@ class _StandardError(logging.Handler):
 
 @contextlib.contextmanager
 def messages_shown(shown: bool = True) -> Iterator[None]:
-    """Sends the package's log to standard error, or nowhere."""
+    """Sends jaxlm's log to standard error, or nowhere. On exit it restores the logger as it was."""
     logger = logging.getLogger("jaxlm")
     before = logger.handlers, logger.propagate, logger.level
     logger.handlers, logger.propagate = [_StandardError() if shown else logging.NullHandler()], False
@@ -73,6 +73,8 @@ def messages_shown(shown: bool = True) -> Iterator[None]:
 
 
 class Progress:
+    """Shows the step, loss, speed and time left."""
+
     def __init__(self, step: int, steps: int, tokens_per_step: int, shown: bool) -> None:
         from rich import console, progress
 
@@ -108,4 +110,5 @@ class Progress:
 
 
 def duration(seconds: float) -> str:
+    """Such as `2 days, 3:04:05`."""
     return str(datetime.timedelta(seconds=round(min(seconds, datetime.timedelta.max.days * 86_400))))

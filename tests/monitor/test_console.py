@@ -7,7 +7,7 @@ import subprocess
 import sys
 from unittest.mock import Mock
 
-from etils import epath
+import pytest
 
 from jaxlm.errors import InputError, StorageError
 from jaxlm.monitor.console import Progress, duration, messages_shown
@@ -58,8 +58,23 @@ def test_escapes_in_messages_and_errors_are_spelled_out(capsys):
     assert all(shown in str(error) for error in (InputError(name), InputError("a", name), StorageError(name)))
 
 
+def test_logging_is_left_as_it_was_found(monkeypatch, caplog):
+    def settings():
+        return [(list(each.handlers), each.level, each.propagate) for each in (logger, logging.root)]
+
+    logger = logging.getLogger("jaxlm")
+    monkeypatch.setattr(logger, "handlers", [logging.NullHandler()])
+    caplog.set_level(logging.ERROR, "jaxlm")
+    before = settings()
+    with pytest.raises(KeyError), messages_shown(), messages_shown(False):
+        logging.getLogger("jaxlm.data").info("hidden")
+        raise KeyError
+    assert settings() == before
+    assert not logging.getLogger("jaxlm.data").isEnabledFor(logging.INFO)
+
+
 def test_metrics_are_strict_json(tmp_path):
-    Records(epath.Path(tmp_path)).add_metrics({"step": 1, "loss": float("nan"), "grad_norm": float("inf")})
+    Records(str(tmp_path)).add_metrics({"step": 1, "loss": float("nan"), "grad_norm": float("inf")})
     assert json.loads((tmp_path / "metrics.jsonl").read_text()) == {"step": 1, "loss": None, "grad_norm": None}
 
 

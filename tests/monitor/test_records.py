@@ -6,24 +6,23 @@ import resource
 import tracemalloc
 
 import pytest
-from etils import epath
 
 from jaxlm import storage
-from jaxlm.monitor import logfile, records
+from jaxlm.monitor import records
 from jaxlm.monitor.records import Records
 from jaxlm.recovery.lock import locked
 from tests.monitor.tracking import DAMAGE, jsonl, rows, start, trackers, wait_until
 from tests.support import read_jsonl, snapshot
 
 BOTH = ("tensorboard", "csv")
-REMOTE = epath.Path("gs://bucket/run")
+REMOTE = "gs://bucket/run"
 
 
 @pytest.fixture
 def small_margins(monkeypatch):
     """A few thousand rows are then a long file."""
-    monkeypatch.setattr(logfile, "_MARGIN", 2000)
-    monkeypatch.setattr(logfile, "_BLOCK", 1000)
+    monkeypatch.setattr(records, "_MARGIN_BYTES", 2000)
+    monkeypatch.setattr(records, "_BLOCK_BYTES", 1000)
 
 
 @pytest.fixture
@@ -44,7 +43,7 @@ def disk_full_at(size):
 
 
 def resume(folder, step, saved=()):
-    record = Records(epath.Path(folder))
+    record = Records(str(folder))
     record.rewind(step, [*saved] or record.latest_metrics(step)[-3:])
     record.add_event("resumed", step=step)
     return record
@@ -53,10 +52,10 @@ def resume(folder, step, saved=()):
 @pytest.mark.parametrize("line", [*DAMAGE.values(), b'{"loss": 1}', b'{"step": "3"}'], ids=[*DAMAGE, "no step", "text"])
 def test_a_damaged_row_is_named_and_restored_from_the_checkpoint(tmp_path, caplog, line):
     (tmp_path / "metrics.jsonl").write_bytes(jsonl(rows(1, 2)) + line + b"\n" + jsonl(rows(4, 6)))
-    assert list(Records(epath.Path(tmp_path)).metrics()) == rows(1, 2) + rows(4, 6)
+    assert list(Records(str(tmp_path)).metrics()) == rows(1, 2) + rows(4, 6)
     resume(tmp_path, 5, saved=rows(3, 5))
     assert read_jsonl(tmp_path / "metrics.jsonl") == rows(1, 5)
-    assert caplog.messages == [f"{tmp_path}/metrics.jsonl has 1 damaged line, now left out"]
+    assert caplog.messages == [f"{tmp_path}/metrics.jsonl has 1 damaged line, now removed"]
 
 
 @pytest.mark.parametrize("line", DAMAGE.values(), ids=DAMAGE)
@@ -87,7 +86,7 @@ def test_resuming_reads_and_holds_little_of_a_long_run(tmp_path, small_margins, 
         sizes.append(len(found := storage.read_bytes(*arguments)))
         return found
 
-    monkeypatch.setattr(logfile, "read_bytes", read_bytes)
+    monkeypatch.setattr(records, "read_bytes", read_bytes)
     tracemalloc.start()
     try:
         record = resume(tmp_path, 19_990)
@@ -104,7 +103,7 @@ def test_resuming_reads_and_holds_little_of_a_long_run(tmp_path, small_margins, 
 
 def test_rows_wait_for_a_full_disk_up_to_a_limit(tmp_path, caplog, monkeypatch):
     record = resume(tmp_path, 0)
-    monkeypatch.setattr(records, "_MOST_WAITING", len(jsonl(rows(2, 5))))
+    monkeypatch.setattr(records, "_MAX_PENDING_BYTES", len(jsonl(rows(2, 5))))
     with disk_full_at(len(jsonl(rows(1, 1))) + 10):
         for row in rows(1, 8):
             record.add_metrics(row)
@@ -127,12 +126,12 @@ def test_a_run_that_lost_its_folder_logs_nothing_there(tmp_path, caplog):
 
 @pytest.mark.slow
 def test_a_flush_to_a_bucket_costs_only_its_new_rows(bucket, monkeypatch):
-    monkeypatch.setattr("jaxlm.monitor.trackers.feed._PERIOD", 0.01)
+    monkeypatch.setattr("jaxlm.monitor.trackers._SEND_SECONDS", 0.01)
     bucket.write("run/metrics.jsonl", jsonl(rows(1, 3000)))
     record = resume(REMOTE, 2990)
     with trackers(REMOTE, to=BOTH) as tracking:
         tracking.rewind(2990, rows(2990, 2990))
-        wait_until(lambda: all(feed._tracker and feed._tracker.last_step == 2990 for feed in tracking._feeds))
+        wait_until(lambda: all(each._tracker and each._tracker.last_step == 2990 for each in tracking._senders))
         bucket.requests.clear()
         record.add_metrics(new := {"step": 2991, "loss": 0.5})
         tracking.add(new)

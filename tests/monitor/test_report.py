@@ -9,7 +9,7 @@ from urllib.parse import unquote
 import pytest
 
 from jaxlm.cli import main
-from jaxlm.monitor.report.history import read_history
+from jaxlm.monitor.history import read_history
 from tests.monitor.tracking import DAMAGE
 
 MARKUP = "</script><script>document.title = 'run'</script><b>bold</b> & %{x} {{ 7 * 7 }} <!--"
@@ -102,6 +102,27 @@ def test_runs_are_overlaid_and_only_their_differences_are_listed(report, two_run
     assert not [tag for tag, attributes in page.tags if {"src", "href"} & set(attributes)]
 
 
+@pytest.mark.parametrize("damage", ["", "\0\n"], ids=["intact", "damaged"])
+def test_any_new_column_gets_a_chart_even_if_it_appears_late(report, tmp_path, damage):
+    rows = steps(20_000)  # more than the block from which Arrow infers the columns
+    rows[-3] |= {"z_loss": 3, "note": "text", "reward/length": 1.5}
+    rows[-2] |= {"z_loss": 0.5, "reward/<b>format": 2.5}
+    rows[-1] |= {"z_loss": 0.25, MARKUP: 7}
+    run = write_run(tmp_path / "run", rows)
+    (path := run / "metrics.jsonl").write_text(damage + path.read_text().rstrip())
+    page = report(run)
+    assert page.after("Tokens per second", 4) == ["z_loss", "reward/*", "</*", "Config"]
+    z_loss, rewards, _ = (figure["data"] for figure in page.figures[4:])
+    assert [(trace["x"], trace["y"]) for trace in z_loss] == [([19_998, 19_999, 20_000], [3, 0.5, 0.25])]
+    assert [(trace["name"], trace["y"]) for trace in rewards] == [("length", [1.5]), ("&lt;b&gt;format", [2.5])]
+    assert len(page.scripts) == 3
+
+
+def test_a_source_whose_name_is_not_utf8_gets_a_curve(report, tmp_path):
+    page = report(write_run(tmp_path / "run", [{"step": 1, "val_loss/caf\udce9": 1.5}]))
+    assert page.figures[0]["data"][0]["y"] == [1.5]
+
+
 def test_a_long_run_is_thinned_without_hiding_a_spike(report, tmp_path):
     rows = [{"step": step, "lr": 0.1, "loss": 2 + step % 7 / 100} for step in range(1, 50_001)]
     for step, loss in {12_345: 9.0, 12_346: 0.5, 49_999: 7.0, 30_001: None}.items():
@@ -117,7 +138,7 @@ def test_a_long_run_is_thinned_without_hiding_a_spike(report, tmp_path):
     ("change", "last_step", "warning"),
     [
         pytest.param(lambda text: text[:-20], 9, "", id="half a line"),
-        pytest.param(lambda text: '{"step": "1"}\n' + text, 10, "no number as their step", id="step as text"),
+        pytest.param(lambda text: '{"step": "1"}\n' + text, 10, "step is missing or not a number", id="step as text"),
         pytest.param(lambda text: text[:-1], 10, "", id="no last newline"),
         pytest.param(lambda text: "\ufeff" + text.replace("\n", "\r\n\r\n"), 10, "", id="saved on Windows"),
         pytest.param(lambda text: text.replace("\n", "\n\0\0\n", 1), 10, "metrics.jsonl:2 is not", id="damaged"),
@@ -141,7 +162,7 @@ def test_any_damaged_line_is_named(tmp_path, caplog, line):
     run = write_run(tmp_path / "run", steps(), EVENTS)
     for path in run.glob("*.jsonl"):
         path.write_bytes(path.read_bytes().replace(b"\n", b"\n" + line + b"\n", 1))
-    history = read_history(str(run), [])
+    history = read_history(str(run))
     assert (history.metrics["step"].tolist(), len(history.events)) == ([*range(1, 11)], len(EVENTS))
     assert [message.split()[0] for message in caplog.messages] == [f"{run}/events.jsonl:2", f"{run}/metrics.jsonl:2"]
 
@@ -167,7 +188,7 @@ def test_mistakes_are_named_and_overwrite_nothing(tmp_path, capsys, two_runs, mo
         (["nowhere"], "nowhere is not a run folder"),
         ([metrics], "is not a run folder"),
         ([two_runs[0], "--out", tmp_path], "is a folder"),
-        ([two_runs[0], "--out", metrics], "only an .html file is replaced"),
+        ([two_runs[0], "--out", metrics], "is not an .html file, so it is not overwritten"),
     ]:
         assert main(["report", *map(str, arguments)]) == 2
         assert message in capsys.readouterr().err

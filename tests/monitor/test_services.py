@@ -12,9 +12,18 @@ from http.server import BaseHTTPRequestHandler
 
 import pytest
 
-from jaxlm.monitor.trackers import feed
 from tests.data.servers import _serving, serving_bucket
-from tests.monitor.tracking import jsonl, losses, rows, scalars, start, tensorboard, trackers, wait_until
+from tests.monitor.tracking import (
+    jsonl,
+    log_a_new_column,
+    losses,
+    rows,
+    scalars,
+    start,
+    tensorboard,
+    trackers,
+    wait_until,
+)
 from tests.support import ROOT
 
 pytestmark = pytest.mark.slow
@@ -48,7 +57,7 @@ def no_account(tmp_path, monkeypatch, nobody):
     for name, value in settings.items():
         monkeypatch.setenv(name, value)
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(feed, "_PERIOD", 0.01)
+    monkeypatch.setattr("jaxlm.monitor.trackers._SEND_SECONDS", 0.01)
 
 
 @pytest.fixture
@@ -227,6 +236,21 @@ def test_mlflow_has_one_run_and_one_record_a_step(tmp_path, nobody, monkeypatch,
     assert [path.read_text() for path in tmp_path.glob("mlruns/**/sample/603.txt")] == ["Once"]
 
 
+def test_a_new_column_reaches_wandb(tmp_path, monkeypatch, wandb):
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    expected = log_a_new_column(tmp_path, to=("wandb",))
+    history = [values(record.item) for record in offline_records(tmp_path, "history")]
+    assert [(row["_step"], row["z_loss"]) for row in history if "z_loss" in row] == expected
+
+
+def test_a_new_column_reaches_mlflow(tmp_path):
+    reader = client("mlflow").MlflowClient(host := f"sqlite:///{tmp_path}/mlflow.db")
+    expected = log_a_new_column(tmp_path, to=("mlflow",), host=host, project="p")
+    (run,) = reader.search_runs([reader.get_experiment_by_name("p").experiment_id])
+    history = reader.get_metric_history(run.info.run_id, "z_loss")
+    assert sorted((point.step, point.value) for point in history) == expected
+
+
 def test_a_wandb_run_that_was_deleted_is_made_anew(tmp_path, monkeypatch, wandb, caplog):
     monkeypatch.setenv("WANDB_API_KEY", "0" * 40)
     (tmp_path / "metrics.jsonl").write_bytes(jsonl(rows(1, 4)))
@@ -283,7 +307,7 @@ from jaxlm.cli import main
 from jaxlm.monitor.records import Records
 start("gs://bucket/run", [], rows(1, 5), to=("tensorboard", "csv"))
 start("gs://bucket/run", rows(1, 3), rows(4, 4, 0.5), to=("tensorboard", "csv"))
-records = Records(epath.Path("gs://bucket/run"))
+records = Records("gs://bucket/run")
 records.add_metrics({"step": 4, "loss": 4.5})
 records.add_event("sample", step=4, text="Once upon a bucket")
 assert main(["report", "gs://bucket/run", "--out", "gs://bucket/report.html"]) == 0

@@ -10,8 +10,18 @@ import pytest
 
 from jaxlm.config.flags import load_config
 from jaxlm.errors import InputError
-from jaxlm.monitor.trackers import feed, files
-from tests.monitor.tracking import jsonl, losses, rows, scalars, start, tensorboard, trackers, wait_until
+from jaxlm.monitor import trackers as module
+from tests.monitor.tracking import (
+    jsonl,
+    log_a_new_column,
+    losses,
+    rows,
+    scalars,
+    start,
+    tensorboard,
+    trackers,
+    wait_until,
+)
 from tests.support import ROOT
 
 BOTH = ("tensorboard", "csv")
@@ -19,8 +29,8 @@ BOTH = ("tensorboard", "csv")
 
 @pytest.fixture(autouse=True)
 def quick_deliveries(monkeypatch):
-    monkeypatch.setattr(feed, "_PERIOD", 0.005)
-    monkeypatch.setattr(feed, "_LONGEST_PAUSE", 0.01)
+    monkeypatch.setattr(module, "_SEND_SECONDS", 0.005)
+    monkeypatch.setattr(module, "_MAX_RETRY_SECONDS", 0.01)
 
 
 def table(folder):
@@ -62,7 +72,7 @@ def test_tensorboard_is_the_default_and_gets_numbers_config_and_samples(tmp_path
 @pytest.mark.parametrize("file_bytes", [2**22, 100])
 @pytest.mark.parametrize(("held", "kept"), [(9, 5), (3, 5), (5, 5), (9, 0), (0, 5), (2100, 1500)])
 def test_after_a_restart_the_files_hold_each_step_once(tmp_path, monkeypatch, held, kept, file_bytes):
-    monkeypatch.setattr(files, "_EVENT_FILE_BYTES", file_bytes)
+    monkeypatch.setattr(module, "_EVENT_FILE_BYTES", file_bytes)
     start(tmp_path, [], rows(1, held), to=BOTH)
     start(tmp_path, rows(1, kept), again := rows(kept + 1, kept + 2, 0.5), to=BOTH)
     assert_both_hold(tmp_path, rows(1, kept) + again)
@@ -75,6 +85,31 @@ def test_a_record_that_a_kill_cut_short_is_written_again(tmp_path, lost_bytes):
         path.write_bytes(path.read_bytes()[:-lost_bytes])
     start(tmp_path, rows(1, 5), rows(6, 7), to=BOTH)
     assert_both_hold(tmp_path, rows(1, 7))
+
+
+@pytest.mark.parametrize("place", [-2, -20, -40], ids=["checksum", "data", "header"])
+def test_a_damaged_record_is_written_again(tmp_path, place):
+    start(tmp_path, [], rows(1, 5), to=BOTH)
+    (path,) = (tmp_path / "tensorboard").iterdir()
+    content = bytearray(path.read_bytes())
+    content[place] ^= 1
+    path.write_bytes(content)
+    start(tmp_path, rows(1, 5), rows(6, 7), to=BOTH)
+    assert_both_hold(tmp_path, rows(1, 7))
+
+
+def test_an_event_file_from_another_writer_is_continued(tmp_path):
+    """It has the name that released runs gave theirs, and TensorBoard's own code writes it."""
+    from tensorboard.compat.proto.event_pb2 import Event
+    from tensorboard.summary.writer.record_writer import RecordWriter
+
+    (tmp_path / "tensorboard").mkdir()
+    with (tmp_path / "tensorboard/events.out.tfevents.1700000000000000000.jaxlm").open("wb") as file:
+        for row in rows(1, 9):
+            event = Event(step=row["step"], summary={"value": [{"tag": "loss", "simple_value": row["loss"]}]})
+            RecordWriter(file).write(event.SerializeToString())
+    start(tmp_path, rows(5, 5), again := rows(6, 7, 0.5))
+    assert scalars(tensorboard(tmp_path)) == losses(rows(1, 5) + again)
 
 
 def test_a_rollback_reaches_the_files_and_a_tensorboard_that_is_open(tmp_path):
@@ -102,6 +137,13 @@ def test_the_table_gains_columns_as_they_appear(tmp_path):
     assert (tmp_path / "metrics.csv").read_text() == f"step,val_loss,loss,tokens,mfu\n0,5.5,,,\n1,,,{2**60 + 1},\n"
 
 
+def test_a_new_column_reaches_both_files(tmp_path):
+    expected = log_a_new_column(tmp_path, to=BOTH)
+    assert scalars(tensorboard(tmp_path), "z_loss") == expected
+    assert [(int(row["step"]), float(row["z_loss"])) for row in table(tmp_path) if row["z_loss"]] == expected
+    assert_both_hold(tmp_path, rows(1, 5))
+
+
 @pytest.mark.parametrize("source", ["news, 2024.txt", 'a "b".txt', "a\n1,2\n.txt", "a\r.txt", "x,=1+1", "caf\udce9"])
 def test_a_sources_name_is_one_column_across_restarts(tmp_path, source):
     first, name = {"step": 1, f"val_loss/{source}": 1.5, "loss": 2.5}, f"val_loss/{source}".replace("\udce9", "\\udce9")
@@ -120,8 +162,8 @@ def test_a_table_that_is_shifted_or_damaged_is_written_again(tmp_path, content):
 
 
 def test_rows_that_no_longer_wait_in_memory_come_from_the_record(tmp_path, monkeypatch):
-    monkeypatch.setattr(feed, "_MOST_WAITING", 3)
-    monkeypatch.setattr(feed, "_PERIOD", 1000)
+    monkeypatch.setattr(module, "_MAX_QUEUED", 3)
+    monkeypatch.setattr(module, "_SEND_SECONDS", 1000)
     (folder := tmp_path / "lr[3e-4]").mkdir()
     (folder / "metrics.jsonl").write_bytes(jsonl(rows(1, 30)))
     start(folder, rows(9, 10), rows(11, 25), to=BOTH)
@@ -129,7 +171,7 @@ def test_rows_that_no_longer_wait_in_memory_come_from_the_record(tmp_path, monke
         tracking.rewind(20, rows(20, 20))
         for row in rows(21, 30):
             tracking.add(row)
-        assert [len(each._points) for each in tracking._feeds] == [3, 3]
+        assert [len(each._points) for each in tracking._senders] == [3, 3]
     assert_both_hold(folder, rows(1, 30))
 
 
@@ -147,7 +189,7 @@ def test_a_failing_tracker_warns_once_spares_the_others_and_catches_up(tmp_path,
 
 def test_a_tracker_that_hangs_holds_up_neither_rows_nor_closing(tmp_path, monkeypatch, caplog):
     entered, released = threading.Event(), threading.Event()
-    monkeypatch.setattr(files.Csv, "add", lambda *_: (entered.set(), released.wait()))
+    monkeypatch.setattr(module.Csv, "add", lambda *_: (entered.set(), released.wait()))
     with trackers(tmp_path, to=("csv",)) as tracking:
         tracking.rewind(1, rows(1, 1))
         entered.wait()
@@ -163,7 +205,7 @@ def test_a_warning_does_not_repeat_a_password(tmp_path, monkeypatch, caplog):
     def refuse(*_):
         raise ConnectionError("no answer from http://ann:se/cret@127.0.0.1:1/api")
 
-    monkeypatch.setattr(files.Csv, "rewind", refuse)
+    monkeypatch.setattr(module.Csv, "rewind", refuse)
     start(tmp_path, [], [], to=("csv",))
     assert caplog.messages[-1].endswith("no answer from http://127.0.0.1:1/api")
 
@@ -171,7 +213,7 @@ def test_a_warning_does_not_repeat_a_password(tmp_path, monkeypatch, caplog):
 def test_a_missing_package_names_its_extra(tmp_path, monkeypatch, caplog):
     monkeypatch.setitem(sys.modules, "wandb", None)
     start(tmp_path, [], rows(1, 2), to=("wandb", *BOTH))
-    assert caplog.messages == ["wandb is not installed, so nothing goes to it; install jaxlm with the extra [wandb]"]
+    assert caplog.messages == ["wandb is not installed, so nothing is logged to it; install jaxlm's extra [wandb]"]
     assert_both_hold(tmp_path, rows(1, 2))
 
 
@@ -185,8 +227,8 @@ def test_nothing_is_written_by_other_processes_with_no_tracker_or_before_the_sta
 
 def test_the_loop_imports_no_client(tmp_path):
     code = (
-        "import os, sys; from tests.monitor.tracking import *; from jaxlm.monitor.trackers import feed\n"
-        "feed._PERIOD = 1e3\n"
+        "import os, sys; from tests.monitor.tracking import *; from jaxlm.monitor import trackers as module\n"
+        "module._SEND_SECONDS = 1e3\n"
         f"tracking = trackers({str(tmp_path)!r}, to=('tensorboard', 'wandb', 'mlflow'))\n"
         "tracking.rewind(0, []); tracking.add({'step': 1})\n"
         "os._exit(len({'tensorboardX', 'wandb', 'mlflow'} & set(sys.modules)))"

@@ -3,8 +3,6 @@
 import json
 import time
 
-from etils import epath
-
 from jaxlm import Config, LogConfig
 from jaxlm.monitor.trackers import Trackers
 
@@ -33,7 +31,7 @@ class _Patient(Trackers):
 
 
 def trackers(folder, rank=0, seed=0, **options):
-    return _Patient(Config(out_dir=str(folder), seed=seed, log=LogConfig(**options)), epath.Path(folder), rank)
+    return _Patient(Config(out_dir=str(folder), seed=seed, log=LogConfig(**options)), str(folder), rank)
 
 
 def start(folder, kept, new, sample=None, **options):
@@ -44,6 +42,13 @@ def start(folder, kept, new, sample=None, **options):
             tracking.add(row)
         if sample:
             tracking.add_text("sample", new[-1]["step"], sample)
+
+
+def log_a_new_column(folder, **options):
+    """`z_loss`, which no tracker knows by name, first appears after a restart. Returns its steps and values."""
+    start(folder, [], rows(1, 2), **options)
+    start(folder, rows(1, 2), [*rows(3, 3), *(row | {"z_loss": row["step"] / 4} for row in rows(4, 5))], **options)
+    return [(4, 1.0), (5, 1.25)]
 
 
 def wait_until(condition):

@@ -1,4 +1,4 @@
-"""Weights & Biases and MLflow. Neither can take a row back, so each keeps the first that it got for a step."""
+"""The Weights & Biases and MLflow trackers. Neither can remove a row, so each keeps its first row for a step."""
 
 import atexit
 import contextlib
@@ -14,28 +14,29 @@ from collections.abc import Iterator
 from typing import Any
 
 import psutil
-from etils import epath
 
 from jaxlm.config import Config
 from jaxlm.config.fields import flatten
 from jaxlm.config.loading import config_to_json
-from jaxlm.monitor.trackers.tracker import Deleted, Point, Text, Tracker
+from jaxlm.monitor.trackers import Point, RunDeleted, Text, Tracker
 from jaxlm.storage import is_remote, read_bytes, require_held, write_bytes
 
 log = logging.getLogger(__name__)
 
-_NO_SUCH_RUN = re.compile("has not been initialized|previously created and deleted")  # W&B has no types for these
+_NO_SUCH_RUN = re.compile(
+    "has not been initialized|previously created and deleted"
+)  # W&B has no exception types for these
 _MLFLOW_BATCH, _MLFLOW_PARAMETER = 1000, 6000  # its limits: values in a request, and characters in a parameter
 
 
 class WandB(Tracker):
-    def __init__(self, config: Config, folder: epath.Path, rank: int) -> None:
+    def __init__(self, config: Config, folder: str, rank: int) -> None:
         import wandb
         from wandb.sdk.lib.wbauth import authenticate_session
 
-        options, name = config.log, config.log.name or folder.name
+        options, name = config.log, config.log.name or posixpath.basename(folder)
         defaults = wandb.setup().settings
-        _bound_the_wait_at_exit()
+        _limit_wandb_exit_wait()
         host = options.host or defaults.base_url
         # `init` would ask for a key on the terminal, and `login` would rewrite the user's default host.
         if defaults.mode == "online" and not authenticate_session(host=host, source="jaxlm", prompt=False):
@@ -50,33 +51,33 @@ class WandB(Tracker):
             group=options.group or (name if options.every_host else None),
             config=config_to_json(config),
             allow_val_change=True,
-            dir=None if is_remote(folder) else str(folder),
+            dir=None if is_remote(folder) else folder,
             settings=wandb.Settings(base_url=host, silent=True, console="off", finish_timeout=20),
         )
-        id_path = folder / "trackers" / f"wandb-{rank}.id"
+        id_path = f"{folder}/trackers/wandb-{rank}.id"
         run_id = _read(id_path)
         # A run that was begun offline is not on the server until it is synced.
-        is_on_the_server = run_id and defaults.mode == "online" and not _read(id_path.with_name(f"{run_id}.offline"))
+        is_on_the_server = run_id and defaults.mode == "online" and not _read(f"{folder}/trackers/{run_id}.offline")
         try:
             run_id = run_id or _new_id(id_path)
             self._run = start(id=run_id, resume="must" if is_on_the_server else "allow")
-        except wandb.Error as error:  # W&B never takes the id of a deleted run again
+        except wandb.Error as error:  # W&B never reuses the id of a deleted run
             if not _NO_SUCH_RUN.search(str(error)):
                 raise
-            log.warning(f"W&B has no run {run_id} in {options.project}, so a new one is made")
+            log.warning(f"W&B has no run {run_id} in {options.project}, so jaxlm is creating a new one")
             run_id = _new_id(id_path)
             self._run = start(id=run_id, resume="allow")
         # Offline there is no server to say how far the run has come.
-        self._mark = folder / "trackers" / f"{run_id}.offline" if self._run.offline else None
-        self.last_step = int(_read(self._mark) or -1) if self._mark else self._run.step - 1
+        self._progress_path = f"{folder}/trackers/{run_id}.offline" if self._run.offline else None
+        self.last_step = int(_read(self._progress_path) or -1) if self._progress_path else self._run.step - 1
         log.info(f"W&B run: {self._run.url or self._run.settings.sync_dir}")
 
     def add(self, points: list[Point]) -> None:
         for point in points:
             self._run.log(point.numbers, step=point.step, commit=True)
             self.last_step = point.step
-        if self._mark:
-            write_bytes(str(self._mark), str(self.last_step).encode())
+        if self._progress_path:
+            write_bytes(self._progress_path, str(self.last_step).encode())
 
     def add_text(self, text: Text) -> None:
         self._run.summary.update({text.name: text.text, f"{text.name}_step": text.step})
@@ -96,8 +97,8 @@ def _init_wandb(**options: Any) -> Any:
 
 
 @functools.cache
-def _bound_the_wait_at_exit() -> None:
-    """W&B's own exit hook waits for a silent server without end. This one runs first, and does that work instead."""
+def _limit_wandb_exit_wait() -> None:
+    """W&B's exit hook waits forever for a server that does not answer. This hook runs first, with a time limit."""
     import wandb
 
     def tear_down() -> None:
@@ -118,11 +119,11 @@ def _bound_the_wait_at_exit() -> None:
 
 
 class MLflow(Tracker):
-    def __init__(self, config: Config, folder: epath.Path, rank: int) -> None:
+    def __init__(self, config: Config, folder: str, rank: int) -> None:
         from mlflow import MlflowClient
         from mlflow.entities import Param, RunTag
 
-        options, id_path = config.log, folder / "trackers" / "mlflow.id"
+        options, id_path = config.log, f"{folder}/trackers/mlflow.id"
         client, ours = MlflowClient(options.host), _read(id_path) or _new_id(id_path)
         self._client = client
         # A deleted experiment keeps its name.
@@ -136,7 +137,7 @@ class MLflow(Tracker):
         found = client.search_runs([experiment], f"tags.jaxlm_id = '{ours}'")
         run = found[0] if found else client.create_run(experiment, tags={"jaxlm_id": ours})
         self._id, self.last_step = run.info.run_id, int(run.data.metrics.get("step", -1))
-        client.update_run(self._id, "RUNNING", options.name or folder.name)
+        client.update_run(self._id, "RUNNING", options.name or posixpath.basename(folder))
 
         # A parameter cannot change, so a later value is a tag.
         settings = {name: str(value)[:_MLFLOW_PARAMETER] for name, value in flatten(config).items()}
@@ -159,21 +160,21 @@ class MLflow(Tracker):
                 for point in some
                 for name, x in point.numbers.items()
             ]
-            with self._noticing_deletion():
+            with self._detecting_deletion():
                 self._client.log_batch(self._id, metrics, synchronous=True)
             self.last_step = some[-1].step
 
     def add_text(self, text: Text) -> None:
-        with self._noticing_deletion():
+        with self._detecting_deletion():
             self._client.log_text(self._id, text.text, f"{text.name}/{text.step}.txt")
 
     def close(self, succeeded: bool) -> None:
-        os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")  # which is for results
-        with self._noticing_deletion():
+        os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")  # standard output is for results
+        with self._detecting_deletion():
             self._client.set_terminated(self._id, "FINISHED" if succeeded else "KILLED")
 
     @contextlib.contextmanager
-    def _noticing_deletion(self) -> Iterator[None]:
+    def _detecting_deletion(self) -> Iterator[None]:
         """Deleting an experiment deletes its runs."""
         from mlflow import MlflowException
 
@@ -182,20 +183,20 @@ class MLflow(Tracker):
         except MlflowException as error:
             is_purged = error.error_code == "RESOURCE_DOES_NOT_EXIST"
             if is_purged or self._client.get_run(self._id).info.lifecycle_stage == "deleted":
-                raise Deleted from None
+                raise RunDeleted from None
             raise
 
 
-def _new_id(path: epath.Path) -> str:
-    """It is stored, so that every start of the run has the same."""
+def _new_id(path: str) -> str:
+    """Stores a new run id, so that every start of the run uses the same one."""
     run_id = uuid.uuid4().hex
-    write_bytes(str(path), run_id.encode())
+    write_bytes(path, run_id.encode())
     return run_id
 
 
-def _read(path: epath.Path) -> str:
+def _read(path: str) -> str:
     try:
-        return read_bytes(str(path)).decode().strip()
+        return read_bytes(path).decode().strip()
     except FileNotFoundError:
         return ""
 
