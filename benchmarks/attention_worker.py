@@ -51,11 +51,11 @@ def jax_functions(name: str, window: int) -> tuple[Any, Any]:
     """The forward pass, and both passes."""
     import jax
 
-    from jaxlm.kernels.attention import reference
+    from jaxlm.kernels.attention import AttentionSpec, reference
     from jaxlm.kernels.selection import KERNELS
 
     def forward(q: Any, k: Any, v: Any, segments: Any) -> Any:
-        return (KERNELS | {"reference": reference})[name](q, k, v, segments, window)
+        return (KERNELS | {"reference": reference})[name](q, k, v, segments, AttentionSpec(window))
 
     def both(q: Any, k: Any, v: Any, d_out: Any, segments: Any) -> Any:
         out, backward = jax.vjp(lambda *qkv: forward(*qkv, segments), q, k, v)

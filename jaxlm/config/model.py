@@ -89,6 +89,11 @@ class ModelConfig(Section):
     every layer uses the window."""
 
     @property
+    def has_gated_mlp(self) -> bool:
+        """Gated activations are named as SwiGLU, GeGLU and ReGLU are. Each function is in `layers.ACTIVATIONS`."""
+        return self.activation.endswith("glu")
+
+    @property
     def rope_dim(self) -> int:
         return int(self.head_dim * self.rope_fraction)
 

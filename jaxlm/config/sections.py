@@ -310,7 +310,7 @@ class LoraConfig(Section):
 
     def resolved(self, model: ModelConfig) -> Self:
         """A copy with the default targets and alpha filled in."""
-        present = [name for name in get_args(Target) if name != "gate" or model.activation == "swiglu"]
+        present = [name for name in get_args(Target) if name != "gate" or model.has_gated_mlp]
         if not set(self.targets) <= set(present):
             raise InputError(f"lora.targets: this model's MLP has no gate; choose from {', '.join(present)}")
         targets = tuple(name for name in present if name in (self.targets or present))

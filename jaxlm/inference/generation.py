@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import itertools
 import logging
 import math
 from collections.abc import Iterator, Sequence
@@ -17,16 +16,42 @@ from jax.sharding import Mesh, NamedSharding
 from jaxlm.config.fields import Count, Natural, NonNegative, Section, Share
 from jaxlm.data.tokenizer import JsonTokenizer, Tokenizer
 from jaxlm.errors import refuse
-from jaxlm.kernels.attention import visible
+from jaxlm.kernels.attention import CACHE_AXES, KVCache
 from jaxlm.kernels.matmul import matmul
-from jaxlm.model.rope import Rotation, rotation
-from jaxlm.model.transformer import Block, Transformer
+from jaxlm.model.transformer import Execution, Transformer
 from jaxlm.model.weights import Params, bind, declared, is_matrix, is_stacked
-from jaxlm.parallel.sharding import constrain, jit_on, row_shards, sharding, spec
+from jaxlm.parallel.sharding import jit_on, row_shards, sharding, spec
 
 log = logging.getLogger(__name__)
 
 _UNFINISHED = "\N{REPLACEMENT CHARACTER}"  # what a part of a character's bytes decodes to
+_SHORTEST_CHUNK, _LONGEST_CHUNK, _FEWEST_SLOTS = 16, 256, 128
+
+Cache = list[tuple[jax.Array, jax.Array]]
+"""Each layer's keys and values, [rows, kv_heads, slots, head_dim]."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sampling(Section):
+    """How text is generated."""
+
+    max_tokens: Count = 128
+    """The most tokens to add to each prompt."""
+    temperature: NonNegative | None = None
+    """0 is greedy decoding. By default 0, or 1 with top_k or top_p."""
+    top_k: Natural = 0
+    """Sample from this many of the likeliest tokens. 0 is all."""
+    top_p: Share = 1.0
+    """Nucleus sampling: sample from the fewest likeliest tokens whose probabilities reach this sum."""
+    seed: Natural = 0
+    """The same seed gives the same text."""
+    stop: tuple[str, ...] = ()
+    """Texts that end a generation, as the model's stop tokens do. They are left out of it."""
+
+    @property
+    def rule(self) -> "Rule":
+        draws = self.top_k > 0 or self.top_p < 1
+        return Rule(float(draws) if self.temperature is None else self.temperature, self.top_k, self.top_p)
 
 
 class Rule(NamedTuple):
@@ -37,36 +62,17 @@ class Rule(NamedTuple):
     top_p: float
 
 
-@dataclass(frozen=True, kw_only=True)
-class Sampling(Section):
-    """How text is generated."""
-
-    max_tokens: Count = 128
-    """The most tokens to add to each prompt."""
-    temperature: NonNegative | None = None
-    """0 takes the likeliest token. By default 0, or 1 with top_k or top_p."""
-    top_k: Natural = 0
-    """Draw among this many of the likeliest tokens. 0 is all."""
-    top_p: Share = 1.0
-    """Draw among the fewest likeliest tokens whose probabilities reach this sum."""
-    seed: Natural = 0
-    """The same seed gives the same text."""
-    stop: tuple[str, ...] = ()
-    """Texts that end a generation, as the model's stop tokens do. They are left out of it."""
-
-    @property
-    def rule(self) -> Rule:
-        draws = self.top_k > 0 or self.top_p < 1
-        return Rule(float(draws) if self.temperature is None else self.temperature, self.top_k, self.top_p)
-
-
 class Piece(NamedTuple):
+    """Some new text for one of the prompts."""
+
     prompt: int  # counted from 0
     text: str
     is_last: bool
 
 
 class Generator:
+    """Turns prompts of token ids into streamed text."""
+
     def __init__(self, model: Transformer, tokenizer: Tokenizer, dtype: Any, mesh: Mesh) -> None:
         self.decoder = Decoder(model, dtype, mesh)
         self._tokenizer, self._context = tokenizer, model.config.context_length
@@ -84,7 +90,7 @@ class Generator:
     ) -> Iterator[Piece]:
         """The continuations of `prompts`, which have passed `check`, with those of a batch interleaved."""
         for first in range(0, len(prompts), batch_size):
-            # With nothing to go on, a model starts as it would after another document.
+            # An empty prompt becomes EOS, so the model starts as it would after another document.
             batch = [ids if len(ids) else np.array([self._tokenizer.eos_id]) for ids in prompts[first:][:batch_size]]
             budgets = [min(sampling.max_tokens, self._context - len(ids)) for ids in batch]
             texts = {row: _Continuation(self._tokenizer, ids, sampling.stop) for row, ids in enumerate(batch)}
@@ -103,8 +109,130 @@ class Generator:
                     break
 
 
+class Decoder:
+    """Runs the model with a KV cache. Prompts are padded on the left, so that every row writes to the same slot.
+
+    A prompt's chunks and each new token go through one function. It compiles once for each power of two in the number
+    of rows, the chunk's length and the cache's length.
+    """
+
+    def __init__(self, model: Transformer, dtype: Any, mesh: Mesh) -> None:
+        self._config, self._dtype, self._mesh = model.config, dtype, mesh
+        self._cache_layout = NamedSharding(mesh, spec(*CACHE_AXES))
+        forward = functools.partial(_next_logits, model, dtype)
+        self._forward = jit_on(mesh, forward, donate_argnums=1, out_shardings=(sharding(mesh), self._cache_layout))
+        self._sample = jit_on(mesh, sample, static_argnums=(0, 1))
+
+    def steps(
+        self, weights: dict[str, Any], prompts: Sequence[np.ndarray], sampling: Sampling, vocab: int, first: int = 0
+    ) -> Iterator[tuple[np.ndarray, jax.Array]]:
+        """Yields each prompt's next token, below `vocab`, and the logits it was chosen from, `max_tokens` times.
+
+        The prompts are numbered from `first`, and each draws its own random numbers, whatever batch it is in.
+        """
+        shards, longest = row_shards(self._mesh), max(map(len, prompts))
+        rows = shards * power_of_two(-(-len(prompts) // shards))
+        chunk = min(power_of_two(max(longest, _SHORTEST_CHUNK)), _LONGEST_CHUNK)
+        length = -(-longest // chunk) * chunk
+        padded, starts = np.zeros((rows, length), np.int32), np.zeros(rows, np.int32)
+        for row, prompt in enumerate(prompts):
+            starts[row] = length - len(prompt)
+            padded[row, starts[row] :] = prompt
+
+        cache = self._empty_cache(rows, power_of_two(max(length + sampling.max_tokens, _FEWEST_SLOTS)))
+        for slot in range(0, length, chunk):
+            logits, cache = self._forward(weights, cache, padded[:, slot : slot + chunk], np.int32(slot), starts)
+        seed = np.random.SeedSequence(sampling.seed).generate_state(2)
+        for step in range(sampling.max_tokens):
+            tokens, used = self._sample(sampling.rule, vocab, logits, seed, np.int32(first), np.int32(step)), logits
+            if step + 1 < sampling.max_tokens:  # sent before the host waits for this token
+                logits, cache = self._forward(weights, cache, tokens, np.int32(length + step), starts)
+            yield np.asarray(tokens)[: len(prompts), 0], used
+
+    def cache_is_complete(self, weights: dict[str, Any]) -> bool:
+        """Whether tokens affect each other only through `attend`. If so, the padding before a prompt has no effect."""
+        rows, results = row_shards(self._mesh), []
+        for padding in (0, self._config.vocab_size - 1):
+            tokens = np.full((rows, _SHORTEST_CHUNK), padding, np.int32)
+            tokens[:, -1] = self._config.vocab_size // 2
+            starts = np.full(rows, _SHORTEST_CHUNK - 1, np.int32)
+            results.append(
+                self._forward(weights, self._empty_cache(rows, _FEWEST_SLOTS), tokens, np.int32(0), starts)[0]
+            )
+        return np.allclose(results[0], results[1], rtol=1e-5, atol=1e-5, equal_nan=True)
+
+    def _empty_cache(self, rows: int, slots: int) -> Cache:
+        shape = (rows, self._config.kv_heads, slots, self._config.head_dim)
+        zeros = functools.partial(jnp.zeros, shape, self._dtype, device=self._cache_layout)
+        return [(zeros(), zeros()) for _ in range(self._config.layers)]
+
+
+def sample(rule: Rule, vocab: int, logits: jax.Array, seed: jax.Array, first: jax.Array, step: jax.Array) -> jax.Array:
+    """The next tokens, [rows, 1]. Logits beyond `vocab` only pad the embedding table, and are never chosen."""
+    logits = logits[:, :vocab]
+    if not rule.temperature:
+        return logits.argmax(-1, keepdims=True)
+
+    def draw(row: jax.Array, number: jax.Array) -> jax.Array:
+        key = jax.random.fold_in(jax.random.fold_in(jax.random.wrap_key_data(seed), number), step)
+        if not rule.top_k and rule.top_p == 1:
+            return jax.random.categorical(key, row)
+        best, tokens = jax.lax.top_k(row, min(rule.top_k or vocab, vocab))
+        chances = jax.nn.softmax(best)
+        return tokens[jax.random.categorical(key, jnp.where(chances.cumsum() - chances < rule.top_p, best, -jnp.inf))]
+
+    return jax.vmap(draw)(logits / rule.temperature, first + jnp.arange(len(logits)))[:, None]
+
+
+def by_layer(model: Transformer, params: Params, dtype: Any) -> dict[str, Any]:
+    """The weights in the form that decodes fastest: each stacked weight as a list of its layers, transposed.
+
+    A slice of a stacked weight would be copied at every token. It empties `params` as it goes, to save memory.
+    """
+    weights = {}
+    for name, param in sorted(declared(model).items(), key=lambda item: -math.prod(item[1].shape)):
+        array = params.pop(name)
+        weights[name] = _split(array, dtype if is_matrix(param) else array.dtype) if is_stacked(param) else array
+    return weights
+
+
+def restacked(weights: dict[str, Any]) -> Params:
+    """The inverse of `by_layer`. It empties `weights` as it goes."""
+    params = {}
+    for name in list(weights):
+        value = weights.pop(name)
+        params[name] = _join(value) if isinstance(value, list) else value
+    return params
+
+
+def power_of_two(at_least: int) -> int:
+    return 1 << (at_least - 1).bit_length()
+
+
+def _next_logits(
+    model: Transformer, dtype: Any, weights: dict[str, Any], arrays: Cache, tokens: jax.Array, slot: Any, starts: Any
+) -> tuple[jax.Array, Cache]:
+    """The logits [rows, vocab] after `tokens` [rows, chunk], and the cache with those tokens written from `slot` on."""
+    params: Any = {name: tuple(x.T for x in w) if isinstance(w, list) else w for name, w in weights.items()}
+    model, slots = bind(model, params), slot + jnp.arange(tokens.shape[1])
+    cache = [KVCache(keys, values, slots, starts) for keys, values in arrays]
+    hidden, _ = model(tokens, None, slots - starts[:, None], Execution(dtype), cache)
+    logits = matmul(hidden[:, -1:], model.output_head.T.astype(dtype))[:, 0].astype(jnp.float32)
+    return logits, [(layer.keys, layer.values) for layer in cache]
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _split(stacked: jax.Array, dtype: Any) -> list[jax.Array]:
+    return [layer.T.astype(dtype) for layer in stacked]
+
+
+@jax.jit
+def _join(layers: list[jax.Array]) -> jax.Array:
+    return jnp.stack([layer.T for layer in layers])
+
+
 class _Continuation:
-    """Turns tokens into text that is never taken back: no half of a character, and no start of a stop text."""
+    """Detokenizes as tokens arrive. It holds back an unfinished character, and what may be the start of a stop text."""
 
     def __init__(self, tokenizer: Tokenizer, prompt: np.ndarray, stop: Sequence[str]) -> None:
         self._tokenizer, self._stop = tokenizer, list(filter(None, [*stop, *tokenizer.stop_texts]))
@@ -132,141 +260,3 @@ class _Continuation:
             text = text[: len(text) - max(begun, default=0)]
         new, self._given = text[self._given :], max(self._given, len(text))
         return new, is_last
-
-
-def sample(rule: Rule, vocab: int, logits: jax.Array, seed: jax.Array, first: jax.Array, step: jax.Array) -> jax.Array:
-    """[rows, 1] from [rows, logits], of which any beyond `vocab` only pad the embedding table."""
-    logits = logits[:, :vocab]
-    if not rule.temperature:
-        return logits.argmax(-1, keepdims=True)
-
-    def draw(row: jax.Array, number: jax.Array) -> jax.Array:
-        key = jax.random.fold_in(jax.random.fold_in(jax.random.wrap_key_data(seed), number), step)
-        if not rule.top_k and rule.top_p == 1:
-            return jax.random.categorical(key, row)
-        best, tokens = jax.lax.top_k(row, min(rule.top_k or vocab, vocab))
-        chances = jax.nn.softmax(best)
-        return tokens[jax.random.categorical(key, jnp.where(chances.cumsum() - chances < rule.top_p, best, -jnp.inf))]
-
-    return jax.vmap(draw)(logits / rule.temperature, first + jnp.arange(len(logits)))[:, None]
-
-
-Cache = list[tuple[jax.Array, jax.Array]]
-"""Each layer's keys and values, [rows, kv_heads, slots, head_dim]."""
-
-_CACHE_AXES = ("batch", "heads", None, None)
-_SHORTEST_CHUNK, _LONGEST_CHUNK, _FEWEST_SLOTS = 16, 256, 128
-
-
-def by_layer(model: Transformer, params: Params, dtype: Any) -> dict[str, Any]:
-    """The weights in the form that decodes fastest: each stacked weight as a list of its layers, transposed.
-
-    A slice of a stacked weight would be copied at every token. It empties `params` as it goes, to save memory.
-    """
-    weights = {}
-    for name, param in sorted(declared(model).items(), key=lambda item: -math.prod(item[1].shape)):
-        array = params.pop(name)
-        weights[name] = _split(array, dtype if is_matrix(param) else array.dtype) if is_stacked(param) else array
-    return weights
-
-
-def restacked(weights: dict[str, Any]) -> Params:
-    """The inverse of `by_layer`. It empties `weights` as it goes."""
-    params = {}
-    for name in list(weights):
-        value = weights.pop(name)
-        params[name] = _join(value) if isinstance(value, list) else value
-    return params
-
-
-@functools.partial(jax.jit, static_argnums=1)
-def _split(stacked: jax.Array, dtype: Any) -> list[jax.Array]:
-    return [layer.T.astype(dtype) for layer in stacked]
-
-
-@jax.jit
-def _join(layers: list[jax.Array]) -> jax.Array:
-    return jnp.stack([layer.T for layer in layers])
-
-
-def power_of_two(at_least: int) -> int:
-    return 1 << (at_least - 1).bit_length()
-
-
-class Decoder:
-    def __init__(self, model: Transformer, dtype: Any, mesh: Mesh) -> None:
-        self._config, self._dtype, self._mesh = model.config, dtype, mesh
-        self._cache_layout = NamedSharding(mesh, spec(*_CACHE_AXES))
-        forward = functools.partial(_forward, model, dtype)
-        self._forward = jit_on(mesh, forward, donate_argnums=1, out_shardings=(sharding(mesh), self._cache_layout))
-        self._sample = jit_on(mesh, sample, static_argnums=(0, 1))
-
-    def steps(
-        self, weights: dict[str, Any], prompts: Sequence[np.ndarray], sampling: Sampling, vocab: int, first: int = 0
-    ) -> Iterator[tuple[np.ndarray, jax.Array]]:
-        """`sampling.max_tokens` times, each prompt's next token among the first `vocab`, and the logits behind it.
-
-        The prompts are numbered from `first`, and each draws its own random numbers, whatever batch it is in.
-        """
-        shards, longest = row_shards(self._mesh), max(map(len, prompts))
-        rows = shards * power_of_two(-(-len(prompts) // shards))
-        chunk = min(power_of_two(max(longest, _SHORTEST_CHUNK)), _LONGEST_CHUNK)
-        length = -(-longest // chunk) * chunk
-        padded, starts = np.zeros((rows, length), np.int32), np.zeros(rows, np.int32)
-        for row, prompt in enumerate(prompts):
-            starts[row] = length - len(prompt)
-            padded[row, starts[row] :] = prompt
-
-        cache = self._empty_cache(rows, power_of_two(max(length + sampling.max_tokens, _FEWEST_SLOTS)))
-        for slot in range(0, length, chunk):
-            logits, cache = self._forward(weights, cache, padded[:, slot : slot + chunk], np.int32(slot), starts)
-        seed = np.random.SeedSequence(sampling.seed).generate_state(2)
-        for step in range(sampling.max_tokens):
-            tokens, behind = self._sample(sampling.rule, vocab, logits, seed, np.int32(first), np.int32(step)), logits
-            if step + 1 < sampling.max_tokens:  # sent before the host waits for this token
-                logits, cache = self._forward(weights, cache, tokens, np.int32(length + step), starts)
-            yield np.asarray(tokens)[: len(prompts), 0], behind
-
-    def _empty_cache(self, rows: int, slots: int) -> Cache:
-        shape = (rows, self._config.kv_heads, slots, self._config.head_dim)
-        zeros = functools.partial(jnp.zeros, shape, self._dtype, device=self._cache_layout)
-        return [(zeros(), zeros()) for _ in range(self._config.layers)]
-
-
-def _forward(
-    model: Transformer, dtype: Any, weights: dict[str, Any], cache: Cache, tokens: jax.Array, slot: Any, starts: Any
-) -> tuple[jax.Array, Cache]:
-    """The logits [rows, vocab] after `tokens` [rows, chunk], which go in from `slot`. A row begins at its start."""
-
-    def at_layer(layer: int) -> Transformer:
-        return bind(model, {name: w[layer].T if isinstance(w, list) else w for name, w in weights.items()})
-
-    slots = slot + jnp.arange(tokens.shape[1])
-    rotate = rotation(model.config, slots - starts[:, None])
-    ends, updated = at_layer(0), []
-    x = ends.embed(tokens, dtype)
-    for layer, (held, window) in enumerate(zip(cache, itertools.cycle(model.config.windows))):
-        x, held = _layer(at_layer(layer).blocks, x, rotate, held, slots, starts, window)
-        updated.append(held)
-    last = ends.norm(x[:, -1:])
-    return matmul(last, ends.output_head.T.astype(dtype))[:, 0].astype(jnp.float32), updated
-
-
-@functools.partial(jax.jit, static_argnums=6)  # so that it is traced once, not once for each layer
-def _layer(block: Block, x: jax.Array, rotate: Rotation, held: Any, slots: Any, starts: Any, window: int) -> Any:
-    def attend(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
-        nonlocal held
-        held = keys, values = tuple(
-            constrain(jax.lax.dynamic_update_slice_in_dim(old, new.swapaxes(1, 2), slots[0], axis=2), *_CACHE_AXES)
-            for old, new in zip(held, (k, v), strict=True)
-        )
-        rows, kv_heads, capacity, size = keys.shape
-        mask = visible(slots, jnp.arange(capacity), window) & (jnp.arange(capacity) >= starts[:, None, None])
-        grouped = q.reshape(rows, len(slots), kv_heads, -1, size)
-        scores = jnp.einsum("bqhgd,bhkd->bhqgk", grouped, keys, preferred_element_type=jnp.float32) / size**0.5
-        # Finite, so that padding, which sees nothing, puts no NaN in the cache.
-        attention = jax.nn.softmax(jnp.where(mask[:, None, :, None], scores, -1e30)).astype(values.dtype)
-        return jnp.einsum("bhqgk,bhkd->bqhgd", attention, values).reshape(q.shape)
-
-    x, _ = block(x, rotate, attend)
-    return x, held

@@ -47,6 +47,7 @@ class LanguageModel:
         self._scorers: dict[tuple[int, bool], Scorer] = {}
         self._weights: dict[str, Any] = {}
         self._is_by_layer = False
+        self._can_generate = not self.config.block  # a custom block is checked on first use
 
     def generate(self, prompts: Prompt | Sequence[Prompt], *, batch_size: int = 8, **sampling: Any) -> Any:
         """The text that follows a prompt, or a list for a list of prompts. `sampling` sets `Sampling`'s fields."""
@@ -75,6 +76,12 @@ class LanguageModel:
         self._generator.check(prompts)
         with use_compile_cache():
             weights = self._weights_for(decoding=True)
+            self._can_generate = self._can_generate or self._generator.decoder.cache_is_complete(weights)
+        if not self._can_generate:
+            raise InputError(
+                f"cannot generate with model.block {self.config.block}: it mixes tokens outside `attend`, "
+                "as a convolution or a token shift does, and the KV cache holds only what passes through `attend`"
+            )
 
         def pieces() -> Iterator[Piece]:
             with use_compile_cache():
@@ -131,7 +138,7 @@ class LanguageModel:
 
 
 def _mesh_for(config: ModelConfig) -> Mesh:
-    """Splits the matrix products as far as the heads allow, since decoding has few rows to share out."""
+    """Uses as much tensor parallelism as the heads allow, because decoding has few rows to split."""
     devices = jax.devices()
     tensor = math.gcd(len(devices) // jax.process_count(), config.kv_heads, config.mlp_width)
     return build_mesh(MeshConfig(tensor=tensor, fsdp=math.gcd(len(devices) // tensor, config.width)), devices)

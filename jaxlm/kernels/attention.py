@@ -1,59 +1,107 @@
-"""One interface to causal attention, whichever kernel computes it.
+"""Causal attention: one spec of what to compute, and one interface to the kernels that compute it.
 
 A kernel takes one device's share of
     q         [batch, seq, heads, head_dim]
     k, v      [batch, seq, kv_heads, head_dim]
     segments  [batch, seq], one value for each document's run of tokens, or None when a row is one stream
-    window    how many tokens a query sees, itself included; 0 is no limit
-and returns an array like q. It applies the 1/sqrt(head_dim) scale itself.
+and an `AttentionSpec`, and returns an array like q. Generation goes through `KVCache.attend` in place of a kernel.
 """
 
 import functools
+import math
 from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from jaxlm.parallel.sharding import spec
-
-Kernel = Callable[[jax.Array, jax.Array, jax.Array, jax.Array | None, int], jax.Array]
+from jaxlm.parallel import sharding
 
 RESULTS = "attention"
-"""The `checkpoint_name` of a kernel's output and log-sum-exp. With both kept, its forward pass need not run again."""
+"""The `checkpoint_name` of a kernel's output and log-sum-exp. With both saved, remat need not run it again."""
+MASKED = -1e30
+"""The score of a masked pair. It is finite, so that a query that sees nothing gives no NaN."""
+CACHE_AXES = ("batch", "heads", None, None)
+
+
+class AttentionSpec(NamedTuple):
+    """A layer's attention options, which are compiled in. A new one, such as a soft cap, is a field here.
+
+    The reference, the XLA kernel and the KV cache all take their scores from `scaled` and their mask from `visible`.
+    """
+
+    window: int = 0  # how many tokens a query sees, itself included; 0 is no limit
+    scale: float | None = None  # multiplies the scores; by default 1 / sqrt(head_dim)
+
+    def scaled(self, scores: jax.Array, head_dim: int) -> jax.Array:
+        return scores / math.sqrt(head_dim) if self.scale is None else scores * self.scale
+
+    def visible(self, queries: jax.Array, keys: jax.Array) -> jax.Array:
+        """[queries, keys]: the causal and window mask between two lists of places in a row."""
+        behind = queries[:, None] - keys[None, :]
+        return (behind >= 0) & (behind < self.window) if self.window else behind >= 0
+
+
+Kernel = Callable[[jax.Array, jax.Array, jax.Array, jax.Array | None, AttentionSpec], jax.Array]
 
 
 def attend(
-    kernel: Kernel, q: jax.Array, k: jax.Array, v: jax.Array, segments: jax.Array | None, window: int
+    kernel: Kernel, q: jax.Array, k: jax.Array, v: jax.Array, segments: jax.Array | None, spec: AttentionSpec
 ) -> jax.Array:
-    """Runs `kernel` on each device's rows and heads; the compiler cannot partition a custom kernel."""
-    by_head = spec("batch", None, "heads")
-    window = window if window < q.shape[1] else 0
+    """Runs `kernel` on each device's rows and heads, because the compiler cannot partition a custom kernel."""
+    rows, by_head = sharding.spec("batch"), sharding.spec("batch", None, "heads")  # a kernel takes whole rows
+    if spec.window >= q.shape[1]:
+        spec = spec._replace(window=0)
 
-    @functools.partial(
-        jax.shard_map, in_specs=(by_head, by_head, by_head, spec("batch")), out_specs=by_head, check_vma=False
-    )
+    @functools.partial(jax.shard_map, in_specs=(by_head, by_head, by_head, rows), out_specs=by_head, check_vma=False)
     def on_each_device(q: jax.Array, k: jax.Array, v: jax.Array, segments: jax.Array | None) -> jax.Array:
-        return kernel(q, k, v, segments, window)
+        return kernel(q, k, v, segments, spec)
 
     return on_each_device(q, k, v, segments)
 
 
-def visible(queries: jax.Array, keys: jax.Array, window: int) -> jax.Array:
-    """[queries, keys]: the causal and window mask between two lists of places in a row."""
-    behind = queries[:, None] - keys[None, :]
-    return (behind >= 0) & (behind < window) if window else behind >= 0
+def reference(q: jax.Array, k: jax.Array, v: jax.Array, segments: jax.Array | None, spec: AttentionSpec) -> jax.Array:
+    """The kernel that the others are checked against: float32, with the whole score matrix."""
+    _, length, heads, size = q.shape
+    mask = spec.visible(jnp.arange(length), jnp.arange(length))[None, None]
+    if segments is not None:
+        mask &= same_document(segments)
+    k, v = (jnp.repeat(x.astype(jnp.float32), heads // x.shape[2], axis=2) for x in (k, v))
+    scores = spec.scaled(jnp.einsum("bqhd,bkhd->bhqk", q.astype(jnp.float32), k, precision="highest"), size)
+    return jnp.einsum("bhqk,bkhd->bqhd", jax.nn.softmax(scores, where=mask), v, precision="highest").astype(q.dtype)
 
 
-def dense_mask(length: int, segments: jax.Array | None, window: int) -> jax.Array:
-    """[batch or 1, 1, seq, seq]: every pair that may attend."""
-    mask = visible(jnp.arange(length), jnp.arange(length), window)[None, None]
-    return mask if segments is None else mask & (segments[:, None, :, None] == segments[:, None, None, :])
+@jax.tree_util.register_dataclass
+@dataclass
+class KVCache:
+    """One layer's keys and values so far. Prompts are padded on the left, so every row writes to the same slots."""
+
+    keys: jax.Array  # [batch, kv_heads, slots, head_dim]
+    values: jax.Array
+    slots: jax.Array  # [seq]: the consecutive slots that the new tokens go to
+    starts: jax.Array  # [batch]: each row's first slot that is not padding
+
+    def attend(self, q: jax.Array, k: jax.Array, v: jax.Array, spec: AttentionSpec) -> jax.Array:
+        """Adds `k` and `v` to the cache, and then attends to everything in it."""
+        self.keys, self.values = self._written(self.keys, k), self._written(self.values, v)
+        batch, kv_heads, capacity, size = self.keys.shape
+        mask = spec.visible(self.slots, jnp.arange(capacity)) & (jnp.arange(capacity) >= self.starts[:, None, None])
+        grouped = q.reshape(batch, len(self.slots), kv_heads, -1, size)
+        scores = jnp.einsum("bqhgd,bhkd->bhqgk", grouped, self.keys, preferred_element_type=jnp.float32)
+        weights = jax.nn.softmax(jnp.where(mask[:, None, :, None], spec.scaled(scores, size), MASKED))
+        return jnp.einsum("bhqgk,bhkd->bqhgd", weights.astype(self.values.dtype), self.values).reshape(q.shape)
+
+    def _written(self, old: jax.Array, new: jax.Array) -> jax.Array:
+        updated = jax.lax.dynamic_update_slice_in_dim(old, new.swapaxes(1, 2).astype(old.dtype), self.slots[0], axis=2)
+        return sharding.constrain(updated, *CACHE_AXES)
 
 
-def reference(q: jax.Array, k: jax.Array, v: jax.Array, segments: jax.Array | None, window: int) -> jax.Array:
-    """Attention as it is defined, in float32, with the whole score matrix."""
-    group = q.shape[2] // k.shape[2]
-    k, v = (jnp.repeat(x.astype(jnp.float32), group, axis=2) for x in (k, v))
-    scores = jnp.einsum("bqhd,bkhd->bhqk", q.astype(jnp.float32), k, precision="highest") / q.shape[-1] ** 0.5
-    weights = jax.nn.softmax(scores, where=dense_mask(q.shape[1], segments, window))
-    return jnp.einsum("bhqk,bkhd->bqhd", weights, v, precision="highest").astype(q.dtype)
+def same_document(segments: jax.Array) -> jax.Array:
+    """[batch, 1, seq, seq]: whether two tokens are of one document."""
+    return segments[:, None, :, None] == segments[:, None, None, :]
+
+
+def pad_rows(x: jax.Array, multiple: int) -> jax.Array:
+    """Pads [batch, seq, ...] to a `multiple` of tokens. The causal mask hides that padding from every real query."""
+    return jnp.pad(x, [(0, 0), (0, -x.shape[1] % multiple)] + [(0, 0)] * (x.ndim - 2))

@@ -1,7 +1,7 @@
 """Attention in plain XLA, a tile of scores at a time, so that memory grows linearly with the length.
 
 Only the tiles that the masks leave are computed. Every matmul is a three-dimensional batched one, with a token's
-grouped query heads as neighbouring rows: the form that XLA runs fastest on a CPU. A stream is one row's key head.
+grouped query heads as neighbouring rows: the form that XLA runs fastest on a CPU. A stream is one key head of one row.
 """
 
 import functools
@@ -13,11 +13,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.ad_checkpoint import checkpoint_name
 
-from jaxlm.kernels.attention import RESULTS, visible
+from jaxlm.kernels.attention import MASKED, RESULTS, AttentionSpec, pad_rows
 
 BLOCK = 256
 _MOST_UNROLLED_BLOCKS = 4
-_MASKED = -1e30  # finite, so that a tile with nothing visible gives no NaN
 
 
 class _Span(NamedTuple):
@@ -37,23 +36,20 @@ class _Span(NamedTuple):
 
 
 def xla_attention(
-    q: jax.Array, k: jax.Array, v: jax.Array, segments: jax.Array | None, window: int, block: int = BLOCK
+    q: jax.Array, k: jax.Array, v: jax.Array, segments: jax.Array | None, spec: AttentionSpec, block: int = BLOCK
 ) -> jax.Array:
     batch, length, heads, size = q.shape
     kv_heads = k.shape[2]
     count = math.ceil(length / block)
     block = math.ceil(length / count)
 
-    def padded(x: jax.Array) -> jax.Array:  # the causal mask hides padding at the end from every real query
-        return jnp.pad(x, [(0, 0), (0, count * block - length)] + [(0, 0)] * (x.ndim - 2))
-
     def to_streams(x: jax.Array) -> jax.Array:  # [streams, tokens * group, head_dim]
-        x = padded(x).reshape(batch, count * block, kv_heads, -1, size)
+        x = pad_rows(x, count * block).reshape(batch, count * block, kv_heads, -1, size)
         return x.swapaxes(1, 2).reshape(batch * kv_heads, -1, size)
 
     if segments is not None:
-        segments = jnp.repeat(padded(segments), kv_heads, axis=0)
-    out = _tiled(to_streams(q), to_streams(k), to_streams(v), segments, window, block)
+        segments = jnp.repeat(pad_rows(segments, count * block), kv_heads, axis=0)
+    out = _tiled(to_streams(q), to_streams(k), to_streams(v), segments, spec, block)
     out = out.reshape(batch, kv_heads, count * block, -1, size).swapaxes(1, 2)
     return out.reshape(batch, -1, heads, size)[:, :length]
 
@@ -63,22 +59,22 @@ def _matmul(pattern: str, a: jax.Array, b: jax.Array, dtype: Any) -> jax.Array:
 
 
 def _over_tiles(
-    visit: Any, carry: Any, q: jax.Array, k: jax.Array, segments: jax.Array | None, window: int, block: int
+    visit: Any, carry: Any, q: jax.Array, k: jax.Array, segments: jax.Array | None, spec: AttentionSpec, block: int
 ) -> Any:
     """Folds `visit(carry, rows, keys, scores)` over tiles that cover every key that a query sees."""
     length, size = k.shape[1:]
-    count, group = length // block, q.shape[1] // length
+    count, group, window = length // block, q.shape[1] // length, spec.window
     # Behind a barrier, since a CPU does not vectorize a mask that divides its index by `group`.
     by_row = (jnp.arange(length).repeat(group), None if segments is None else segments.repeat(group, axis=1))
     places, owners = jax.lax.optimization_barrier(by_row)
 
     def tile(carry: Any, queries: _Span, keys: _Span) -> Any:
         rows = _Span(queries.start * group, queries.size * group)
-        mask = visible(rows.of(places, 0), keys.start + jnp.arange(keys.size), window)
+        mask = spec.visible(rows.of(places, 0), keys.start + jnp.arange(keys.size))
         if segments is not None:
             mask = mask & (rows.of(owners)[:, :, None] == keys.of(segments)[:, None, :])
-        scores = _matmul("bqd,bkd->bqk", rows.of(q), keys.of(k), k.dtype) / math.sqrt(size)
-        return visit(carry, rows, keys, jnp.where(mask, scores, _MASKED))
+        scores = spec.scaled(_matmul("bqd,bkd->bqk", rows.of(q), keys.of(k), k.dtype), size)
+        return visit(carry, rows, keys, jnp.where(mask, scores, MASKED))
 
     if count <= _MOST_UNROLLED_BLOCKS:  # a few queries at a time, with all their keys: larger matmuls, and less masked
         step = block if block <= BLOCK // 2 else math.ceil(block / 2)
@@ -99,11 +95,15 @@ def _over_tiles(
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(4, 5))
-def _tiled(q: jax.Array, k: jax.Array, v: jax.Array, segments: jax.Array | None, window: int, block: int) -> jax.Array:
-    return _forward(q, k, v, segments, window, block)[0]
+def _tiled(
+    q: jax.Array, k: jax.Array, v: jax.Array, segments: jax.Array | None, spec: AttentionSpec, block: int
+) -> jax.Array:
+    return _forward(q, k, v, segments, spec, block)[0]
 
 
-def _forward(q: jax.Array, k: jax.Array, v: jax.Array, segments: jax.Array | None, window: int, block: int) -> Any:
+def _forward(
+    q: jax.Array, k: jax.Array, v: jax.Array, segments: jax.Array | None, spec: AttentionSpec, block: int
+) -> Any:
     def visit(carry: Any, rows: _Span, keys: _Span, scores: jax.Array) -> Any:
         out, top, total = map(rows.of, carry)
         new_top = jnp.maximum(top, scores.max(-1, keepdims=True))
@@ -112,13 +112,13 @@ def _forward(q: jax.Array, k: jax.Array, v: jax.Array, segments: jax.Array | Non
         return tuple(map(rows.set, carry, (out, new_top, total * fade + weights.sum(-1, keepdims=True))))
 
     per_row = jnp.zeros((*q.shape[:-1], 1), jnp.float32)
-    start = (jnp.zeros(q.shape, jnp.float32), per_row + _MASKED, per_row)
-    out, top, total = _over_tiles(visit, start, q, k, segments, window, block)
+    start = (jnp.zeros(q.shape, jnp.float32), per_row + MASKED, per_row)
+    out, top, total = _over_tiles(visit, start, q, k, segments, spec, block)
     out, log_total = (checkpoint_name(x, RESULTS) for x in ((out / total).astype(q.dtype), top + jnp.log(total)))
     return out, (q, k, v, segments, out, log_total)
 
 
-def _backward(window: int, block: int, saved: Any, d_out: jax.Array) -> Any:
+def _backward(spec: AttentionSpec, block: int, saved: Any, d_out: jax.Array) -> Any:
     q, k, v, segments, out, log_total = saved
     expected = (d_out.astype(jnp.float32) * out).sum(-1, keepdims=True)
     # The keys' gradients are fastest from transposed queries, which XLA would fold back into the matmul. It would
@@ -129,7 +129,7 @@ def _backward(window: int, block: int, saved: Any, d_out: jax.Array) -> Any:
         d_q, d_k_t, d_v_t = carry
         weights = jnp.exp(scores - rows.of(log_total))
         d_weights = _matmul("bqd,bkd->bqk", rows.of(d_out), keys.of(v), v.dtype)
-        d_scores = weights * (d_weights - rows.of(expected)) / math.sqrt(q.shape[-1])
+        d_scores = spec.scaled(weights * (d_weights - rows.of(expected)), q.shape[-1])
         return (
             rows.add(d_q, _matmul("bqk,bkd->bqd", d_scores, keys.of(k), k.dtype)),
             keys.add(d_k_t, _matmul("bdq,bqk->bdk", rows.of(q_t, 2), d_scores, k.dtype), 2),
@@ -137,7 +137,7 @@ def _backward(window: int, block: int, saved: Any, d_out: jax.Array) -> Any:
         )
 
     zeros = tuple(jnp.zeros(x.shape, jnp.float32) for x in (q, k.mT, v.mT))
-    d_q, d_k_t, d_v_t = _over_tiles(visit, zeros, q, k, segments, window, block)
+    d_q, d_k_t, d_v_t = _over_tiles(visit, zeros, q, k, segments, spec, block)
     return *(gradient.astype(q.dtype) for gradient in (d_q, d_k_t.mT, d_v_t.mT)), None
 
 

@@ -10,11 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
-from jaxlm.errors import InputError
-from jaxlm.kernels.attention import Kernel, reference
-from jaxlm.kernels.attention_cudnn import cudnn_attention
-from jaxlm.kernels.attention_hopper import hopper_attention, refuse_unsupported
-from jaxlm.kernels.attention_splash import splash_attention
+from jaxlm.errors import InputError, in_a_line
+from jaxlm.kernels.attention import AttentionSpec, Kernel, reference
+from jaxlm.kernels.attention_accelerators import (
+    check_hopper_support,
+    cudnn_attention,
+    hopper_attention,
+    splash_attention,
+)
 from jaxlm.kernels.attention_xla import xla_attention
 from jaxlm.parallel.compiling import compile_with, deterministic_options
 from jaxlm.parallel.devices import is_out_of_memory, memory_limit
@@ -60,12 +63,12 @@ def candidates(asked: str, platform: str) -> tuple[str, ...]:
 
 
 def choose_kernel(names: Sequence[str], workload: Workload, device: Any, used: str | None = None) -> str:
-    """The fastest kernel that is right on every host: one of the `candidates`, or one that suits this workload better.
+    """The fastest kernel that passes its check on every host: one of `names`, or Hopper's where it measured faster.
 
-    Another kernel would round otherwise, so the one that a run has `used` so far comes first.
+    Kernels round differently, so the one that a run has `used` so far is tried first.
     """
     if "pallas-hopper" in names:
-        refuse_unsupported(workload.head_dim, workload.dtype, device)
+        check_hopper_support(workload.head_dim, workload.dtype, device)
     if len(names) > 1 and _hopper_is_fastest(workload, device):
         names = ["pallas-hopper", *names]
     names = sorted(names, key=lambda name: name != used)
@@ -75,9 +78,9 @@ def choose_kernel(names: Sequence[str], workload: Workload, device: Any, used: s
             fault = fault or _workspace_fault(KERNELS[name], workload, device)
         if not all_reduce_max(fault is not None):
             return name
-        message = f"the {name} attention kernel failed its check: {fault or 'on another host'}"
+        message = f"the {name} attention kernel failed its start-up check: {fault or 'on another host'}"
         if name != names[-1]:
-            log.warning(f"{message}; trying the next")
+            log.warning(f"{message}; trying the next kernel")
     raise InputError(message)
 
 
@@ -100,7 +103,7 @@ def _fault(kernel: Kernel, workload: Workload, device: Any) -> str | None:
     # A long document and short ones, whose ends fall inside blocks.
     documents = np.digitize(np.arange(length) / length, [0.1, 0.83])
     segments = np.stack([documents, documents[::-1]])[:rows] if workload.packed else None
-    # Accelerators round the inputs of float32 products too.
+    # Accelerators round the inputs of float32 matmuls too.
     tolerance = 1e-4 if device.platform == "cpu" and workload.dtype == jnp.float32 else 3e-2
 
     for window in set(workload.windows):
@@ -110,7 +113,7 @@ def _fault(kernel: Kernel, workload: Workload, device: Any) -> str | None:
         try:
             actual, expected = jax.device_get(_compile([kernel, reference], window, inputs, workload, device)(*inputs))
         except Exception as error:  # each back end refuses a shape or a device in its own way
-            return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
+            return in_a_line(error)
         for name, got, wanted in zip(("output", "dq", "dk", "dv"), actual, expected, strict=True):
             error_size = np.linalg.norm(got - wanted) / max(np.linalg.norm(wanted), 1.0)
             if not error_size < tolerance:
@@ -143,7 +146,7 @@ def _compile(
 
     def results(kernel: Kernel, *inputs: jax.Array) -> list[jax.Array]:
         q, k, v, d_out, segments = inputs
-        out, backward = jax.vjp(lambda q, k, v: kernel(q, k, v, segments, window), q, k, v)
+        out, backward = jax.vjp(lambda q, k, v: kernel(q, k, v, segments, AttentionSpec(window)), q, k, v)
         return [x.astype(jnp.float32) for x in (out, *backward(d_out))]
 
     mesh = _mesh_of(device)

@@ -1,29 +1,29 @@
-"""The work in a training step, by arithmetic. A compiler's own count takes a scanned layer once."""
+"""FLOPs per token, for MFU. They are computed from the shapes, because XLA counts a scanned layer only once."""
 
 import math
 from collections.abc import Collection
 from typing import NamedTuple
 
 from jaxlm.model.transformer import Transformer
-from jaxlm.model.weights import declared, is_matrix
+from jaxlm.model.weights import declared
 
 
 class FlopsPerToken(NamedTuple):
-    """Of the forward and backward passes' matrix products. Recomputation does not count."""
+    """The matmul FLOPs of the forward and backward passes. Recomputation (remat) does not count."""
 
     masked: float  # with only the attention that the causal and window masks leave
     palm: float  # with every query against every key, as the PaLM paper counts
 
 
 def flops_per_token(model: Transformer, seq_len: int, trained: Collection[str] | None = None) -> FlopsPerToken:
-    """A weight is in three products, or in two if it is not among the `trained`, which by default all are."""
+    """A matrix is in three matmuls, or in two if it is frozen. By default, every weight is `trained`."""
     config = model.config
-    products = sum(
+    matmuls = sum(
         (6 if trained is None or name in trained else 4) * math.prod(param.shape)
         for name, param in declared(model).items()
-        if is_matrix(param) and (name != "embedding" or config.tie_embeddings)
+        if param.role in ("matrix", "adapter") or name == model.head_name
     )
     per_key = 12 * config.layers * config.heads * config.head_dim
     reaches = [min(window or seq_len, seq_len) for window in config.windows]
     mean_keys = sum(reach - reach * (reach - 1) / (2 * seq_len) for reach in reaches) / len(reaches)
-    return FlopsPerToken(products + per_key * mean_keys, products + per_key * seq_len)
+    return FlopsPerToken(matmuls + per_key * mean_keys, matmuls + per_key * seq_len)

@@ -1,17 +1,18 @@
-"""The same model with fewer and larger matmuls, for the length of one training step.
+"""Matmul fusion: the same model with fewer and larger matmuls, used inside a training step on a GPU.
 
 The projections that read one norm become one matmul: q, k and v; and gate and up. An RMSNorm's scale moves into that
 matmul's kernel, so its gradient comes from the kernel's, once a step, and not from a sum over every token.
 The state and its checkpoints keep the plain layout; differentiating `fused_params` takes gradients back to it.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import jax
 import jax.numpy as jnp
 
 from jaxlm.config import ModelConfig
-from jaxlm.model.transformer import Linear, Transformer
+from jaxlm.model.layers import Block, Linear
+from jaxlm.model.transformer import Transformer
 from jaxlm.model.weights import Params, stacked
 from jaxlm.parallel.sharding import parts
 
@@ -38,21 +39,21 @@ class FusedLinear(Linear):
 
 def fused_model(config: ModelConfig) -> Transformer:
     model = Transformer(config)
-    for module, names in _groups(config).items():
-        owner = getattr(model.blocks, module)
-        owner.fused = stacked(FusedLinear([getattr(owner, name) for name in names]), config.layers)
+    for _, block, layers, module, names in _fusions(model):
+        owner = getattr(block, module)
+        owner.fused = stacked(FusedLinear([getattr(owner, name) for name in names]), layers)
         for name in names:
             setattr(owner, name, None)
         if config.norm == "rms":
-            getattr(model.blocks, f"{module}_norm").scale = None
+            getattr(block, f"{module}_norm").scale = None
     return model
 
 
 def fused_params(model: Transformer, params: Params) -> Params:
     """The weights of a `fused_model`, from those of the plain one."""
     params = dict(params)
-    for module, names in _groups(model.config).items():
-        path, fused = f"blocks.{module}", getattr(model.blocks, module).fused
+    for group, block, _, module, names in _fusions(model):
+        path, fused = f"{group}.{module}", getattr(block, module).fused
         for kind in ("kernel",) if fused.bias is None else ("kernel", "bias"):
             params[f"{path}.fused.{kind}"] = fused.join([params.pop(f"{path}.{name}.{kind}") for name in names])
         if model.config.norm == "rms":
@@ -60,5 +61,10 @@ def fused_params(model: Transformer, params: Params) -> Params:
     return params
 
 
-def _groups(config: ModelConfig) -> dict[str, tuple[str, ...]]:
-    return {"attention": ("q", "k", "v"), "mlp": ("gate", "up") if config.activation == "swiglu" else ("up",)}
+def _fusions(model: Transformer) -> Iterator[tuple[str, Block, int, str, tuple[str, ...]]]:
+    """For each fused matmul: its group's name, block and number of layers, then its module and its projections."""
+    for group, layers in model.groups:
+        block = getattr(model, group)
+        if type(block) is Block:  # a subclass may use the norms and the projections in another way
+            yield group, block, len(layers), "attention", ("q", "k", "v")
+            yield group, block, len(layers), "mlp", ("gate", "up") if model.config.has_gated_mlp else ("up",)

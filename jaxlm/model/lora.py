@@ -1,50 +1,44 @@
-"""Low-rank adapters: a projection's output gains `scale * x @ lora_a @ lora_b`."""
+"""LoRA, low-rank adapters: a projection's output gains `scale * x @ lora_a @ lora_b`."""
 
+import collections
 import math
 import zlib
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, get_args
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 
 from jaxlm.config import LoraConfig, ModelConfig
+from jaxlm.config.sections import Target
+from jaxlm.errors import InputError
 from jaxlm.kernels.matmul import matmul
-from jaxlm.model.transformer import Linear, Transformer
+from jaxlm.model.layers import Linear
+from jaxlm.model.transformer import Transformer
 from jaxlm.model.weights import declared, weight
 from jaxlm.parallel.sharding import constrain
 
 A, B = "lora_a", "lora_b"
 
 
-class LoraLinear(Linear):
-    """Takes the place of a `Linear` in the stacked blocks, and keeps the names of its weights."""
+class Lora(nnx.Module):
+    """The adapter of a `Linear` in a group of stacked blocks. `label` sets its dropout masks apart from others'."""
 
-    def __init__(self, base: Linear, rank: int, scale: float, dropout: float) -> None:
-        self.kernel, self.bias, self.output_axis = base.kernel, base.bias, base.output_axis
+    def __init__(self, base: Linear, rank: int, scale: float, dropout: float, label: str) -> None:
         layers, inputs, outputs = zip(base.kernel.axes, base.kernel.shape, strict=True)
-        self.lora_a = weight(layers, inputs, (None, rank), role="adapter", std=1 / math.sqrt(3 * inputs[1]))  # as PEFT
+        std = 1 / math.sqrt(3 * inputs[1])  # that of PEFT's initialisation
+        self.lora_a = weight(layers, inputs, (None, rank), role="adapter", std=std)
         self.lora_b = weight(layers, (None, rank), outputs, role="adapter")
-        self.scale, self.dropout = scale, dropout
+        self.scale, self.dropout, self.label, self.layers = scale, dropout, label, layers[1]
         self.keys: Any = nnx.data(None)  # [layers, batch] in training: see `seed_dropout`
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        seen = x
         if self.keys is not None:
             kept = jax.vmap(lambda key: jax.random.bernoulli(key, 1 - self.dropout, x.shape[1:]))(self.keys)
-            seen = jnp.where(kept, x / (1 - self.dropout), 0)
-        narrow = constrain(self.scale * matmul(seen, self.lora_a[...].astype(x.dtype)), "batch", None, None)
-        return super().__call__(x) + matmul(narrow, self.lora_b[...].astype(x.dtype))
-
-
-def with_adapters(config: ModelConfig, ranks: Mapping[str, int], scale: float, dropout: float = 0.0) -> Transformer:
-    """A model with an adapter on each projection that `ranks` names, such as `q` or `down`."""
-    model = Transformer(config)
-    for name, rank in ranks.items():
-        owner = model.blocks.attention if hasattr(model.blocks.attention, name) else model.blocks.mlp
-        setattr(owner, name, LoraLinear(getattr(owner, name), rank, scale, dropout))
-    return model
+            x = jnp.where(kept, x / (1 - self.dropout), 0)
+        narrow = constrain(self.scale * matmul(x, self.lora_a[...].astype(x.dtype)), "batch", "seq", None)
+        return matmul(narrow, self.lora_b[...].astype(x.dtype))
 
 
 def model_to_train(config: ModelConfig, lora: LoraConfig) -> Transformer:
@@ -53,25 +47,45 @@ def model_to_train(config: ModelConfig, lora: LoraConfig) -> Transformer:
     return with_adapters(config, dict.fromkeys(lora.resolved(config).targets, lora.rank), lora.scale, lora.dropout)
 
 
-def is_adapter(name: str) -> bool:
-    return name.endswith((A, B))
+def with_adapters(config: ModelConfig, ranks: Mapping[str, int], scale: float, dropout: float = 0.0) -> Transformer:
+    """A model with an adapter on every `Linear` whose attribute name is in `ranks`, such as `q` or `down`."""
+    model = Transformer(config)
+    linears = collections.defaultdict(list)
+    for path, module in nnx.iter_modules(model):
+        if isinstance(module, Linear):
+            linears[path[-1]].append(module)
+    if missing := [name for name in ranks if name not in linears]:
+        usable = ", ".join(name for name in get_args(Target) if name in linears)
+        fix = f"set lora.targets to some of {usable}" if usable else "name its projections so, or train without LoRA"
+        raise InputError(f"lora.targets: {config.block} has no jaxlm.extend.Linear named {', '.join(missing)}; {fix}")
+    for name, rank in ranks.items():
+        for number, linear in enumerate(linears[name]):
+            linear.adapter = Lora(linear, rank, scale, dropout, label=f"{name}{number or ''}")
+    return model
 
 
 def trained_names(model: Transformer, lora: LoraConfig) -> list[str]:
-    """The weights that train. The rest are frozen."""
-    head = "embedding" if model.config.tie_embeddings else "head"
-    marks = {"norms": "norm.", "embeddings": "embedding", "head": head}
-    chosen = [marks[part] for part in lora.also_train]
-    return [name for name in declared(model) if not lora.rank or is_adapter(name) or any(m in name for m in chosen)]
+    """The names of the weights that train. The rest are frozen."""
+    weights = declared(model)
+    if not lora.rank:
+        return list(weights)
+    roles = ("adapter", "norm") if "norms" in lora.also_train else ("adapter",)
+    tables = [{"embeddings": "embedding", "head": model.head_name}.get(part) for part in lora.also_train]
+    return [name for name, param in weights.items() if param.role in roles or name in tables]
 
 
 def seed_dropout(model: Transformer, key: jax.Array, rows: jax.Array) -> None:
-    """Switches dropout on in a bound model. A row's masks follow from its number in the global batch."""
+    """Switches dropout on in a bound model. A row's masks depend only on `key` and its number in the global batch."""
     fold_each = jax.vmap(jax.random.fold_in, (None, 0))
-    for path, linear in nnx.iter_modules(model):
-        if isinstance(linear, LoraLinear) and linear.dropout:
-            own = jax.random.fold_in(key, zlib.crc32(str(path[-1]).encode()))
-            linear.keys = jax.vmap(fold_each, (0, None))(fold_each(own, jnp.arange(model.config.layers)), rows)
+    for _, adapter in nnx.iter_modules(model):
+        if isinstance(adapter, Lora) and adapter.dropout:
+            own = jax.random.fold_in(key, zlib.crc32(adapter.label.encode()))
+            adapter.keys = jax.vmap(fold_each, (0, None))(fold_each(own, jnp.arange(adapter.layers)), rows)
+
+
+def is_adapter(name: str) -> bool:
+    """Whether a stored weight is a LoRA matrix, for where there is no model to ask."""
+    return name.endswith((A, B))
 
 
 def adapted_kernels(adapter: Mapping[str, Any]) -> Iterator[tuple[str, Any, Any]]:
@@ -83,7 +97,10 @@ def adapted_kernels(adapter: Mapping[str, Any]) -> Iterator[tuple[str, Any, Any]
 
 
 def merge(kernel: jax.Array, a: jax.Array, b: jax.Array, dtype: Any) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """`kernel + a @ b`, summed in float32; then the squared norms of what rounding takes from `a @ b`, and of it."""
+    """Merges an adapter into its kernel, in float32, and rounds the result to `dtype`.
+
+    Returns `kernel + a @ b`, the squared norm of what that rounding loses of `a @ b`, and the squared norm of `a @ b`.
+    """
 
     def rounded(x: jax.Array) -> jax.Array:  # the compiler is free to skip a cast there and back
         return jax.lax.reduce_precision(x, jnp.finfo(dtype).nexp, jnp.finfo(dtype).nmant)

@@ -1,6 +1,6 @@
-"""One declaration gives a weight's shape, sharding and initial values.
+"""Weights. One declaration gives a weight's shape, sharding, role and initial values.
 
-A module is built with no arrays in it. Its values travel apart from it, as `Params`, and `bind` puts them in.
+A module is built with no arrays in it. Its values are kept apart, as `Params`, and `bind` puts them in.
 """
 
 import math
@@ -26,6 +26,12 @@ ModuleT = TypeVar("ModuleT", bound=nnx.Module)
 
 
 def weight(*axes: Axis, role: Role, mean: float = 0.0, std: float = 0.0) -> Any:
+    """Declares a weight that starts as normal noise around `mean`. In a bound module, `weight[...]` is its array.
+
+    Each axis is a logical name and a size, such as `("width", 256)`. The name decides how that axis is sharded.
+    """
+    if not axes or not all(isinstance(axis, tuple) and len(axis) == 2 for axis in axes):
+        raise TypeError(f"a weight takes one or more (name, size) axes, such as (None, 1), not {axes}")
     names, shape = zip(*axes, strict=True)
     return nnx.Param(jax.ShapeDtypeStruct(shape, jnp.float32), axes=names, role=role, initial=(mean, std))
 
@@ -38,9 +44,16 @@ def stacked(module: ModuleT, count: int) -> ModuleT:
     return module
 
 
+def unstacked(module: ModuleT) -> list[ModuleT]:
+    """The layers of a bound `stacked` module. Each weight is one stacked array, or already a tuple of its layers."""
+    leaves, structure = jax.tree.flatten(module, is_leaf=lambda node: isinstance(node, tuple))
+    layers = (leaf if isinstance(leaf, tuple) else jnp.unstack(leaf) for leaf in leaves)
+    return [jax.tree.unflatten(structure, layer) for layer in zip(*layers, strict=True)]
+
+
 def declared(module: nnx.Module) -> dict[str, Any]:
     """The module's `nnx.Param`s by dotted name."""
-    return {_name(path): node for path, node in nnx.iter_graph(module) if isinstance(node, nnx.Param)}
+    return {_name(path, node): node for path, node in nnx.iter_graph(module) if isinstance(node, nnx.Param)}
 
 
 def count_parameters(module: nnx.Module) -> int:
@@ -77,9 +90,10 @@ def initial_params(module: nnx.Module, key: jax.Array) -> Params:
 def bind(module: ModuleT, params: Params) -> ModuleT:
     """A copy of `module` that holds `params`."""
     graph, state = nnx.split(module)
-    values = [(path, param.replace(params[_name(path)])) for path, param in nnx.to_flat_state(state)]
+    values = [(path, param.replace(params[_name(path, param)])) for path, param in nnx.to_flat_state(state)]
     return nnx.merge(graph, nnx.from_flat_state(values))
 
 
-def _name(path: Sequence[Any]) -> str:
-    return ".".join(map(str, path))
+def _name(path: Sequence[Any], param: Any) -> str:
+    """An adapter's weights are named as if they were its `Linear`'s own: `q.lora_a` stands beside `q.kernel`."""
+    return ".".join(map(str, [*path[:-2], path[-1]] if param.role == "adapter" else path))

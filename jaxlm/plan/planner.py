@@ -14,7 +14,7 @@ from jaxlm.config.fields import override
 from jaxlm.data.prepare import TRAINED_VOCAB_SIZE
 from jaxlm.data.tokenizer import open_tokenizer
 from jaxlm.errors import InputError, gibibytes, refuse
-from jaxlm.kernels.attention_hopper import refuse_unsupported
+from jaxlm.kernels.attention_accelerators import check_hopper_support
 from jaxlm.kernels.selection import candidates
 from jaxlm.monitor.console import duration
 from jaxlm.parallel.devices import is_out_of_memory, peak_flops
@@ -80,7 +80,7 @@ def make_candidate(config: Config, target: Target) -> Candidate:
     mesh = abstract_mesh(config.mesh, target.count, target.slices)
     refuse(division_problems(config, mesh))
     if "pallas-hopper" in candidates(config.train.attention, target.chip.platform):
-        refuse_unsupported(config.model.head_dim, jnp.bfloat16, target.device)
+        check_hopper_support(config.model.head_dim, jnp.bfloat16, target.device)
     return Candidate(override(config, {"mesh": MeshConfig(**mesh.shape)}), mesh, target=target)
 
 

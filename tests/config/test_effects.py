@@ -25,7 +25,7 @@ def test_the_norm_s_epsilon_and_the_rope_ramp_change_the_logits(tmp_path):
 @pytest.mark.parametrize(("alpha", "scale"), [(None, 2), (1, 0.25)])
 def test_lora_alpha_scales_the_adapters(alpha, scale):
     model = model_to_train(ModelConfig(vocab_size=8).resolved(), LoraConfig(rank=4, alpha=alpha))
-    assert model.blocks.attention.q.scale == model.blocks.mlp.down.scale == scale
+    assert model.blocks.attention.q.adapter.scale == model.blocks.mlp.down.adapter.scale == scale
 
 
 @pytest.mark.parametrize("batches", [0, 1, 2])

@@ -8,8 +8,8 @@ import pytest
 
 from jaxlm.errors import InputError
 from jaxlm.kernels import selection
-from jaxlm.kernels.attention import reference
-from jaxlm.kernels.attention_splash import block_size, splash_attention
+from jaxlm.kernels.attention import AttentionSpec, reference
+from jaxlm.kernels.attention_accelerators import splash_attention, splash_block_size
 from jaxlm.kernels.attention_xla import xla_attention
 
 
@@ -20,16 +20,16 @@ def inputs(length, packed, head_dim=16):
     return q, k, v, d_out, segments if packed else None
 
 
-def stock(q, k, v, segments, window):
+def stock(q, k, v, segments, spec):
     mask = None if segments is None else (segments[:, :, None] == segments[:, None, :])[:, None]
-    reach = (window - 1, 0) if window else None
-    return jax.nn.dot_product_attention(q, k, v, mask=mask, is_causal=True, local_window_size=reach)
+    reach = (spec.window - 1, 0) if spec.window else None
+    return jax.nn.dot_product_attention(q, k, v, mask=mask, scale=spec.scale, is_causal=True, local_window_size=reach)
 
 
-def assert_matches_stock(kernel, length, packed, window, head_dim=16):
+def assert_matches_stock(kernel, length, packed, window, head_dim=16, scale=None):
     @functools.partial(jax.jit, static_argnums=0)
     def results(function, q, k, v, d_out, segments):
-        out, backward = jax.vjp(lambda *qkv: function(*qkv, segments, window), q, k, v)
+        out, backward = jax.vjp(lambda *qkv: function(*qkv, segments, AttentionSpec(window, scale)), q, k, v)
         return out, *backward(d_out)
 
     arrays = inputs(length, packed, head_dim)
@@ -62,13 +62,24 @@ def test_splash_in_the_interpreter(length, packed, window):
     assert_matches_stock(functools.partial(splash_attention, interpret=True), length, packed, window, head_dim=64)
 
 
+@pytest.mark.parametrize(
+    "kernel",
+    [reference, xla_attention, functools.partial(splash_attention, interpret=True)],
+    ids=["reference", "xla", "splash"],
+)
+def test_a_scale_replaces_the_default(kernel):
+    assert_matches_stock(kernel, 40, True, 9, head_dim=64, scale=0.05)
+
+
 def test_xla_memory_is_linear_in_the_length():
     def scratch_bytes(length):
         x, segments = (
             jax.ShapeDtypeStruct((1, length, 2, 32), jnp.float32),
             jax.ShapeDtypeStruct((1, length), jnp.int32),
         )
-        gradient = jax.grad(lambda q, k, v, segments: xla_attention(q, k, v, segments, 0).sum(), (0, 1, 2))
+        gradient = jax.grad(
+            lambda q, k, v, segments: xla_attention(q, k, v, segments, AttentionSpec()).sum(), (0, 1, 2)
+        )
         return jax.jit(gradient).lower(x, x, x, segments).compile().memory_analysis().temp_size_in_bytes
 
     assert scratch_bytes(16384) < 4.5 * scratch_bytes(4096)
@@ -84,8 +95,8 @@ def refuses(*_):
 @pytest.mark.parametrize(
     ("kernel", "fault"),
     [
-        (lambda q, k, v, segments, window: reference(q, k, v, None, window), "output is off"),
-        (lambda q, k, v, segments, window: reference(q, k, v, segments, window + 1), "output is off"),
+        (lambda q, k, v, segments, spec: reference(q, k, v, None, spec), "output is off"),
+        (lambda q, k, v, segments, spec: reference(q, k, v, segments, AttentionSpec(spec.window + 1)), "output is off"),
         (lambda q, k, v, *rest: reference(q, jax.lax.stop_gradient(k), v, *rest), "dk is off"),
         (lambda *arguments: reference(*arguments) * jnp.nan, "output is off by nan"),
         (refuses, "no such shape"),
@@ -114,4 +125,4 @@ def test_a_kernel_for_another_device_is_refused():
     ],
 )
 def test_splash_block_sizes(generation, length, head_dim, window, block):
-    assert block_size(generation, length, head_dim, window) == block
+    assert splash_block_size(generation, length, head_dim, window) == block

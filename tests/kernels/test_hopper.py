@@ -5,8 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxlm.kernels.attention import reference
-from jaxlm.kernels.attention_hopper import hopper_attention
+from jaxlm.kernels.attention import AttentionSpec, reference
+from jaxlm.kernels.attention_accelerators import hopper_attention
 from jaxlm.kernels.hopper import schedule
 from tests.kernels.interpreter import interpreted
 
@@ -72,7 +72,7 @@ def test_output_and_gradients(monkeypatch, rows, length, heads, kv_heads, head_d
     segments = documents(random, rows, length, count) if count else None
 
     def results(kernel, q, k, v, d_out):
-        out, backward = jax.vjp(lambda *qkv: kernel(*qkv, segments, window), q, k, v)
+        out, backward = jax.vjp(lambda *qkv: kernel(*qkv, segments, AttentionSpec(window)), q, k, v)
         return out, *backward(d_out)
 
     run = jax.jit(results, static_argnums=0)
@@ -83,6 +83,19 @@ def test_output_and_gradients(monkeypatch, rows, length, heads, kv_heads, head_d
         print(f"{np.linalg.norm(error) / np.linalg.norm(size):.2%}", end=" ")
         assert np.linalg.norm(error) < 0.005 * np.linalg.norm(size)  # bfloat16 rounds by up to 0.4%
         assert (error < 0.02 * (size + size.mean())).all()  # and no single token is off
+
+
+def test_a_scale_reaches_the_kernels_through_the_queries(monkeypatch):
+    def stand_in(q, k, v, segments, window):  # which, like them, knows only the default scale
+        return reference(q, k, v, segments, AttentionSpec(window))
+
+    monkeypatch.setattr("jaxlm.kernels.attention_accelerators._hopper", stand_in)
+    monkeypatch.setattr(jax, "__version_info__", (0, 11, 2))
+    q, k, v = np.random.default_rng(0).standard_normal((3, 1, 20, 2, 64)).astype(jnp.bfloat16)
+    expected = jax.nn.dot_product_attention(*(np.float32(x) for x in (q, k, v)), scale=0.03, is_causal=True)
+    np.testing.assert_allclose(
+        np.float32(hopper_attention(q, k, v, None, AttentionSpec(scale=0.03))), expected, atol=0.02
+    )
 
 
 def skips_the_wait(monkeypatch, pipeline):
@@ -103,4 +116,4 @@ def test_a_misplaced_barrier_would_be_noticed(monkeypatch, mistake):
     mistake(monkeypatch, pipeline)
     x = jnp.ones((1, 640, 1, 64), jnp.bfloat16)
     with interpreted(), pytest.raises(Exception, match="RACE DETECTED"):
-        jax.jit(lambda x: hopper_attention(x, x, x, None, 0))(x).block_until_ready()
+        jax.jit(lambda x: hopper_attention(x, x, x, None, AttentionSpec()))(x).block_until_ready()

@@ -8,11 +8,9 @@ import pytest
 from jax.experimental import topologies
 
 from jaxlm.config.sections import MeshConfig
-from jaxlm.kernels.attention import attend
-from jaxlm.kernels.attention_cudnn import cudnn_attention
-from jaxlm.kernels.attention_hopper import hopper_attention
-from jaxlm.kernels.attention_splash import splash_attention
-from jaxlm.model.transformer import _KEPT
+from jaxlm.kernels.attention import AttentionSpec, attend
+from jaxlm.kernels.attention_accelerators import cudnn_attention, hopper_attention, splash_attention
+from jaxlm.model.layers import REMAT_POLICIES
 from jaxlm.parallel.sharding import build_mesh
 from tests.accelerators import h100s
 
@@ -28,10 +26,10 @@ def compile_gradient(kernel, device, shape, window=0, dtype=jnp.bfloat16):
     segments = jax.ShapeDtypeStruct((rows, length), jnp.int32, sharding=whole)
 
     def loss(qkv, segments):
-        return jnp.square(attend(kernel, *qkv, segments, window)).sum()
+        return jnp.square(attend(kernel, *qkv, segments, AttentionSpec(window))).sum()
 
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
-        gradient = jax.value_and_grad(jax.checkpoint(loss, policy=_KEPT["attention"]))
+        gradient = jax.value_and_grad(jax.checkpoint(loss, policy=REMAT_POLICIES["attention"]))
         return jax.jit(gradient).lower(qkv, segments).compile()
 
 

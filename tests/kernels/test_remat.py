@@ -6,8 +6,7 @@ import jax.numpy as jnp
 import pytest
 from jax._src.cudnn import fused_attention_stablehlo
 
-from jaxlm.kernels.attention_cudnn import cudnn_attention
-from jaxlm.kernels.attention_splash import splash_attention
+from jaxlm.kernels.attention_accelerators import cudnn_attention, splash_attention
 from jaxlm.kernels.attention_xla import xla_attention
 from jaxlm.model.transformer import Execution
 from tests.support import small_program

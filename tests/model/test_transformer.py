@@ -27,7 +27,7 @@ def test_parameter_counts(name, count):
     assert count_parameters(tied) == count - config.vocab_size * config.width
 
 
-def test_initialisation_is_gpt_neoxs():
+def test_initialisation_is_litgpts():
     params = jax.device_get(initial_state(small_program({"model.width": 256, "model.layers": 4})).params)
     for name, values in params.items():
         if name.endswith("scale"):

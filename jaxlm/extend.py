@@ -1,0 +1,6 @@
+"""What a custom block (`model.block`) or a custom loss (`objective.name`) is built from. See `docs/extending.md`."""
+
+from jaxlm.model.layers import MLP, Attention, Block, Linear, Norm
+from jaxlm.model.weights import weight
+
+__all__ = ["MLP", "Attention", "Block", "Linear", "Norm", "weight"]

@@ -1,0 +1,96 @@
+"""`model.block`: imports a user's block, and checks it by tracing it once, before anything compiles."""
+
+import traceback
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from jaxlm.config import MeshConfig, ModelConfig
+from jaxlm.config.imports import import_object
+from jaxlm.errors import InputError, in_a_line, refuse
+from jaxlm.kernels.attention import AttentionSpec
+from jaxlm.model.layers import Block
+from jaxlm.model.rope import rotation
+from jaxlm.model.weights import bind, declared, is_matrix
+from jaxlm.parallel.sharding import MESH_AXES, abstract_mesh
+
+_AXES = ("width", "heads", "mlp", "vocab", None)
+_ROLES = ("matrix", "embedding", "norm", "bias")
+_BATCH, _SEQ = 3, 5  # of the traced input
+
+
+def custom_block(config: ModelConfig) -> Block:
+    """An instance of the class that `config.block` names."""
+    path = str(config.block)
+    block_class = import_object("model.block", path)
+    if not (isinstance(block_class, type) and issubclass(block_class, Block)):
+        raise InputError(f"model.block: {path} must be a subclass of jaxlm.extend.Block")
+    try:
+        block = block_class(config)
+        problems = list(_weight_problems(block)) or list(_call_problems(block, config))
+    except Exception as error:  # it is someone else's code, which can fail in any way
+        problems = [f"failed{_place(error, block_class)}: {in_a_line(error)}"]
+    refuse(f"model.block: {path} {problem}" for problem in problems)
+    return block
+
+
+def _weight_problems(block: Block) -> Iterator[str]:
+    for path, node in nnx.iter_graph(block):
+        name = ".".join(map(str, path))
+        if isinstance(node, nnx.Param) and "role" in node.get_metadata():
+            mesh_axes = [each for axis in node.axes for each in MESH_AXES.get(axis, ())]
+            if unknown := [axis for axis in node.axes if axis not in _AXES]:
+                yield f"declares {name} with the unknown axis {unknown[0]!r}; use one of {_AXES}"
+            elif len(set(mesh_axes)) < len(mesh_axes):
+                yield f"declares {name} with axes {node.axes}, which are sharded over one mesh axis; name one None"
+            if node.role not in _ROLES:
+                yield f"declares {name} with the unknown role {node.role!r}; use one of {_ROLES}"
+            elif is_matrix(node) and len(node.axes) < 2:
+                yield f"declares the vector {name} with the role {node.role!r}; use 'norm' for a scale, or 'bias'"
+        elif hasattr(node, "shape"):
+            yield f"holds an array, {name}; declare a weight with jaxlm.extend.weight, or make a constant in __call__"
+
+
+def _call_problems(block: Block, config: ModelConfig) -> Iterator[str]:
+    calls = []
+
+    def attend(q: jax.Array, k: jax.Array, v: jax.Array, **options: Any) -> jax.Array:
+        AttentionSpec(**options)  # raises for an option that does not exist
+        calls.append([q.shape, k.shape, v.shape])
+        return q
+
+    def call(params: Any, x: jax.Array) -> Any:
+        return bind(block, params)(x, rotation(config, jnp.zeros(x.shape[:2], jnp.int32)), attend)
+
+    x = jax.ShapeDtypeStruct((_BATCH, _SEQ, config.width), jnp.float32)
+    mesh = jax.sharding.get_abstract_mesh()
+    with jax.sharding.use_abstract_mesh(abstract_mesh(MeshConfig(), 1) if mesh.empty else mesh):
+        result = jax.eval_shape(call, {name: param.get_value() for name, param in declared(block).items()}, x)
+
+    given = f"for an x of shape {x.shape}"
+    qkv = [(_BATCH, _SEQ, heads, config.head_dim) for heads in (config.heads, config.kv_heads, config.kv_heads)]
+    if len(calls) > 1:
+        yield f"calls attend {len(calls)} times; a layer has one KV cache, so call it at most once"
+    elif calls and calls[0] != qkv:
+        yield f"must call attend with q, k and v of shapes {qkv} {given}, not {calls[0]}"
+    if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
+        yield "must return (x, aux), where aux is a dict of arrays; return `x, {}` if it has none"
+        return
+    y, aux = result
+    if getattr(y, "shape", None) != x.shape:
+        yield f"must return an array of the shape of x; {given} it returns {getattr(y, 'shape', type(y).__name__)}"
+    for key, value in aux.items():
+        if not (isinstance(key, str) and hasattr(value, "shape")):
+            yield f"returns aux[{key!r}], but aux must map names to arrays"
+        elif key == "loss" and value.shape != x.shape[:2]:
+            yield f"must return aux['loss'] for each token, [batch, seq]; {given} it has shape {value.shape}"
+
+
+def _place(error: Exception, block_class: type) -> str:
+    """The innermost line of the user's module that the error passed through."""
+    frames = traceback.walk_tb(error.__traceback__)
+    own = [(frame, line) for frame, line in frames if frame.f_globals.get("__name__") == block_class.__module__]
+    return f" at {own[-1][0].f_code.co_filename}:{own[-1][1]}" if own else ""
