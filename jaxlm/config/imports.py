@@ -16,7 +16,7 @@ from typing import Any
 
 from jaxlm.errors import InputError, in_a_line
 
-_user_folders: list[str] = []  # those of every config that this process has read
+user_folders: list[str] = []  # those of every config that this process has read
 
 
 def is_import_path(text: str) -> bool:
@@ -46,13 +46,13 @@ def import_not_allowed(source: str, paths: Mapping[str, str], in_python: str) ->
 def search_for_modules_in(*folders: str | Path) -> None:
     """Remembers folders for `import_object` to search. It leaves `sys.path` alone."""
     for folder in map(os.path.abspath, folders):
-        if folder not in _user_folders:
-            _user_folders.append(folder)
+        if folder not in user_folders:
+            user_folders.append(folder)
 
 
 def extend_import_path() -> None:
     """Puts the user's folders on `sys.path`. They stay there, since a module may import its neighbours later."""
-    _append_to_path([*_user_folders, os.getcwd()])
+    _append_to_path([*user_folders, os.getcwd()])
 
 
 @contextlib.contextmanager

@@ -3,7 +3,6 @@
 import dataclasses
 import json
 import os
-import runpy
 import traceback
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -13,7 +12,7 @@ from jaxlm.config.fields import conform, flatten, override, settings, suggest_se
 from jaxlm.config.imports import importing_from, search_for_modules_in
 from jaxlm.config.model import ModelConfig
 from jaxlm.config.sections import BUDGETS, Config, checked
-from jaxlm.config.user_code import is_config_file
+from jaxlm.config.user_code import is_config_file, run_config_file
 from jaxlm.errors import InputError, did_you_mean, refuse
 from jaxlm.storage import exists, full_path, is_remote, names_in, read_bytes
 
@@ -92,7 +91,7 @@ def config_from_json(saved: Mapping[str, Any]) -> Config:
 
 def _run_python(path: Path) -> Config:
     try:
-        config = runpy.run_path(str(path)).get("config")
+        config = run_config_file(path).get("config")
     except Exception as error:
         lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
         place = f"{path}:{lines[-1]}" if lines else str(path)

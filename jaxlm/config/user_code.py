@@ -21,7 +21,7 @@ from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
-from jaxlm.config.imports import import_object, is_import_path
+from jaxlm.config.imports import extend_import_path, import_object, is_import_path, user_folders
 from jaxlm.config.sections import Config
 from jaxlm.errors import InputError, in_a_line
 
@@ -54,7 +54,6 @@ class UserCode:
 
 
 _launched = UserCode()  # what this process got from its launcher
-_config_folders: set[str] = set()
 _recorders: list[dict[str, str]] = []
 
 
@@ -103,6 +102,7 @@ def with_named_modules(code: UserCode, config: Config) -> UserCode:
     """
     if not (paths := import_paths(config)):
         return code
+    extend_import_path()
     command = [sys.executable, "-c", _CHECK, json.dumps(paths), *sys.path]
     environment = os.environ | {"JAX_PLATFORMS": "cpu"}
     child = subprocess.run(command, env=environment, stdin=subprocess.DEVNULL, capture_output=True)
@@ -145,8 +145,7 @@ def _find_modules(names: Iterable[str]) -> dict[str, Module]:
 
 def _search(names: Iterable[str], top_level_only: bool = False) -> dict[str, Module | None]:
     """Follows import statements through the user's modules. A name that is not one of those maps to None."""
-    if os.getcwd() not in sys.path:
-        sys.path.append(os.getcwd())  # as `import_object` does
+    extend_import_path()
     found: dict[str, Module | None] = {}
     pending = list(names)
 
@@ -190,7 +189,7 @@ def _read_module(name: str, package: Module | None) -> Module | None:
 
 def _is_user_folder(folder: Path) -> bool:
     """Whether this entry of `sys.path` is in the working folder or a config's folder, and holds no libraries."""
-    folder, roots = folder.resolve(), [Path(root).resolve() for root in (os.getcwd(), *_config_folders)]
+    folder, roots = folder.resolve(), [Path(root).resolve() for root in (os.getcwd(), *user_folders)]
     if folder in roots:
         return True
     if folder.name in ("site-packages", "dist-packages") or folder == Path(sysconfig.get_path("stdlib")).resolve():
@@ -214,12 +213,6 @@ def _imports(source: str, package: str, top_level_only: bool = False) -> Iterato
 
 
 # Reading config files.
-
-
-def add_config_folder(folder: str) -> None:
-    """Makes the modules beside a config and in the working folder importable, after any installed library."""
-    _config_folders.add(folder := os.path.abspath(folder))
-    sys.path += [entry for entry in dict.fromkeys([folder, os.getcwd()]) if entry not in sys.path]
 
 
 def is_config_file(path: Path) -> bool:

@@ -2,7 +2,9 @@ import dataclasses
 import json
 import re
 import shutil
+import sys
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
@@ -13,8 +15,8 @@ from jaxlm.config.flags import load_config
 from jaxlm.config.loading import config_from_json, config_to_json, read_config_file, shipped_configs
 from jaxlm.config.sections import checked
 from jaxlm.errors import InputError
-from jaxlm.storage import write_bytes
-from tests.support import ROOT
+from jaxlm.storage import read_bytes, write_bytes
+from tests.support import ROOT, config_file
 
 
 def problems(*flags, name="tiny"):
@@ -249,6 +251,78 @@ def test_resume_alone_names_the_fix_where_there_is_no_sound_config(tmp_path, cap
     write_bytes(f"{tmp_path}/{left}", b'{"model": {"lay')
     assert main(["train", "--resume", str(tmp_path)]) == 2
     assert "give --config" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("steps", "reads"), [(5, 1), (10**13, 2)], ids=["within the limits", "beyond them"])
+def test_resume_alone_reads_the_config_again_only_to_excuse_a_limit(tmp_path, monkeypatch, steps, reads):
+    saved = {"train": {"steps": steps}, "optim": {"clip_norm": 1e20 * steps}, "fingerprints": {}}
+    write_bytes(f"{tmp_path}/config.json", json.dumps(saved).encode())
+    write_bytes(f"{tmp_path}/events.jsonl", b"")
+    read = Mock(wraps=read_bytes)
+    for module in ("loading", "sections"):
+        monkeypatch.setattr(f"jaxlm.config.{module}.read_bytes", read)
+    monkeypatch.setattr("jaxlm.fit", (given := []).append)
+    assert main(["train", "--resume", str(tmp_path)]) == 0
+    assert (given[0].train.steps, read.call_count) == (steps, reads)
+
+
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [
+        ("tiny", {"optim.lr": 3e-4, "seed": 7, "eval.prompt": None}),
+        ("tiny", {"train.tokens": 1e6}),
+        ("tiny", {"init_from": "some/model", "model.context_length": 4096}),
+        ("smollm2_lora", {"model.preset": "pythia-70m", "lora.rank": 0}),
+        ("smollm2_lora", {"lora.targets": "q_proj"}),
+    ],
+    ids=str,
+)
+def test_config_from_follows_the_rules_of_flags(name, changes):
+    flags = [word for field, value in changes.items() for word in (f"--{field}", str(value))]
+    assert jaxlm.config_from(name, **changes) == load_config(name, flags) != load_config(name)
+
+
+def test_config_from_takes_files_and_replaces_the_budget_and_the_model(tmp_path):
+    tiny = jaxlm.config_from("tiny")
+    (tmp_path / "c.json").write_text(json.dumps(config_to_json(tiny)))
+    for path in (config_file(tiny, tmp_path / "c.py"), tmp_path / "c.json"):
+        assert jaxlm.config_from(path) == jaxlm.config_from(str(path)) == tiny
+        changed = jaxlm.config_from(path, init_from=Path("base"), **{"train.epochs": 2})
+        assert (changed.init_from, changed.model) == ("base", jaxlm.ModelConfig())
+        assert (changed.train.steps, changed.train.epochs) == (None, 2)
+
+
+def test_config_from_names_every_mistake():
+    with pytest.raises(jaxlm.JaxlmError) as refusal:
+        jaxlm.config_from("tiny", lr=1, **{"train.stpes": 3, "seed.x": 1, "optim.lr": "3e-4", "eval.at_end": 1})
+    assert refusal.value.args == (
+        "unknown setting lr; did you mean optim.lr?",
+        "unknown setting train.stpes; did you mean train.steps?",
+        "unknown setting seed.x; did you mean seed?",
+        "optim.lr must be a number above 0, not '3e-4'",
+        "eval.at_end must be a boolean (true or false), not 1",
+    )
+    with pytest.raises(InputError, match="unknown setting optim"):
+        jaxlm.config_from("tiny", optim={"lr": 1})
+    with pytest.raises(InputError, match="did you mean tiny"):
+        jaxlm.config_from("tiyn")
+    with pytest.raises(InputError, match="a config file or a shipped name, not a Config"):
+        jaxlm.config_from(jaxlm.Config())
+
+
+def test_a_config_imports_its_neighbours_and_leaves_the_import_path_as_it_set_it(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+    before = sys.path.copy()
+    (tmp_path / "neighbour.py").write_text("STEPS = 7")
+    source = "import neighbour\nfrom jaxlm import *\nconfig = Config(train=TrainConfig(steps=neighbour.STEPS))\n"
+    (tmp_path / "c.py").write_text(source)
+    (tmp_path / "c.json").write_text('{"train": {"steps": 7}}')
+    for name in ("c.py", "c.json"):
+        assert (jaxlm.config_from(tmp_path / name).train.steps, sys.path) == (7, before)
+    (tmp_path / "c.py").write_text(f"{source}import sys\nsys.path.insert(0, {str(tmp_path)!r})")
+    jaxlm.config_from(tmp_path / "c.py")
+    assert sys.path == [str(tmp_path), *before]
+    del sys.modules["neighbour"]
 
 
 def test_fit_takes_a_shipped_name(monkeypatch):
