@@ -19,8 +19,8 @@ from jaxlm import Config
 from jaxlm.checkpoint.series import CheckpointSeries
 from jaxlm.config.loading import config_to_json
 from jaxlm.formats.export import load_on_host
+from jaxlm.formats.safetensors_files import write_weights
 from jaxlm.formats.saved_model import HuggingFaceModel, open_model
-from jaxlm.formats.writing import write_weights
 from jaxlm.model.transformer import Transformer
 from jaxlm.model.weights import count_parameters
 
@@ -39,7 +39,7 @@ def measure(model: str, out: Path | None) -> int:
     before = resident("VmRSS")
     params = load_on_host(saved, "float32")
     if out:
-        write_weights(out, saved.config, params, SHARD_BYTES)
+        write_weights(out, saved.family, saved.config, params, SHARD_BYTES)
     return resident("VmHWM") - before
 
 

@@ -3,6 +3,7 @@
 import os
 import sys
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from jaxlm._compat import check_versions
@@ -44,6 +45,7 @@ __all__ = [
     "TrainConfig",
     "config_from",
     "debug",
+    "export",
     "fit",
     "load",
 ]
@@ -96,3 +98,25 @@ def load(
     return LanguageModel(
         open_model(os.fspath(model), ModelConfig(**changes), os.fspath(base) if base else None), precision
     )
+
+
+def export(
+    model: str | os.PathLike[str],
+    out: str | os.PathLike[str],
+    *,
+    format: str = "hf",
+    dtype: str = "float32",
+    overwrite: bool = False,
+    base: str | os.PathLike[str] | None = None,
+    **changes: Any,
+) -> Path:
+    """Writes a model to the local folder `out`, as `jaxlm export` does. Returns the folder's absolute path.
+
+    `format="hf"` writes a folder for `transformers`, and merges any LoRA adapter into the base weights.
+    `format="peft"` writes only the adapter. `dtype` is "float32" or "bfloat16".
+    `overwrite` allows replacing an earlier export. `model`, `base` and `changes` are as in `load`.
+    """
+    check_versions()
+    from jaxlm.formats.export import export_model
+
+    return export_model(model, out, format, dtype, overwrite, base, ModelConfig(**changes))

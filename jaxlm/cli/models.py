@@ -1,10 +1,10 @@
-"""List the architectures that --model.preset takes."""
+"""List the preset architectures that --model.preset takes, with their sizes and families."""
 
 import argparse
 from collections.abc import Sequence
 
 from jaxlm.config import ModelConfig
-from jaxlm.config.presets import PRESETS
+from jaxlm.formats.families import FAMILIES
 
 _COLUMNS = ("layers", "width", "heads", "kv_heads", "mlp_width", "vocab_size", "context_length")
 
@@ -15,8 +15,9 @@ def main(arguments: Sequence[str]) -> None:
     from jaxlm.model.transformer import Transformer
     from jaxlm.model.weights import count_parameters
 
-    print(f"{'preset':16}{'parameters':>15}", *_COLUMNS, sep="  ")
-    for name in PRESETS:
-        model = ModelConfig(preset=name).resolved()
-        sizes = (f"{getattr(model, column):>{len(column)},}" for column in _COLUMNS)
-        print(f"{name:16}{count_parameters(Transformer(model)):>15,}", *sizes, sep="  ")
+    print(f"{'preset':16}{'parameters':>15}", *_COLUMNS, "family", sep="  ")
+    for family in FAMILIES:
+        for name in family.presets:
+            model = ModelConfig(preset=name).resolved()
+            sizes = (f"{getattr(model, column):>{len(column)},}" for column in _COLUMNS)
+            print(f"{name:16}{count_parameters(Transformer(model)):>15,}", *sizes, family.model_type, sep="  ")

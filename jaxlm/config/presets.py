@@ -1,6 +1,12 @@
-"""The architectures of published models, as values of `ModelConfig`'s fields."""
+"""The architectures of published models, as values of `ModelConfig`'s fields.
+
+Each table belongs to one record in `formats/families.py`. The tables are here because `ModelConfig` needs them, and
+`config` cannot import `formats`.
+"""
 
 from typing import Any
+
+Presets = dict[str, dict[str, Any]]
 
 
 def _shape(layers: int, width: int, heads: int, kv_heads: int, mlp_width: int, **rest: Any) -> dict[str, Any]:
@@ -33,7 +39,7 @@ _PYTHIA = {
     "rope_fraction": 0.25,
 }
 
-PRESETS: dict[str, dict[str, Any]] = {
+LLAMA: Presets = {
     "smollm2-135m": _SMOLLM_2 | _shape(30, 576, 9, 3, 1536),
     "smollm2-360m": _SMOLLM_2 | _shape(32, 960, 15, 5, 2560),
     "smollm2-1.7b": _SMOLLM_2 | _shape(24, 2048, 32, 32, 8192, rope_theta=1.3e5),
@@ -46,18 +52,28 @@ PRESETS: dict[str, dict[str, Any]] = {
     "llama3.1-70b": _LLAMA_3_1 | _shape(80, 8192, 64, 8, 28_672),
     "llama3.2-1b": _LLAMA_3_2 | _shape(16, 2048, 32, 8, 8192),
     "llama3.2-3b": _LLAMA_3_2 | _shape(28, 3072, 24, 8, 8192),
+}
+MISTRAL: Presets = {
     "mistral-7b-v0.1": _MISTRAL | _shape(32, 4096, 32, 8, 14_336, window=4096),
     "mistral-7b-v0.3": _MISTRAL | _shape(32, 4096, 32, 8, 14_336, vocab_size=32_768, rope_theta=1e6),
+}
+QWEN2: Presets = {
     "qwen2.5-0.5b": _QWEN_2 | _TIED | _shape(24, 896, 14, 2, 4864),
     "qwen2.5-1.5b": _QWEN_2 | _TIED | _shape(28, 1536, 12, 2, 8960),
     "qwen2.5-7b": _QWEN_2 | _shape(28, 3584, 28, 4, 18_944, vocab_size=152_064),
+}
+QWEN3: Presets = {
     "qwen3-0.6b": _QWEN_3 | _TIED | _shape(28, 1024, 16, 8, 3072),
     "qwen3-1.7b": _QWEN_3 | _TIED | _shape(28, 2048, 16, 8, 6144),
     "qwen3-4b": _QWEN_3 | _TIED | _shape(36, 2560, 32, 8, 9728),
     "qwen3-8b": _QWEN_3 | _shape(36, 4096, 32, 8, 12_288),
+}
+GPT_NEOX: Presets = {
     "pythia-70m": _PYTHIA | _shape(6, 512, 8, 8, 2048),
     "pythia-160m": _PYTHIA | _shape(12, 768, 12, 12, 3072),
     "pythia-410m": _PYTHIA | _shape(24, 1024, 16, 16, 4096),
     "pythia-1b": _PYTHIA | _shape(16, 2048, 8, 8, 8192),
     "pythia-6.9b": _PYTHIA | _shape(32, 4096, 32, 32, 16_384, vocab_size=50_432),
 }
+
+PRESETS = LLAMA | MISTRAL | QWEN2 | QWEN3 | GPT_NEOX

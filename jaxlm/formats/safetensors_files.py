@@ -1,73 +1,258 @@
-"""Safetensors files to sharded arrays, a tensor at a time. A host keeps only its own devices' shards."""
+"""Weights in the safetensors files of `transformers`: which tensor holds which weight, reading them, and writing them.
+
+Both directions go one tensor at a time, and each host keeps only the shards of its own devices.
+"""
 
 import functools
 import hashlib
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-import safetensors
+import safetensors.numpy
 
 from jaxlm.config import ModelConfig
 from jaxlm.data.model_folder import ModelFolder
-from jaxlm.errors import InputError
-from jaxlm.formats.tensors import Group, groups, module_names
-from jaxlm.model.weights import Params
+from jaxlm.errors import InputError, StorageError
+from jaxlm.formats.families import Family
+from jaxlm.formats.hf_config import write_json
+from jaxlm.model.transformer import Transformer
+from jaxlm.model.weights import Params, Role, declared, is_stacked
 from jaxlm.parallel.distributed import all_gather_object
 from jaxlm.parallel.rendezvous import name_processes
 from jaxlm.storage import read_bytes
 
+Arrays = dict[str, np.ndarray]
+
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
-_NOT_WEIGHTS = (".inv_freq", ".attention.bias", ".attention.masked_bias")  # constants that old files kept
+SHARD_BYTES = 2 * 10**9
+
+_BUFFERS = (".inv_freq", ".attention.bias", ".attention.masked_bias")  # constants that old files kept
 _FLOATS = ("F64", "F32", "F16", "BF16")
 _SAMPLES, _SAMPLE_BYTES = 64, 4096  # of each file
 
 
-class Tensors:
-    """What some safetensors files hold. Opening them reads only their headers."""
+class TensorGroup(NamedTuple):
+    """One tensor of every layer, or one tensor outside the layers, and the jaxlm weights that it holds."""
+
+    tensors: list[str]
+    shape: tuple[int, ...]  # of each tensor
+    weights: list[str]  # several, if the family fuses them
+    rows: list[int]  # how much of the tensor's first axis each weight takes
+    pieces: int  # fused weights are cut into this many pieces, which alternate
+    role: Role
+    is_stacked: bool
+
+    def split(self, tensor: np.ndarray) -> list[np.ndarray]:
+        """One layer of each weight, from that layer's tensor."""
+        parts = [tensor]
+        if len(self.weights) > 1:
+            rest, starts = tensor.shape[1:], np.cumsum(self.rows[:-1]) // self.pieces
+            parts = [part.reshape(-1, *rest) for part in np.split(tensor.reshape(self.pieces, -1, *rest), starts, 1)]
+        return [self._transposed(part) for part in parts]
+
+    def join(self, weights: Sequence[np.ndarray]) -> np.ndarray:
+        """The inverse of `split`. The result is contiguous."""
+        parts = [self._transposed(weight) for weight in weights]
+        if len(parts) > 1:
+            rest = parts[0].shape[1:]
+            parts = [np.concatenate([part.reshape(self.pieces, -1, *rest) for part in parts], 1).reshape(-1, *rest)]
+        return np.ascontiguousarray(parts[0])
+
+    def _transposed(self, array: np.ndarray) -> np.ndarray:
+        return array.T if self.role == "matrix" else array  # PyTorch's kernels are [outputs, inputs]
+
+
+def tensor_groups(family: Family, config: ModelConfig) -> Iterator[TensorGroup]:
+    """Applies the family's tensor rules to every weight that the model declares."""
+    params = declared(Transformer(config))
+    # Keep this order. It decides which file each tensor is exported to, and so the fingerprint of the export.
+    for name in sorted(params, key=lambda name: (".q." not in name, name)):
+        param, module = params[name], name.rpartition(".")[0] or name
+        rule = family.rule_for(module)
+        if module != rule.holds[0]:
+            continue  # it is fused into the group of that first module
+        weights = [held + name.removeprefix(module) for held in rule.holds]
+        shapes = [params[weight].shape[1:] if is_stacked(param) else params[weight].shape for weight in weights]
+        shapes = [shape[::-1] if param.role == "matrix" else shape for shape in shapes]
+        rows = [shape[0] for shape in shapes]
+        tensor = f"{rule.module}.{'bias' if name.endswith('.bias') else 'weight'}"
+        yield TensorGroup(
+            tensors=[tensor.format(layer) for layer in range(param.shape[0])] if is_stacked(param) else [tensor],
+            shape=(sum(rows), *shapes[0][1:]),
+            weights=weights,
+            rows=rows,
+            pieces=getattr(config, rule.interleaved_by) if rule.interleaved_by else 1,
+            role=param.role,
+            is_stacked=is_stacked(param),
+        )
+
+
+class TensorFiles:
+    """The tensors in some safetensors files. Opening them reads only their headers."""
 
     def __init__(self, files: Sequence[Path]) -> None:
         self.files = files
         self.shapes: dict[str, tuple[int, ...]] = {}
         self.dtypes: dict[str, str] = {}
-        self._places: dict[str, Path] = {}
+        self._file_of: dict[str, Path] = {}
         for path in files:
             try:
                 with safetensors.safe_open(path, "numpy") as file:
                     for name in file.keys():  # noqa: SIM118
                         header = file.get_slice(name)
                         self.shapes[name], self.dtypes[name] = tuple(header.get_shape()), header.get_dtype()
-                        self._places[name] = path
+                        self._file_of[name] = path
             except FileNotFoundError:
                 raise InputError(f"{path} is missing; download it again") from None
             except safetensors.SafetensorError as error:
-                raise InputError(f"{path} is cut short or damaged; download it again ({error})") from None
+                raise InputError(f"{path} is truncated or damaged; download it again ({error})") from None
 
     def read(self, name: str) -> np.ndarray:
         # Opened each time, since an open file keeps every page that was read in this process's memory.
-        with safetensors.safe_open(self._places[name], "numpy") as file:
+        with safetensors.safe_open(self._file_of[name], "numpy") as file:
             return np.asarray(file.get_tensor(name))
 
     @functools.cached_property
     def digest(self) -> str:
-        """Of every byte. All processes must ask at the same point, since each hashes only some of the files.
+        """A hash of every byte. This is a collective: each process hashes only some of the files.
 
-        A host may have its own copy of them, so they also compare samples of every file.
+        Each host may have its own copy of the files, so the processes also compare samples of every file.
         """
         samples = all_gather_object(_sampled_digest(self.files))
-        if odd := [rank for rank, sample in enumerate(samples) if sample != samples[0]]:
+        if differing := [rank for rank, sample in enumerate(samples) if sample != samples[0]]:
             raise InputError(
-                f"the weights in {self.files[0].parent} differ between process 0 and {name_processes(odd)}; "
+                f"the weights in {self.files[0].parent} differ between process 0 and {name_processes(differing)}; "
                 "give every host the same files"
             )
         mine = range(jax.process_index(), len(self.files), jax.process_count())
         shares = all_gather_object([(number, _file_digest(self.files[number])) for number in mine])
         in_order = sorted(pair for share in shares for pair in share)
         return hashlib.sha256(b"".join(bytes.fromhex(digest) for _, digest in in_order)).hexdigest()
+
+
+def open_weights(folder: ModelFolder, family: Family, config: ModelConfig) -> TensorFiles:
+    """Downloads the weights if necessary, and checks their names, shapes and dtypes against `config`."""
+    index = {} if (folder.path / SINGLE_FILE).exists() else folder.json(INDEX_FILE).get("weight_map", {})
+    if not (isinstance(index, dict) and all(isinstance(name, str) for name in index.values())):
+        raise InputError(f"{folder.name}/{INDEX_FILE}: weight_map must map each tensor to the name of its file")
+    names = sorted(set(index.values())) or [SINGLE_FILE]
+    folder.fetch(names)
+    if not index and not (folder.path / SINGLE_FILE).exists():
+        raise InputError(
+            f"{folder.name} has no {SINGLE_FILE} or {INDEX_FILE}. jaxlm never opens pickled weights (.bin, .pt); "
+            "convert them to safetensors with `save_pretrained` in `transformers`"
+        )
+    files = TensorFiles([folder.path / name for name in names])
+    if problems := list(_mismatches(files, family, config)):
+        more = f", and {len(problems) - 3} more" if len(problems) > 3 else ""
+        raise InputError(f"the weights of {folder.name} do not match its config.json: {'; '.join(problems[:3])}{more}")
+    return files
+
+
+def read_weights(files: TensorFiles, family: Family, config: ModelConfig, abstract: Mapping[str, Any]) -> Params:
+    """All the weights, with the dtypes and shardings of `abstract`."""
+    params: Params = {}
+    # A group exists twice while it moves to the devices, so the largest go first, when the most memory is free.
+    for group in sorted(tensor_groups(family, config), key=lambda group: -len(group.tensors) * math.prod(group.shape)):
+        params |= _read_group(files, group, abstract)
+    return params
+
+
+def write_weights(
+    folder: Path, family: Family, config: ModelConfig, params: Params, shard_bytes: int = SHARD_BYTES
+) -> None:
+    """Writes one file, or several with an index. Empties `params` as it goes, so the model is never in memory twice."""
+    contents: list[list[str]] = []
+    total_bytes = 0
+    for shard in _file_shards(_pop_tensors(tensor_groups(family, config), params), shard_bytes):
+        write_tensors(folder / str(len(contents)), shard)  # its final name depends on the number of files
+        contents.append(list(shard))
+        total_bytes += sum(tensor.nbytes for tensor in shard.values())
+        shard.clear()
+    if len(contents) == 1:
+        (folder / "0").rename(folder / SINGLE_FILE)
+        return
+    weight_map: dict[str, str] = {}
+    for number, names in enumerate(contents):
+        file = (folder / str(number)).rename(folder / f"model-{number + 1:05}-of-{len(contents):05}.safetensors")
+        weight_map |= dict.fromkeys(names, file.name)
+    write_json(folder / INDEX_FILE, {"metadata": {"total_size": total_bytes}, "weight_map": weight_map})
+
+
+def write_tensors(path: Path, tensors: Arrays) -> None:
+    # safetensors silently writes the wrong values for a transposed view.
+    contiguous = {name: np.ascontiguousarray(tensor) for name, tensor in tensors.items()}
+    try:
+        safetensors.numpy.save_file(contiguous, path, metadata={"format": "pt"})
+    except safetensors.SafetensorError as error:
+        raise StorageError(f"cannot write the weights: {error}") from None
+    path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors makes it private, and servers run as other users
+
+
+def _mismatches(files: TensorFiles, family: Family, config: ModelConfig) -> Iterator[str]:
+    expected = {tensor: group.shape for group in tensor_groups(family, config) for tensor in group.tensors}
+    for name, shape in expected.items():
+        if name not in files.shapes:
+            yield f"{name} is missing"
+        elif files.shapes[name] != shape:
+            yield f"{name} has shape {files.shapes[name]}, not {shape}"
+        elif files.dtypes[name] not in _FLOATS:
+            yield f"{name} is quantized ({files.dtypes[name]})"
+    embedding, head = (f"{family.rule_for(name).module}.weight" for name in ("embedding", "head"))
+    for name in sorted(files.shapes.keys() - expected.keys()):
+        if name == head and embedding in files.shapes:
+            if not np.array_equal(files.read(head), files.read(embedding)):
+                yield f"tie_word_embeddings is true, but {head} differs from {embedding}"
+        elif not name.endswith(_BUFFERS):
+            yield f"{name} is unexpected"
+
+
+def _read_group(files: TensorFiles, group: TensorGroup, abstract: Mapping[str, Any]) -> Params:
+    shards = {name: _HostShards(abstract[name]) for name in group.weights}
+    for layer, tensor in enumerate(group.tensors):
+        for name, values in zip(group.weights, group.split(files.read(tensor)), strict=True):
+            shards[name].fill(layer if group.is_stacked else ..., values)
+    return jax.block_until_ready({name: shards[name].to_devices() for name in group.weights})
+
+
+class _HostShards:
+    """The parts of one array that this host's devices will hold, in host memory."""
+
+    def __init__(self, like: Any) -> None:
+        self._like = like
+        indices = like.sharding.addressable_devices_indices_map(like.shape).values()
+        self._indices = {str(index): index for index in indices}  # replicas share one entry
+        self._shards = {key: np.empty(like.sharding.shard_shape(like.shape), like.dtype) for key in self._indices}
+
+    def fill(self, layer: Any, values: np.ndarray) -> None:
+        for key, index in self._indices.items():
+            self._shards[key][layer] = values[index[-values.ndim :]]
+
+    def to_devices(self) -> jax.Array:
+        like = self._like
+        return jax.make_array_from_callback(like.shape, like.sharding, lambda index: self._shards[str(index)])
+
+
+def _pop_tensors(groups: Iterable[TensorGroup], params: Params) -> Iterator[tuple[str, np.ndarray]]:
+    for group in groups:
+        weights = [np.asarray(params.pop(name)) for name in group.weights]
+        for layer, name in enumerate(group.tensors):
+            yield name, group.join([weight[layer] if group.is_stacked else weight for weight in weights])
+
+
+def _file_shards(tensors: Iterable[tuple[str, np.ndarray]], limit: int) -> Iterator[Arrays]:
+    shard: Arrays = {}
+    for name, tensor in tensors:
+        if shard and tensor.nbytes + sum(held.nbytes for held in shard.values()) > limit:
+            yield shard
+            shard = {}
+        shard[name] = tensor
+    yield shard
 
 
 def _file_digest(path: Path) -> str:
@@ -83,65 +268,3 @@ def _sampled_digest(files: Sequence[Path]) -> str:
         for start in range(0, size, max(size // _SAMPLES, _SAMPLE_BYTES)):
             digest.update(read_bytes(str(path), start, start + _SAMPLE_BYTES))
     return digest.hexdigest()
-
-
-def open_weights(folder: ModelFolder, config: ModelConfig) -> Tensors:
-    """Downloads the weights if need be, and checks that they are those which `config` describes."""
-    index = {} if (folder.path / SINGLE_FILE).exists() else folder.json(INDEX_FILE).get("weight_map", {})
-    if not (isinstance(index, dict) and all(isinstance(name, str) for name in index.values())):
-        raise InputError(f"{folder.name}/{INDEX_FILE}: weight_map must give each tensor the name of its file")
-    names = sorted(set(index.values())) or [SINGLE_FILE]
-    folder.fetch(names)
-    if not index and not (folder.path / SINGLE_FILE).exists():
-        raise InputError(
-            f"{folder.name} has no {SINGLE_FILE} or {INDEX_FILE}. jaxlm never opens pickled weights (.bin, .pt); "
-            "save them again with `save_pretrained` in `transformers`"
-        )
-    tensors = Tensors([folder.path / name for name in names])
-    if problems := list(_mismatches(tensors, config)):
-        more = f", and {len(problems) - 3} more" if len(problems) > 3 else ""
-        raise InputError(f"the weights of {folder.name} do not match its config.json: {'; '.join(problems[:3])}{more}")
-    return tensors
-
-
-def read_weights(tensors: Tensors, config: ModelConfig, abstract: Mapping[str, Any]) -> Params:
-    """Arrays with the dtypes and shardings of `abstract`."""
-    params: Params = {}
-    # A group exists twice while it moves to the devices, so the largest go first, when there is most room.
-    for group in sorted(groups(config), key=lambda group: -len(group.tensors) * math.prod(group.shape)):
-        params |= _read_group(tensors, group, abstract)
-    return params
-
-
-def _read_group(tensors: Tensors, group: Group, abstract: Mapping[str, Any]) -> Params:
-    like = abstract[group.weights[0]]
-    indices = {str(index): index for index in like.sharding.addressable_devices_indices_map(like.shape).values()}
-    shape = like.sharding.shard_shape(like.shape)
-    shards = {name: {key: np.empty(shape, abstract[name].dtype) for key in indices} for name in group.weights}
-    for layer, tensor in enumerate(group.tensors):
-        for name, values in zip(group.weights, group.split(tensors.read(tensor)), strict=True):
-            for key, index in indices.items():
-                shards[name][key][layer if group.is_stacked else ...] = values[index[-values.ndim :]]
-
-    def place(mine: dict[str, np.ndarray]) -> jax.Array:
-        return jax.make_array_from_callback(like.shape, like.sharding, lambda index: mine[str(index)])
-
-    return jax.block_until_ready({name: place(mine) for name, mine in shards.items()})
-
-
-def _mismatches(tensors: Tensors, config: ModelConfig) -> Iterator[str]:
-    expected = {tensor: group.shape for group in groups(config) for tensor in group.tensors}
-    for name, shape in expected.items():
-        if name not in tensors.shapes:
-            yield f"{name} is missing"
-        elif tensors.shapes[name] != shape:
-            yield f"{name} has shape {tensors.shapes[name]}, not {shape}"
-        elif tensors.dtypes[name] not in _FLOATS:
-            yield f"{name} is quantized ({tensors.dtypes[name]})"
-    embedding, head = (f"{module_names(config)[name]}.weight" for name in ("embedding", "head"))
-    for name in sorted(tensors.shapes.keys() - expected.keys()):
-        if name == head and embedding in tensors.shapes:
-            if not np.array_equal(tensors.read(head), tensors.read(embedding)):
-                yield f"tie_word_embeddings is true, but {head} differs from {embedding}"
-        elif not name.endswith(_NOT_WEIGHTS):
-            yield f"{name} has no place in the model"

@@ -1,4 +1,7 @@
-"""Opening a MODEL: a run, a checkpoint, a Hugging Face or PEFT folder, or a Hub id."""
+"""Opening a MODEL: a run, a checkpoint, a Hugging Face or PEFT folder, or a Hub id.
+
+Each kind is a `SavedModel`. Opening one reads its config. It reads no weights and imports none of the user's code.
+"""
 
 import contextlib
 import functools
@@ -33,35 +36,75 @@ from jaxlm.data.tokenizer_files import (
     template_setting,
 )
 from jaxlm.errors import InputError
-from jaxlm.formats.adapter_config import ADAPTER_CONFIG, adapter_base
-from jaxlm.formats.hf_config import read_config
-from jaxlm.formats.peft import Arrays, read_adapter
-from jaxlm.formats.safetensors_files import INDEX_FILE, Tensors, open_weights, read_weights
+from jaxlm.formats.families import Family, family_for, family_named
+from jaxlm.formats.peft import ADAPTER_CONFIG, adapter_base, read_adapter
+from jaxlm.formats.safetensors_files import INDEX_FILE, Arrays, TensorFiles, open_weights, read_weights
 from jaxlm.model.lora import A, adapted_kernels, is_adapter, merge, model_to_train, trained_names, with_adapters
 from jaxlm.model.transformer import Transformer
 from jaxlm.model.weights import Params, declared
 from jaxlm.storage import full_path
 
-_ELEMENTS_AT_ONCE = 2**24  # of a checkpoint's weights, unless one of them is larger
+log = logging.getLogger(__name__)
+
+BASE_FINGERPRINT = "base model fingerprint"
+"""The key under which a LoRA checkpoint records the `identity` of its base."""
+
+_ELEMENTS_AT_ONCE = 2**24  # how much of a checkpoint is read at a time, unless one weight is larger
+
+
+def open_model(name: str, changes: ModelConfig | None = None, base: str | None = None) -> "SavedModel":
+    """Opens a model for use. A run stands for its newest checkpoint.
+
+    The fields that `changes` sets replace the model's own. `base` replaces the base model that a LoRA adapter names.
+    """
+    saved = open_as_stored(name, base)
+    saved.apply(changes or ModelConfig())
+    return saved
+
+
+def open_as_stored(name: str, base: str | None = None) -> "SavedModel":
+    """Opens a model to look at its config, which may name a custom block. Call `apply` before using it."""
+    return _open(name, READER_VERSION, base, "Name the base with --base, or with base= in Python.")
+
+
+def open_base(name: str, version: int, adapters: tuple[str, ...] = ()) -> "SavedModel":
+    """Opens the model that a run starts from, or the base of some `adapters`, with the config that it stores.
+
+    Pass that config through `ModelConfig.over` before using the model. `version` is the run's `data.reader_version`.
+    """
+    if full_path(name) in map(full_path, adapters):
+        raise InputError(f"{name} is its own base")
+    # If this model is an adapter too, no flag can name its base.
+    advice = f"Merge it first, with `jaxlm export {shlex.quote(name)} merged --base MODEL`, and use `merged` instead."
+    return _open(name, version, None, advice, adapters)
 
 
 class SavedModel(ABC):
     name: str
-    location: str  # a name that finds these very weights from any working directory
+    location: str  # a name that finds these same weights from any working directory
     config: ModelConfig  # resolved
 
+    def apply(self, changes: ModelConfig) -> None:
+        """Changes the config. Refuses what the weights depend on, and a custom block that `changes` does not name."""
+        self.config = typed(changes, "model.").over(self.config)
+
     def transformer(self) -> Transformer:
-        """The module to run it with."""
+        """The module that runs it."""
         return Transformer(self.config)
 
     @property
+    def family(self) -> Family:
+        """The family whose tensor names it has in Hugging Face and PEFT files."""
+        return family_for(self.config)
+
+    @property
     def sources(self) -> list["SavedModel"]:
-        """Itself, and any model that it builds on."""
+        """This model, then its base, and so on."""
         return [self]
 
     @property
     def is_bfloat16(self) -> bool:
-        """Whether it is known to lose nothing when it is loaded in bfloat16."""
+        """Whether its weights are known to be stored in bfloat16."""
         return False
 
     @functools.cached_property
@@ -78,7 +121,7 @@ class SavedModel(ABC):
 
     @property
     def generation(self) -> dict[str, Any]:
-        """Its generation settings, which an adapter inherits."""
+        """Its generation settings, which an adapter on it inherits."""
         return self.tokenizer.as_json.generation
 
     @abstractmethod
@@ -86,7 +129,7 @@ class SavedModel(ABC):
 
     @abstractmethod
     def check_weights(self) -> None:
-        """Fetches the weights, and raises what can be seen to be wrong without reading them all."""
+        """Downloads the weights if necessary, and raises any problem that shows without reading them all."""
 
     @abstractmethod
     def load(self, abstract: Mapping[str, Any]) -> Params:
@@ -94,10 +137,12 @@ class SavedModel(ABC):
 
     @abstractmethod
     def identity(self) -> str:
-        """A digest of the stored weights, which stays the same wherever they are copied. All processes must ask."""
+        """A hash of the stored weights, which is the same for a copy of them. Every process must call it."""
 
 
 class CheckpointModel(SavedModel):
+    """A jaxlm checkpoint that holds all the weights."""
+
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.name = self.location = str(checkpoint.path)
         self.checkpoint = checkpoint
@@ -107,72 +152,65 @@ class CheckpointModel(SavedModel):
         return tokenizer_from_files(self.checkpoint.files())
 
     def check_weights(self) -> None:
-        """Nothing to do: a checkpoint's arrays are checked as they are read."""
+        """A checkpoint's arrays are checked as they are read."""
 
     def load(self, abstract: Mapping[str, Any]) -> Params:
-        """A few at a time, since each is read as it was saved, perhaps in float32, and only then cast."""
+        """Reads a few weights at a time, since each is read as it was saved, perhaps in float32, and then cast."""
         params: Params = {}
-        for some in _largest_first(abstract):
-            params |= self.checkpoint.load(params=some)["params"]
+        for batch in _batches_largest_first(abstract):
+            params |= self.checkpoint.load(params=batch)["params"]
         return params
 
     def identity(self) -> str:
         return self.checkpoint.digest("params")
 
 
-def _largest_first(abstract: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
-    """In portions. The largest go while there is most room."""
-    portion: dict[str, Any] = {}
-    for name in sorted(abstract, key=lambda name: (-abstract[name].size, name)):
-        if portion and abstract[name].size + sum(like.size for like in portion.values()) > _ELEMENTS_AT_ONCE:
-            yield portion
-            portion = {}
-        portion[name] = abstract[name]
-    yield portion
-
-
 class HuggingFaceModel(SavedModel):
+    """A folder or a Hub repository with a `config.json` and safetensors."""
+
     def __init__(self, folder: ModelFolder) -> None:
         self.name, self.location, self.folder = folder.name, folder.location, folder
         file = folder.json("config.json")
         if not file:
             raise InputError(f"{folder.name} holds no model: it has no config.json, and no checkpoint")
         try:
-            self.config = read_config(file, folder.version)
+            self._family = family_named(file.get("model_type"))
+            self.config = self._family.read_config(file, folder.version)
         except InputError as error:
             raise InputError(*(f"{folder.name}/config.json: {problem}" for problem in error.args)) from None
 
-    def _read_tokenizer(self) -> Tokenizer:
-        return folder_tokenizer(self.folder)
+    @property
+    def family(self) -> Family:
+        return self._family
+
+    @property
+    def is_bfloat16(self) -> bool:
+        return set(self._files.dtypes.values()) == {"BF16"}
 
     @property
     def generation(self) -> dict[str, Any]:
         return generation_settings(self.folder)  # the folder need not have a tokenizer
 
-    @functools.cached_property
-    def _tensors(self) -> Tensors:
-        return open_weights(self.folder, self.config)
+    def _read_tokenizer(self) -> Tokenizer:
+        return folder_tokenizer(self.folder)
 
-    @property
-    def is_bfloat16(self) -> bool:
-        return set(self._tensors.dtypes.values()) == {"BF16"}
+    @functools.cached_property
+    def _files(self) -> TensorFiles:
+        return open_weights(self.folder, self.family, self.config)
 
     def check_weights(self) -> None:
-        _ = self._tensors
+        _ = self._files
 
     def load(self, abstract: Mapping[str, Any]) -> Params:
-        return read_weights(self._tensors, self.config, abstract)
+        return read_weights(self._files, self.family, self.config, abstract)
 
     def identity(self) -> str:
-        return self._tensors.digest
-
-
-log = logging.getLogger(__name__)
-
-BASE_FINGERPRINT = "base model fingerprint"
+        return self._files.digest
 
 
 class AdaptedModel(SavedModel):
+    """A base model with a LoRA adapter on top."""
+
     base: SavedModel
     scale: float = 1.0
     dropout: float = 0.0
@@ -180,12 +218,16 @@ class AdaptedModel(SavedModel):
     @property
     @abstractmethod
     def adapter(self) -> Arrays:
-        """The trained weights, on the host, since they are small."""
+        """The trained weights. They are small, so they are held on the host."""
 
     def transformer(self) -> Transformer:
-        """With the adapter kept apart, where bfloat16 cannot round it away."""
+        """Keeps the adapter unmerged, so that bfloat16 cannot round it away."""
         ranks = {name.split(".")[-2]: a.shape[-1] for name, a in self.adapter.items() if name.endswith(A)}
         return with_adapters(self.config, ranks, self.scale)
+
+    @property
+    def family(self) -> Family:
+        return self.base.family
 
     @property
     def sources(self) -> list[SavedModel]:
@@ -196,7 +238,7 @@ class AdaptedModel(SavedModel):
         _ = self.adapter
 
     def load(self, abstract: Mapping[str, Any]) -> Params:
-        """The adapter is merged in, unless `abstract` has places for it."""
+        """Merges the adapter into the base weights, unless `abstract` has LoRA matrices of its own."""
         self.check_weights()
         wanted = {name: like for name, like in abstract.items() if not is_adapter(name)}
         to_merge = list(adapted_kernels(self.adapter)) if len(wanted) == len(abstract) else []
@@ -207,17 +249,17 @@ class AdaptedModel(SavedModel):
             like, values = abstract[name], self.adapter[name].astype(abstract[name].dtype)
             params[name] = jax.make_array_from_callback(like.shape, like.sharding, values.__getitem__)
 
-        lost = size = 0.0
+        squared_error = squared_norm = 0.0
         for name, a, b in to_merge:
             like = abstract[name]
-            merging = jax.jit(merge, static_argnums=3, out_shardings=(like.sharding, None, None))
-            params[name], error, change = merging(params.pop(name), a, self.scale * b, like.dtype)
+            merge_into = jax.jit(merge, static_argnums=3, out_shardings=(like.sharding, None, None))
+            params[name], error, norm = merge_into(params.pop(name), a, self.scale * b, like.dtype)
             if like.dtype == jnp.bfloat16:
-                lost, size = lost + float(error), size + float(change)
-        if size:
+                squared_error, squared_norm = squared_error + float(error), squared_norm + float(norm)
+        if squared_norm:
             log.warning(
-                f"merging in bfloat16 loses {math.sqrt(lost / size):.1%} of the adapter, by norm, to rounding; "
-                "`jaxlm export` keeps it whole in float32 (--dtype float32) or as a bare adapter (--format peft)"
+                f"merging in bfloat16 loses {math.sqrt(squared_error / squared_norm):.1%} of the adapter to rounding, "
+                "by norm; to keep all of it, use `jaxlm export` with --dtype float32, or unmerged with --format peft"
             )
         return params
 
@@ -229,12 +271,19 @@ class AdaptedModel(SavedModel):
 
 
 class LoraCheckpointModel(AdaptedModel):
+    """The checkpoint of a LoRA run. `advice` tells the user how to name another base."""
+
     def __init__(self, checkpoint: Checkpoint, base: SavedModel, advice: str) -> None:
-        """`advice` tells the user how to name another base."""
         run = config_from_json(checkpoint.metadata["config"])
         self.name = self.location = str(checkpoint.path)
         self.config, self.base, self.scale, self.dropout = run.model, base, run.lora.scale, run.lora.dropout
         self._checkpoint, self._lora, self._advice = checkpoint, run.lora, advice
+        # The user allows only this model's block. A base that is an adapter too would import its own.
+        if base.config.block not in (None, run.model.block):
+            raise InputError(
+                f"{base.name} has model.block={base.config.block}, which {self.name} was not trained with, "
+                f"so it cannot be its base.\n{advice}"
+            )
 
     def _read_tokenizer(self) -> Tokenizer:
         return tokenizer_from_files(self._checkpoint.files())
@@ -244,24 +293,26 @@ class LoraCheckpointModel(AdaptedModel):
         if self.base.identity() != self._checkpoint.metadata["data"][BASE_FINGERPRINT]:
             raise InputError(
                 f"the weights of {self.base.name} are not those that {self.name} was trained on. "
-                f"The original may be a Hub id with its @revision.\n{self._advice}"
+                f"If a Hub model has changed since, give its id with the earlier @revision.\n{self._advice}"
             )
         model = model_to_train(self.config, self._lora)
-        shapes = {name: declared(model)[name].shape for name in trained_names(model, self._lora)}
-        everywhere = jax.NamedSharding(jax.sharding.Mesh(jax.devices(), ("all",)), jax.P())
+        params, replicated = declared(model), jax.NamedSharding(jax.sharding.Mesh(jax.devices(), ("all",)), jax.P())
         abstract = {
-            name: jax.ShapeDtypeStruct(shape, jnp.float32, sharding=everywhere) for name, shape in shapes.items()
+            name: jax.ShapeDtypeStruct(params[name].shape, jnp.float32, sharding=replicated)
+            for name in trained_names(model, self._lora)
         }
         return {name: np.asarray(array) for name, array in self._checkpoint.load(params=abstract)["params"].items()}
 
 
 class PeftModel(AdaptedModel):
+    """A folder or a Hub repository with an `adapter_config.json`."""
+
     def __init__(self, folder: ModelFolder, base: SavedModel) -> None:
         self.name, self.location, self.config, self.base = folder.name, folder.location, base.config, base
         self._folder = folder
 
     def _read_tokenizer(self) -> Tokenizer:
-        """The adapter's own files, over its base's."""
+        """The adapter's own tokenizer files override those of its base."""
         folder = self._folder
         if folder.version == 1:
             return folder_tokenizer(folder) if (folder.path / SPEC_FILE).exists() else self.base.tokenizer
@@ -273,35 +324,20 @@ class PeftModel(AdaptedModel):
 
     @functools.cached_property
     def adapter(self) -> Arrays:
-        return read_adapter(self._folder, self.config)
-
-
-def open_model(name: str, changes: ModelConfig | None = None, base: str | None = None) -> SavedModel:
-    """A run stands for its newest checkpoint. The fields that `changes` sets replace the model's own.
-
-    `base` takes the place of the base model that an adapter names.
-    """
-    saved = _open(name, READER_VERSION, base, "Name the base with --base, or with base= in jaxlm.load.")
-    if changes:
-        saved.config = typed(changes, "model.").over(saved.config)
-    return saved
-
-
-def open_base(name: str, version: int, adapters: tuple[str, ...] = ()) -> SavedModel:
-    """The model beneath a run, or beneath some `adapters`. No flag can name its own base."""
-    if full_path(name) in map(full_path, adapters):
-        raise InputError(f"{name} is its own base")
-    advice = f"Merge it first, with `jaxlm export {shlex.quote(name)} merged --base MODEL`, and use `merged` instead."
-    return _open(name, version, None, advice, adapters)
+        try:
+            family = self.family
+        except InputError as error:
+            raise InputError(f"{self.base.name} cannot be the base of the PEFT adapter {self.name}: {error}") from None
+        return read_adapter(self._folder, family, self.config)
 
 
 def _open(name: str, version: int, base: str | None, advice: str, adapters: tuple[str, ...] = ()) -> SavedModel:
-    """`advice` tells the user how to name another base."""
+    """`advice` tells the user how to name another base. `adapters` are the models that build on this one."""
 
-    def beneath(named: str | None, version: int) -> SavedModel:
+    def open_own_base(stored_name: str | None, version: int) -> SavedModel:
         try:
-            if not (chosen := base or named):
-                raise InputError("it names none")
+            if not (chosen := base or stored_name):
+                raise InputError(f"its {ADAPTER_CONFIG} has no base_model_name_or_path")
             return open_base(chosen, version, (*adapters, name))
         except InputError as error:
             raise InputError(f"cannot open the base model of {name}: {error}\n{advice}") from None
@@ -309,11 +345,11 @@ def _open(name: str, version: int, base: str | None, advice: str, adapters: tupl
     found = _find(name, version)
     if isinstance(found, Checkpoint) and found.metadata.get("base"):
         own_version = config_from_json(found.metadata["config"]).data.version
-        return LoraCheckpointModel(found, beneath(found.metadata["base"], own_version), advice)
+        return LoraCheckpointModel(found, open_own_base(found.metadata["base"], own_version), advice)
     if isinstance(found, ModelFolder) and (found.path / ADAPTER_CONFIG).exists():
-        return PeftModel(found, beneath(adapter_base(found), version))
+        return PeftModel(found, open_own_base(adapter_base(found), version))
     if base:
-        raise InputError(f"{name} is not a LoRA adapter, so it takes no base")
+        raise InputError(f"{name} is not a LoRA adapter, so it has no base model to replace; leave out --base")
     return CheckpointModel(found) if isinstance(found, Checkpoint) else HuggingFaceModel(found)
 
 
@@ -327,3 +363,14 @@ def _find(name: str, version: int) -> Checkpoint | ModelFolder:
     if (path / "metrics.jsonl").exists():
         raise InputError(f"the run {name} has saved no checkpoint yet")
     return ModelFolder(name, [*SMALL_FILES, INDEX_FILE, ADAPTER_CONFIG], version)
+
+
+def _batches_largest_first(abstract: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
+    """The largest weights are read first, while the most memory is free."""
+    batch: dict[str, Any] = {}
+    for name in sorted(abstract, key=lambda name: (-abstract[name].size, name)):
+        if batch and abstract[name].size + sum(like.size for like in batch.values()) > _ELEMENTS_AT_ONCE:
+            yield batch
+            batch = {}
+        batch[name] = abstract[name]
+    yield batch

@@ -6,9 +6,12 @@ import jax
 import numpy as np
 
 from jaxlm import MeshConfig, ModelConfig
+from jaxlm.cli import main
 from jaxlm.data.tokenizer import ByteTokenizer
+from jaxlm.formats.export import write_config_files
+from jaxlm.formats.families import family_for
+from jaxlm.formats.safetensors_files import SHARD_BYTES, write_weights
 from jaxlm.formats.saved_model import open_model
-from jaxlm.formats.writing import SHARD_BYTES, write_description, write_weights
 from jaxlm.kernels.attention import reference
 from jaxlm.model.transformer import Execution, Transformer
 from jaxlm.model.weights import abstract_params, bind, declared
@@ -26,13 +29,20 @@ def write_model(folder, tokenizer=None, shard_bytes=SHARD_BYTES, **settings):
         for name, param in declared(Transformer(config)).items()
     }
     folder.mkdir(exist_ok=True)
-    write_description(folder, config, tokenizer or ByteTokenizer(), "float32")
-    write_weights(folder, config, dict(params), shard_bytes)
+    family = family_for(config)
+    write_config_files(folder, family, config, tokenizer or ByteTokenizer(), "float32")
+    write_weights(folder, family, config, dict(params), shard_bytes)
     return params
 
 
 def amend(path, **changes):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def refusal(capsys, *arguments):
+    """What a command says as it exits with code 2."""
+    assert main(list(map(str, arguments))) == 2
+    return capsys.readouterr().err
 
 
 def logits_of(model, tokens, kernel=reference):

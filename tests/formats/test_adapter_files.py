@@ -15,7 +15,7 @@ from jaxlm.config.fields import override
 from jaxlm.data.tokenizer import open_tokenizer
 from jaxlm.data.tokenizer_formats import added_token
 from jaxlm.errors import InputError
-from jaxlm.formats.adapter_config import FIELDS
+from jaxlm.formats.peft import KNOWN_FIELDS
 from jaxlm.formats.saved_model import open_model
 from jaxlm.training.starting_point import starting_point
 from tests.data.test_tokenizer import trained, write
@@ -108,28 +108,28 @@ def test_missing_tensors_are_named(adapter, gone):
     safetensors.numpy.save_file(
         {k: v for k, v in tensors.items() if k not in names}, adapter / "adapter_model.safetensors"
     )
-    with pytest.raises(InputError, match="it lacks " + ", ".join(x.removeprefix("base_model.model.") for x in names)):
+    with pytest.raises(InputError, match="missing: " + ", ".join(x.removeprefix("base_model.model.") for x in names)):
         open_model(str(adapter)).check_weights()
 
 
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"target_modules": None}, "it lacks model.layers.0.self_attn.v_proj.lora_A"),
+        ({"target_modules": None}, "missing: model.layers.0.self_attn.v_proj.lora_A"),
         ({"target_modules": "all-linear"}, "and 20 more"),
-        ({"target_modules": r".*\.0\..*q_proj"}, "no target covers model.layers.1."),
-        ({"target_modules": ["q_proj", "lm_head"]}, "cannot honour lm_head in target_modules"),
+        ({"target_modules": r".*\.0\..*q_proj"}, "not in target_modules: model.layers.1."),
+        ({"target_modules": ["q_proj", "lm_head"]}, "lm_head in target_modules is not supported"),
         ({"target_modules": "("}, "not a regular expression"),
-        ({"exclude_modules": ["0.self_attn.q_proj"]}, "no target covers model.layers.0."),
-        ({"layers_to_transform": 0}, "no target covers model.layers.1."),
-        ({"modules_to_save": ["norm"]}, "it lacks model.norm.weight"),
-        ({"r": 4}, "r does not fit model.layers.0."),
-        ({"rank_pattern": {"1.self_attn.q_proj": 4}}, "r does not fit model.layers.1."),
+        ({"exclude_modules": ["0.self_attn.q_proj"]}, "not in target_modules: model.layers.0."),
+        ({"layers_to_transform": 0}, "not in target_modules: model.layers.1."),
+        ({"modules_to_save": ["norm"]}, "missing: model.norm.weight"),
+        ({"r": 4}, "wrong rank: model.layers.0."),
+        ({"rank_pattern": {"1.self_attn.q_proj": 4}}, "wrong rank: model.layers.1."),
         ({"alpha_pattern": {"q_proj": "8"}}, "alpha_pattern cannot be"),
         ({"lora_alpha": float("nan")}, "lora_alpha cannot be nan"),
         ({"rank_pattern": {"(?i)Q_PROJ": 4}}, "not a regular expression"),
         ({"task_type": "SEQ_CLS"}, "task_type is SEQ_CLS"),
-        ({"monteclora_config": {"num_samples": 8}}, "cannot honour monteclora_config"),
+        ({"monteclora_config": {"num_samples": 8}}, "monteclora_config={'num_samples': 8} is not supported"),
     ],
 )
 def test_an_adapter_config_is_held_against_the_tensors(adapter, changes, message):
@@ -142,7 +142,7 @@ def test_an_adapter_config_is_held_against_the_tensors(adapter, changes, message
 def test_every_field_of_peft_is_known():
     import peft
 
-    assert peft.LoraConfig().to_dict().keys() <= FIELDS
+    assert peft.LoraConfig().to_dict().keys() <= KNOWN_FIELDS
 
 
 def test_an_unknown_field_is_named(adapter, tmp_path, capsys):

@@ -16,27 +16,20 @@ from jaxlm import MeshConfig, ModelConfig
 from jaxlm.cli import main
 from jaxlm.config.fields import override
 from jaxlm.config.presets import PRESETS
-from jaxlm.errors import InputError
-from jaxlm.formats import export, writing
-from jaxlm.formats.hf_config import read_config, write_config
+from jaxlm.formats import export
 from jaxlm.formats.saved_model import open_model
 from jaxlm.model.transformer import Transformer
 from jaxlm.model.weights import abstract_params
 from jaxlm.parallel.sharding import build_mesh
 from tests.data.servers import serving_model
-from tests.formats.support import NEOX, SMALL, amend, logits_of, write_model
-from tests.support import ROOT, config_file, read_jsonl, run_jaxlm, saved_arrays, snapshot
+from tests.formats.support import NEOX, amend, logits_of, refusal, write_model
+from tests.support import ROOT, config_file, read_jsonl, run_jaxlm, saved_arrays
 
 
 @pytest.fixture
 def folder(tmp_path):
     write_model(tmp_path / "model")
     return tmp_path / "model"
-
-
-def refusal(capsys, *arguments):
-    assert main(list(map(str, arguments))) == 2
-    return capsys.readouterr().err
 
 
 @pytest.mark.smoke
@@ -51,66 +44,42 @@ def test_file_shards_stream_into_device_shards(tmp_path, settings):
     assert all(loaded[name].sharding == like.sharding for name, like in abstract.items())
 
 
-def test_every_preset_survives_config_json():
-    models = [ModelConfig(preset=name).resolved() for name in PRESETS]
-    assert [read_config(write_config(model)) for model in models] == models
-
-
-def test_rope_is_written_as_version_4_reads_it_and_read_in_both_forms():
-    model = ModelConfig(preset="llama3.1-8b").resolved()
-    file = write_config(model)
-    scaling = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
-    scaling["original_max_position_embeddings"] = 8192
-    assert (file.pop("rope_theta"), file.pop("rope_scaling")) == (5e5, scaling)
-    assert read_config(file | {"rope_parameters": scaling | {"rope_theta": 5e5}}) == model
-    assert read_config(file | {"rope_scaling": {"type": "linear", "factor": 2}}).rope_scaling == "linear"
-
-
-def test_a_mix_that_transformers_lacks_is_refused_by_name():
-    with pytest.raises(InputError, match=r"lacks model\.parallel_residual=True"):
-        write_config(ModelConfig(**SMALL, parallel_residual=True).resolved())
-
-
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
         ({"model_type": "gemma"}, "model_type is gemma"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "scaling type dynamic"),
-        ({"rope_scaling": {"type": "yarn", "factor": 2, "mscale": 0.7}}, "cannot honour mscale"),
+        ({"rope_scaling": {"type": "yarn", "factor": 2, "mscale": 0.7}}, "RoPE setting mscale is not supported"),
         ({"hidden_act": "relu"}, "hidden_act=relu"),
         ({"auto_map": {"AutoModel": "code.Model"}}, "never runs a model's own code"),
         ({"quantization_config": {"bits": 4}}, "quantization_config"),
-        ({"hidden_size": "32"}, "hidden_size must be a whole number"),
+        ({"hidden_size": "32"}, "hidden_size must be an integer"),
         ({"model_type": "qwen2", "use_sliding_window": True, "max_window_layers": None}, "max_window_layers must be"),
         ({"intermediate_size": 64}, "has shape (32, 48), not (32, 64)"),
-        ({"num_hidden_layers": 1}, "has no place in the model"),
+        ({"num_hidden_layers": 1}, "is unexpected"),
         ({"attention_bias": True}, "bias is missing"),
         ({"tie_word_embeddings": True}, "lm_head.weight differs"),
         ({"vocab_size": 200}, "257 tokens, more than the 200 rows"),
-        ({"attention_chunk_size": 8}, "cannot honour attention_chunk_size"),
-        ({"transformers_weights": "other.safetensors"}, "cannot honour transformers_weights"),
+        ({"attention_chunk_size": 8}, "attention_chunk_size is not supported"),
+        ({"transformers_weights": "other.safetensors"}, "transformers_weights is not supported"),
+        ({"layer_types": "full_attention"}, "layer_types must be a list"),
         ({"layer_types": ["full_attention"]}, "layer_types has 1 entries"),
-        ({"model_type": "gpt_neox", "hidden_act": "gelu", "rope_theta": 5}, "cannot honour rope_theta=5"),
+        (
+            {"model_type": "gpt_neox", "hidden_act": "gelu", "rope_theta": 5},
+            "rope_theta=5 contradicts the other settings",
+        ),
     ],
 )
-def test_a_config_that_cannot_be_honoured_is_refused_by_name(folder, capsys, changes, message):
+def test_an_unsupported_config_is_refused_by_name(folder, capsys, changes, message):
     amend(folder / "config.json", **changes)
     assert message in refusal(capsys, "generate", folder, "--prompt", "a")
-
-
-def test_escapes_in_an_exports_name_or_flags_are_shown_as_text(folder, tmp_path, capsys):
-    assert main(["export", str(folder), f"{tmp_path}/a\x1b[2J"]) == 0
-    assert capsys.readouterr().out == f"{tmp_path}/a\\x1b[2J\n"
-    with pytest.raises(SystemExit):
-        main(["export", str(folder), "a", "b\x1b[2J"])
-    assert "b\\x1b[2J" in capsys.readouterr().err
 
 
 def test_damaged_weights_are_refused_before_a_run_starts(folder, config, tmp_path, capsys):
     weights, command = folder / "model.safetensors", ["train", "--init_from", folder, "--config"]
     command.append(config_file(config, tmp_path / "config.py"))
     weights.write_bytes(weights.read_bytes()[:-1])
-    assert f"{weights} is cut short" in refusal(capsys, *command)
+    assert f"{weights} is truncated" in refusal(capsys, *command)
     weights.rename(folder / "pytorch_model.bin")
     assert "never opens pickled weights" in refusal(capsys, *command)
     assert "exceeds the model's context" in refusal(capsys, *command, "--data.seq_len", 1024)
@@ -158,13 +127,6 @@ def test_a_model_from_the_hub_says_once_that_it_downloads_and_draws_no_bars_in_a
     assert fetched.read_bytes() == (folder / "model.safetensors").read_bytes()
 
 
-def test_an_export_works_out_its_family_once(tmp_path, monkeypatch):
-    calls = []
-    monkeypatch.setattr(writing, "write_config", lambda model: calls.append(model) or write_config(model))
-    write_model(tmp_path)
-    assert len(calls) == 1
-
-
 def test_identity_follows_the_weights_and_not_the_place(folder, tmp_path):
     copy = shutil.copytree(folder, tmp_path / "copy")
     assert open_model(str(copy)).identity() == open_model(str(folder)).identity()
@@ -172,29 +134,6 @@ def test_identity_follows_the_weights_and_not_the_place(folder, tmp_path):
     tensors["model.norm.weight"] = tensors["model.norm.weight"] + 1
     safetensors.numpy.save_file(tensors, copy / "model.safetensors", {"format": "pt"})
     assert open_model(str(copy)).identity() != open_model(str(folder)).identity()
-
-
-def test_export_never_overwrites_unasked_or_leaves_half_a_folder(folder, tmp_path, monkeypatch, capsys):
-    out = tmp_path / "out"
-    assert main(["export", str(folder), str(out), "--dtype", "bfloat16", "--model.context-length", "1024"]) == 0
-    assert safetensors.numpy.load_file(out / "model.safetensors")["lm_head.weight"].dtype.name == "bfloat16"
-    assert json.loads((out / "config.json").read_text())["max_position_embeddings"] == 1024
-    before = snapshot(tmp_path)
-    assert "--overwrite" in refusal(capsys, "export", folder, out)
-    assert "something other than an exported model" in refusal(capsys, "export", folder, tmp_path, "--overwrite")
-
-    def full_disk(*_):
-        raise OSError("No space left on device")
-
-    with monkeypatch.context() as patch:
-        patch.setattr(export, "write_weights", full_disk)
-        assert [main(["export", str(folder), str(to), "--overwrite"]) for to in (out, tmp_path / "new")] == [5, 5]
-    assert snapshot(tmp_path) == before
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["model", "out"]
-    assert main(["export", str(folder), str(out), "--overwrite"]) == 0
-    assert open_model(str(out)).identity() == open_model(str(folder)).identity()
-    (out / "README.md").write_text("A model card")
-    assert "README.md" in refusal(capsys, "export", folder, out, "--overwrite")
 
 
 @pytest.mark.parametrize(
@@ -240,3 +179,4 @@ def test_models_lists_the_presets_with_their_sizes(capsys):
     rows = [line.split() for line in capsys.readouterr().out.splitlines()[1:]]
     assert [row[0] for row in rows] == list(PRESETS)
     assert rows[0][:2] == ["smollm2-135m", "134,515,008"]
+    assert (rows[0][-1], rows[-1][-1]) == ("llama", "gpt_neox")

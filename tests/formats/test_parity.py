@@ -11,8 +11,7 @@ from jaxlm.data.dataset import open_dataset
 from jaxlm.data.prepare import find_sources
 from jaxlm.data.tokenizer import SentencePieceTokenizer, open_tokenizer
 from jaxlm.data.tokenizer_training import train_sentencepiece
-from jaxlm.formats.export import export_model
-from jaxlm.formats.saved_model import open_model
+from jaxlm.formats.families import FAMILIES
 from jaxlm.kernels.attention import reference
 from jaxlm.training.optimizers import learning_rate
 from tests.formats.support import NEOX, amend, logits_of, write_model
@@ -40,6 +39,10 @@ VARIANTS = {
 }
 ONE_OF_EACH_FAMILY = ("llama3", "ministral", "qwen2", "qwen3-yarn", "pythia")
 TOKENS = np.random.default_rng(0).integers(0, 257, (2, 80))
+
+
+def test_every_family_has_a_variant():
+    assert {model_type for model_type, _ in VARIANTS.values()} == {family.model_type for family in FAMILIES}
 
 
 def save_random(folder, variant):
@@ -92,7 +95,7 @@ def test_logits_match_after_import_and_after_training_and_export(variant, config
     assert error(imported, stock_logits(stock(base), TOKENS), f"{variant}, imported") < 1e-4
 
     jaxlm.fit(starting_from(base, config, {"train.steps": 2, "mesh.tensor": 2, "optim.lr": 1e-2}))
-    export_model(open_model(config.out_dir), out, "float32", overwrite=False)
+    assert jaxlm.export(config.out_dir, out) == out
     trained = logits_of(config.out_dir, TOKENS)
     assert error(trained, stock_logits(stock(out), TOKENS), f"{variant}, exported") < 1e-4
     assert abs(trained - imported).max() > 0.1
@@ -180,6 +183,6 @@ def test_stock_tools_chat_and_stop_where_jaxlm_does(tmp_path):
     unstopped = answer(base)
     end_of_turn = next(token for at, token in enumerate(unstopped) if at > 2 and token not in unstopped[:at])
     amend(base / "generation_config.json", eos_token_id=[256, end_of_turn])
-    export_model(open_model(str(base)), out, "float32", overwrite=False)
+    jaxlm.export(base, out)
     assert answer(out) == unstopped[: unstopped.index(end_of_turn) + 1] != unstopped
     assert jaxlm.load(out).generate([chat], max_tokens=12) == [bytes(answer(out)[:-1]).decode(errors="replace")]

@@ -4,7 +4,7 @@ import numpy as np
 
 from jaxlm import MeshConfig
 from jaxlm.checkpoint import format as checkpoint_format
-from jaxlm.formats import saved_model as saved
+from jaxlm.formats import saved_model
 from jaxlm.formats.saved_model import open_model
 from jaxlm.model.weights import abstract_params
 from jaxlm.parallel.sharding import build_mesh
@@ -23,7 +23,7 @@ def test_a_float32_checkpoint_is_never_whole_in_memory_when_it_is_wanted_in_bflo
         return checksums(tree)
 
     monkeypatch.setattr(checkpoint_format, "checksums", noting_memory)
-    monkeypatch.setattr(saved, "_ELEMENTS_AT_ONCE", 2000)
+    monkeypatch.setattr(saved_model, "_ELEMENTS_AT_ONCE", 2000)
     before = float32_elements()
     loaded = model.load(abstract_params(model.transformer(), build_mesh(MeshConfig(), jax.devices()[:1]), jnp.bfloat16))
     assert 0 < max(held) <= 320 * 8  # the embedding table, of 3,752 parameters in all
