@@ -11,9 +11,9 @@ from pathlib import Path
 import numpy as np
 
 from jaxlm import Config, DataConfig
-from jaxlm.data.chat.packing import pack
 from jaxlm.data.dataset import open_dataset
 from jaxlm.data.prepare import choose_tokenizer, find_sources
+from jaxlm.data.rows import pack
 from jaxlm.data.sources import find_source
 
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M"

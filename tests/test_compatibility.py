@@ -65,7 +65,7 @@ def test_a_cache_is_found_and_read_whole(copy):
     tokenizer = cache.trained_tokenizer([notes], 320)
     texts = cache.tokenized(notes, tokenizer)
     assert [tokenizer.decode(ids) for ids in texts.store.ids_by_document()] == NOTES
-    assert texts.tally.characters == sum(map(len, NOTES))
+    assert texts.stats.characters == sum(map(len, NOTES))
 
     chats = cache.tokenized(as_it_was("chats.jsonl"), for_chat(ByteTokenizer(), "plain"))
     answers = [(stored // 2)[stored % 2 == 1].tolist() for stored in chats.store.ids_by_document()]

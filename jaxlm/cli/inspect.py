@@ -9,9 +9,9 @@ import numpy as np
 
 from jaxlm.cli.options import config_parser, parse_with_config
 from jaxlm.data.batch import Batch
-from jaxlm.data.chat.rows import ChatRows
 from jaxlm.data.dataset import open_dataset
 from jaxlm.data.prepare import find_sources
+from jaxlm.data.rows import ChatRows
 from jaxlm.data.tokenizer import Tokenizer
 from jaxlm.errors import printable
 from jaxlm.training.starting_point import resumed_model, starting_point, warn_of_other_tokens, with_resumed_reader

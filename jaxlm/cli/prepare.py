@@ -6,12 +6,10 @@ from collections.abc import Sequence
 
 from jaxlm.cli.options import config_parser, parse_with_config
 from jaxlm.config import Config
-from jaxlm.data.cache import Cache
-from jaxlm.data.chat.rows import ChatRows
-from jaxlm.data.check import data_problems
+from jaxlm.data.cache import Cache, Shard
 from jaxlm.data.dataset import Dataset, open_dataset
-from jaxlm.data.preparation import Shard
-from jaxlm.data.prepare import Sources, choose_tokenizer, find_sources
+from jaxlm.data.prepare import Sources, choose_tokenizer, data_problems, find_sources
+from jaxlm.data.rows import ChatRows
 from jaxlm.data.sources import RecordSource
 from jaxlm.data.splits import some_of
 from jaxlm.data.tokenizer import ByteTokenizer, open_tokenizer
@@ -79,8 +77,8 @@ def _check(config: Config) -> None:
 
 def _show_statistics(dataset: Dataset, steps: int) -> None:
     shares, epochs, lines = dataset.shares, dataset.epochs(steps), [_HEADINGS]
-    for name, (store, _, tally) in dataset.tokenized.items():
-        density = f"{len(store) / tally.characters:.3f}" if tally.characters else "-"
+    for name, (store, _, stats) in dataset.tokenized.items():
+        density = f"{len(store) / stats.characters:.3f}" if stats.characters else "-"
         trained, share, passes = "-", "validation", "-"
         about = "~" if store.is_estimated else ""  # large token files are counted from a sample
         if name in dataset.train:
@@ -96,10 +94,10 @@ def _show_statistics(dataset: Dataset, steps: int) -> None:
         if isinstance(table, ChatRows):
             fullness = table.tokens / (len(table) * table.seq_len)
             print(f"\n{printable(name)}: packed into {len(table):,} rows of {table.seq_len:,}, {fullness:.1%} full")
-    for name, (_, _, tally) in dataset.tokenized.items():
-        for kind, count in tally.rows.items():
-            print(f"\n{printable(name)}: {count:,} {kind} {'row' if count == 1 else 'rows'}, such as")
-            print(*(f"  {printable(example)}" for example in tally.examples[kind]), sep="\n")
+    for name, (_, _, stats) in dataset.tokenized.items():
+        for kind in stats.rows:
+            print(f"\n{printable(name)}: {stats.summary(kind)}, such as")
+            print(*(f"  {printable(example)}" for example in stats.examples[kind]), sep="\n")
 
 
 def _show_unused_fields(sources: Sources) -> None:

@@ -1,4 +1,4 @@
-"""The one shape in which tokens reach a model."""
+"""The batch: the five arrays that training, scoring and every objective take."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -13,7 +13,7 @@ class Batch(NamedTuple):
     targets: Any  # int32: the token that follows each input
     segments: Any  # int32: from 1; a token attends only to its own segment
     positions: Any  # int32: from 0 in each segment
-    weights: Any  # float32: of each target in the loss
+    weights: Any  # float32: the weight of each target in the loss
 
 
 def padding_row(seq_len: int) -> Batch:

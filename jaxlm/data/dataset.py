@@ -15,11 +15,10 @@ from dataclasses import dataclass
 from jaxlm.config import Config
 from jaxlm.data.batch import Batch, stack_rows
 from jaxlm.data.cache import Tokenized
-from jaxlm.data.chat.rows import ChatRows
 from jaxlm.data.files import fetch_all
 from jaxlm.data.mixture import Mixture
 from jaxlm.data.prepare import ProcessGroup, Sources, tokenize_sources
-from jaxlm.data.rows import Rows, TextRows
+from jaxlm.data.rows import ChatRows, Rows, TextRows
 from jaxlm.data.sources import ChatSource, Source
 from jaxlm.data.tokenizer import Tokenizer
 from jaxlm.errors import InputError
@@ -79,7 +78,7 @@ class Dataset:
     @property
     def chat_tokens(self) -> dict[int, str]:
         """The special tokens that the training conversations use, by id."""
-        used = {index for name in self.train for index in self.tokenized[name].tally.special_ids}
+        used = {index for name in self.train for index in self.tokenized[name].stats.special_ids}
         return {index: self.tokenizer.as_json.added_tokens[index] for index in sorted(used)}
 
     @property
@@ -102,7 +101,8 @@ def open_dataset(
             return ChatRows(store, store.document_bounds(), data.seq_len)
         return TextRows(store, 0, len(store), data.seq_len, data.documents)
 
-    train, valid = {}, {source.name: rows_of(source) for source in sources.valid}
+    train: dict[str, Rows] = {}
+    valid = {source.name: rows_of(source) for source in sources.valid}
     for source in sources.train:
         train[source.name], held_out = rows_of(source).split(0 if sources.valid else data.holdout)
         if held_out is not None:

@@ -1,24 +1,32 @@
-"""Finding the files that a path, a folder or a glob names, and streaming them from wherever they are."""
+"""Data files with their sizes and versions: listing them, streaming them, and caching remote ones on the local disk.
+
+A cache key depends on each file's size and version, which `jaxlm.storage` does not report. All reads go through it.
+"""
 
 import contextlib
 import glob
 import io
 import os
 import re
+import shutil
 import stat
+import tempfile
+import threading
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, TypeVar
 
 from jaxlm.errors import InputError
-from jaxlm.storage import DRAFT, is_remote, read_bytes, remote
+from jaxlm.storage import DRAFT, is_folder, is_remote, read_bytes, remote
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 OnRead = Callable[[int], None]
 
-_REQUESTS_AT_ONCE = 32
-_ENCODED_LIMIT = 2**26
+_CONCURRENT_REQUESTS = 32
+_ENCODED_LIMIT = 2**26  # bytes
+_PAGE = 2**22  # bytes
 _WILDCARD = re.compile(r"[*?\[]")
 
 
@@ -33,29 +41,136 @@ class File(NamedTuple):
 
     @property
     def problem(self) -> str | None:
-        """Why it cannot be read, to follow its path."""
+        """Why the file cannot be read, worded to follow its path."""
         return None
 
-    def is_unchanged(self) -> bool:
-        return file_at(self.path) == self
-
     def open(self, on_read: OnRead | None = None) -> io.BufferedReader:
-        """A stream that tells `on_read` the size of each block that it fetches."""
-        return io.BufferedReader(_Ranges(self, on_read), 2**23 if is_remote(self.path) else 2**18)
+        """Opens a stream, which calls `on_read` with the size of each block that it fetches."""
+        return io.BufferedReader(_RangeReader(self, on_read), 2**23 if is_remote(self.path) else 2**18)
+
+
+def file_at(path: str) -> File | None:
+    """The regular file at `path`, or None."""
+    if not is_remote(path):
+        return _local_file(path) if os.path.isfile(path) else None
+    # fsspec's `isfile` would return False for an outage or a permission error.
+    with contextlib.suppress(FileNotFoundError), remote(path) as filesystem:
+        if (info := filesystem.info(path))["type"] == "file":
+            return _remote_file(path, info)
+    return None
+
+
+def special_file(path: str) -> File | None:
+    """The pipe, device or dangling link at `path`, or None."""
+    is_special = not is_remote(path) and os.path.lexists(path) and not (os.path.isfile(path) or os.path.isdir(path))
+    return _local_file(path) if is_special else None
+
+
+def files_in(folder: str) -> list[File]:
+    """Every file at any depth, in natural order. A hidden local folder is listed as one entry, and is not entered."""
+    if not is_remote(folder):
+        return natural_order(map(_local_file, _walk(folder)))
+    found = {}
+    with contextlib.suppress(FileNotFoundError), remote(folder) as filesystem:
+        found = filesystem.find(folder, detail=True)
+    # A name that ends in a slash stands for an empty folder.
+    return natural_order(_remote_file(folder, info) for name, info in found.items() if not name.endswith("/"))
+
+
+def split_glob(path: str) -> tuple[str, str]:
+    """Splits a path into a folder and the pattern within it, if any. An existing folder is never read as a pattern."""
+    parts = path.split("/")
+    for count, part in enumerate(parts):
+        if _WILDCARD.search(part) and not is_folder("/".join(parts[: count + 1])):
+            return "/".join(parts[:count]), "/".join(parts[count:])
+    return path, ""
+
+
+def glob_matches(folder: str, pattern: str) -> list[File | str]:
+    """The files that a glob matches, and the paths of the folders."""
+    pattern = f"{glob.escape(folder)}/{pattern}"
+    if not is_remote(folder):
+        paths = glob.glob(pattern, recursive=True)
+        return [path.rstrip("/") if os.path.isdir(path) else _local_file(path) for path in paths]
+    with contextlib.suppress(FileNotFoundError), remote(pattern) as filesystem:
+        found = filesystem.glob(pattern, detail=True).values()
+        return [_remote_file(pattern, info) if info["type"] == "file" else _url(pattern, info) for info in found]
+    return []
+
+
+def natural_order(files: Iterable[File]) -> list[File]:
+    """Sorts `2` before `10`, and drops duplicates."""
+
+    def key(file: File) -> tuple[list[Any], str]:
+        runs = re.split(r"([0-9]+)", file.path)
+        return [int(run) if index % 2 else run for index, run in enumerate(runs)], file.path
+
+    return sorted(set(files), key=key)
+
+
+def fetch_all(fetch: Callable[[Item], Result], items: Iterable[Item], is_remote: bool) -> list[Result]:
+    """Calls `fetch` on each item. Threads hide a bucket's latency, but would slow a local disk down."""
+    if not is_remote:
+        return list(map(fetch, items))
+    with ThreadPoolExecutor(_CONCURRENT_REQUESTS) as pool:
+        return list(pool.map(fetch, items))
+
+
+class LocalCopy:
+    """Caches pages of remote files on the local disk, for reads that are too small and too many to request one by one.
+
+    The pages go into one temporary file, which takes at most half of the free space. Reads are spread evenly over the
+    data, so nothing is evicted: a page that does not fit is read from the bucket each time.
+    """
+
+    def __init__(self) -> None:
+        self._pages: dict[tuple[str, int], tuple[int, int]] = {}  # the offset and size of each in the file
+        self._fetching: dict[tuple[str, int], threading.Lock] = {}
+        self._descriptor: int | None = None
+        self._size, self._appending = 0, threading.Lock()
+
+    def read_bytes(self, path: str, start: int, stop: int) -> bytes:
+        """Works like `storage.read_bytes`."""
+        if not is_remote(path):
+            return read_bytes(path, start, stop)
+        pages = range(start - start % _PAGE, stop, _PAGE)
+        return b"".join(self._read(path, page, max(start - page, 0), min(stop - page, _PAGE)) for page in pages)
+
+    def _read(self, path: str, page: int, start: int, stop: int) -> bytes:
+        with self._fetching.setdefault((path, page), threading.Lock()):
+            if (path, page) not in self._pages and self._has_room():
+                self._pages[path, page] = self._append(read_bytes(path, page, page + _PAGE))
+        if (path, page) not in self._pages:
+            return read_bytes(path, page + start, page + stop)
+        assert self._descriptor is not None
+        offset, size = self._pages[path, page]
+        return os.pread(self._descriptor, max(min(stop, size) - start, 0), offset + start)
+
+    def _has_room(self) -> bool:
+        return self._size + 64 * _PAGE < shutil.disk_usage(tempfile.gettempdir()).free  # other pages are on their way
+
+    def _append(self, content: bytes) -> tuple[int, int]:
+        with self._appending:
+            if self._descriptor is None:
+                with tempfile.TemporaryFile() as file:  # it has no name, so a kill leaves nothing behind
+                    self._descriptor = os.dup(file.fileno())
+                weakref.finalize(self, os.close, self._descriptor)
+            offset, self._size = self._size, self._size + len(content)
+        return offset, os.pwrite(self._descriptor, content, offset)
 
 
 class _SpecialFile(File):
-    """Listed, so that it is an error only to read it."""
+    """A pipe, a device or a dangling link. It may be listed, but reading it is an error."""
 
     @property
     def problem(self) -> str:
         if not os.path.exists(self.path):
             return f"is a link to {os.path.realpath(self.path)}, which does not exist"
-        return "is a pipe or a device, and data is read more than once; save it to a file first"
+        return "is a pipe or a device, but data is read more than once; save it to a file first"
 
 
 class _EncodedObject(File):
-    """Stored with `Content-Encoding: gzip`. It arrives decompressed, and cannot be read by range."""
+    """An object stored with `Content-Encoding: gzip`. It arrives decompressed, and cannot be read by range."""
 
     @property
     def problem(self) -> str | None:
@@ -73,11 +188,11 @@ class _EncodedObject(File):
         return io.BufferedReader(io.BytesIO(content), 2**23)
 
 
-class _Ranges(io.RawIOBase):
-    """Each read is a request of its own, so a failure hours into a file costs one retry."""
+class _RangeReader(io.RawIOBase):
+    """Makes each read a separate request, so that a failure hours into a file costs only one retry."""
 
     def __init__(self, file: File, on_read: OnRead | None) -> None:
-        self._file, self._on_read, self._place = file, on_read, 0
+        self._file, self._on_read, self._position = file, on_read, 0
 
     def readable(self) -> bool:
         return True
@@ -86,98 +201,24 @@ class _Ranges(io.RawIOBase):
         return True
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._place = offset + (0, self._place, self._file.size)[whence]
-        return self._place
+        self._position = offset + (0, self._position, self._file.size)[whence]
+        return self._position
 
     def readinto(self, buffer: Any) -> int:
-        stop = min(self._place + len(buffer), self._file.size)
-        block = read_bytes(self._file.path, self._place, stop) if self._place < stop else b""
-        if self._place < stop and not self._file.is_unchanged():
-            raise InputError(f"{self._file.path} changed while it was read; start again once nothing writes to it")
+        stop = min(self._position + len(buffer), self._file.size)
+        block = read_bytes(self._file.path, self._position, stop) if self._position < stop else b""
+        if self._position < stop and file_at(self._file.path) != self._file:
+            raise InputError(f"{self._file.path} changed while it was read; try again once nothing is writing to it")
         buffer[: len(block)] = block
-        self._place += len(block)
+        self._position += len(block)
         if self._on_read:
             self._on_read(len(block))
         return len(block)
 
 
-def file_at(path: str) -> File | None:
-    if not is_remote(path):
-        return _local_file(path) if os.path.isfile(path) else None
-    # Not fsspec's `isfile`, to which an outage or a lack of permission means no.
-    with contextlib.suppress(FileNotFoundError), remote(path) as filesystem:
-        if (info := filesystem.info(path))["type"] == "file":
-            return _remote_file(path, info)
-    return None
-
-
-def special_file(path: str) -> File | None:
-    """A pipe, a device or a dangling link."""
-    is_special = not is_remote(path) and os.path.lexists(path) and not (os.path.isfile(path) or os.path.isdir(path))
-    return _local_file(path) if is_special else None
-
-
-def files_in(folder: str) -> list[File]:
-    """Every file at any depth, in natural order. A hidden folder on a disk stands for all that it holds."""
-    if not is_remote(folder):
-        return natural_order(map(_local_file, _walk(folder)))
-    found = {}
-    with contextlib.suppress(FileNotFoundError), remote(folder) as filesystem:
-        found = filesystem.find(folder, detail=True)
-    # A name that ends in a slash stands for an empty folder.
-    return natural_order(_remote_file(folder, info) for name, info in found.items() if not name.endswith("/"))
-
-
-def split_glob(path: str) -> tuple[str, str]:
-    """A folder, and the pattern within it, if any. A folder that exists is no pattern, whatever its name."""
-    parts = path.split("/")
-    for count, part in enumerate(parts):
-        if _WILDCARD.search(part) and not _is_folder("/".join(parts[: count + 1])):
-            return "/".join(parts[:count]), "/".join(parts[count:])
-    return path, ""
-
-
-def matches(folder: str, pattern: str) -> list[File | str]:
-    """The files that a glob matches, and the paths of the folders."""
-    pattern = f"{glob.escape(folder)}/{pattern}"
-    if not is_remote(folder):
-        paths = glob.glob(pattern, recursive=True)
-        return [path.rstrip("/") if os.path.isdir(path) else _local_file(path) for path in paths]
-    with contextlib.suppress(FileNotFoundError), remote(pattern) as filesystem:
-        found = filesystem.glob(pattern, detail=True).values()
-        return [_remote_file(pattern, info) if info["type"] == "file" else _url(pattern, info) for info in found]
-    return []
-
-
-def natural_order(files: Iterable[File]) -> list[File]:
-    """Each file once, with `2` before `10`."""
-
-    def key(file: File) -> tuple[list[Any], str]:
-        runs = re.split(r"([0-9]+)", file.path)
-        return [int(run) if place % 2 else run for place, run in enumerate(runs)], file.path
-
-    return sorted(set(files), key=key)
-
-
-def fetch_all(fetch: Callable[[Item], Result], items: Iterable[Item], from_afar: bool) -> list[Result]:
-    """`fetch` of each item. Threads hide a bucket's latency, but would only slow a local disk down."""
-    if not from_afar:
-        return list(map(fetch, items))
-    with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
-        return list(pool.map(fetch, items))
-
-
-def _is_folder(path: str) -> bool:
-    if not is_remote(path):
-        return os.path.isdir(path)
-    with contextlib.suppress(FileNotFoundError), remote(path) as filesystem:
-        return filesystem.info(path)["type"] == "directory"
-    return False
-
-
 def _walk(folder: str) -> Iterator[str]:
     def fail(error: OSError) -> None:
-        raise error  # by default, a folder that cannot be read is passed over in silence
+        raise error  # by default, `os.walk` silently skips a folder that it cannot read
 
     if os.path.isdir(folder):
         for parent, subfolders, names in os.walk(folder, onerror=fail, followlinks=True):

@@ -1,35 +1,31 @@
-"""Which row of which source stands at each place of a run. Any place is found by arithmetic."""
+"""The order of the training data: which row of which source comes at each index of a run.
+
+The shuffle and the mixture are computed from the index, not stored, so any step costs the same to find. They are
+defined here because a library could change its order, and with it the batches of a resumed run.
+"""
 
 import bisect
+import functools
+import hashlib
 import itertools
 from collections.abc import Sequence
 from fractions import Fraction
-from typing import Protocol
 
 from jaxlm.data.batch import Batch
-from jaxlm.data.shuffle import shuffled
+from jaxlm.data.rows import Rows
 
-
-class Table(Protocol):
-    """A source's fixed rows."""
-
-    @property
-    def tokens(self) -> int:
-        """In all the rows, without padding."""
-
-    def __len__(self) -> int: ...
-
-    def __getitem__(self, index: int) -> Batch: ...
+_FEISTEL_ROUNDS = 6
+_UINT64 = 2**64 - 1
 
 
 class Mixture:
-    """`weights` are shares of tokens. With none, an epoch is one shuffle of the rows of all the tables."""
+    """`weights` are the tables' shares of the tokens. Without weights, an epoch is one shuffle of all their rows."""
 
-    def __init__(self, tables: Sequence[Table], weights: Sequence[float], seed: int) -> None:
+    def __init__(self, tables: Sequence[Rows], weights: Sequence[float], seed: int) -> None:
         self._tables, self._is_weighted, self._seed = tables, bool(weights), seed
         sizes = [len(table) for table in tables]
         if weights:
-            # A table of emptier rows needs more of them. Integers, so that every host rounds alike at any step.
+            # A table with more padding needs more rows. Sizes are integers, so every host rounds alike at any step.
             rates = [
                 Fraction(weight) * len(table) / table.tokens for weight, table in zip(weights, tables, strict=True)
             ]
@@ -41,31 +37,54 @@ class Mixture:
     def row_shares(self) -> list[float]:
         return [(high - low) / self._bounds[-1] for low, high in itertools.pairwise(self._bounds)]
 
-    def __getitem__(self, place: int) -> Batch:
-        table, row = self.locate(place)
+    def __getitem__(self, index: int) -> Batch:
+        table, row = self.locate(index)
         return self._tables[table][row]
 
-    def locate(self, place: int) -> tuple[int, int]:
-        """The numbers of a table and of a row in it."""
+    def locate(self, index: int) -> tuple[int, int]:
+        """Returns the number of the table, and of the row in it."""
         if not self._is_weighted:
-            epoch, place = divmod(place, self._bounds[-1])
-            place = shuffled(place, self._bounds[-1], self._seed, epoch)
-            table = bisect.bisect_right(self._bounds, place) - 1
-            return table, place - self._bounds[table]
-        table, place = self._deal(place)
-        epoch, place = divmod(place, len(self._tables[table]))
-        return table, shuffled(place, len(self._tables[table]), self._seed, epoch, table)
+            epoch, index = divmod(index, self._bounds[-1])
+            index = shuffled(index, self._bounds[-1], self._seed, epoch)
+            table = bisect.bisect_right(self._bounds, index) - 1
+            return table, index - self._bounds[table]
+        table, index = self._interleave(index)
+        epoch, index = divmod(index, len(self._tables[table]))
+        return table, shuffled(index, len(self._tables[table]), self._seed, epoch, table)
 
-    def _deal(self, place: int) -> tuple[int, int]:
-        """The table whose turn it is, and how many turns it has had.
+    def _interleave(self, index: int) -> tuple[int, int]:
+        """Returns the table that supplies `index`, and how many rows it has supplied before.
 
-        Halves the tables until one is left. Of any first n places, the first half gets its share of n, rounded,
-        so a table is never off its own share by more than half a row for each halving.
+        It bisects the list of tables. Of the first n indices, the first half gets its share of n, rounded. So a table
+        is off its exact share by at most half a row for each bisection.
         """
         low, high = 0, len(self._tables)
         while high - low > 1:
             middle = (low + high) // 2
             part, whole = self._bounds[middle] - self._bounds[low], self._bounds[high] - self._bounds[low]
-            before, after = ((n * part + whole // 2) // whole for n in (place, place + 1))
-            low, high, place = (low, middle, before) if after > before else (middle, high, place - before)
-        return low, place
+            before, after = ((n * part + whole // 2) // whole for n in (index, index + 1))
+            low, high, index = (low, middle, before) if after > before else (middle, high, index - before)
+        return low, index
+
+
+def shuffled(index: int, size: int, *seed: int) -> int:
+    """Element `index` of a permutation of `range(size)`. Each `seed` gives an unrelated one."""
+    half = max(((size - 1).bit_length() + 1) // 2, 2)
+    mask, keys = (1 << half) - 1, _round_keys(seed)
+    # A Feistel network permutes a power of four; repeating it until the value is in range permutes `size`.
+    while True:
+        left, right = index >> half, index & mask
+        for key in keys:
+            x = right + key  # through SplitMix64's finalizer
+            x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9 & _UINT64
+            x = (x ^ x >> 27) * 0x94D049BB133111EB & _UINT64
+            left, right = right, left ^ (x ^ x >> 31) & mask
+        index = left << half | right
+        if index < size:
+            return index
+
+
+@functools.lru_cache(maxsize=1024)
+def _round_keys(seed: tuple[int, ...]) -> list[int]:
+    stream = hashlib.shake_128(" ".join(map(str, seed)).encode()).digest(8 * _FEISTEL_ROUNDS)
+    return [int.from_bytes(stream[start : start + 8]) for start in range(0, len(stream), 8)]

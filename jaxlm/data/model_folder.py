@@ -1,4 +1,4 @@
-"""A model's or a tokenizer's files in Hugging Face's layout: a folder here, or a repository on the Hub."""
+"""The files of a Hugging Face model or tokenizer, in a local folder or downloaded from the Hub."""
 
 import errno
 import glob
@@ -41,7 +41,7 @@ class ModelFolder:
 
     @property
     def location(self) -> str:
-        """A name that finds it from any working directory."""
+        """The Hub id or the absolute path."""
         return self.name if self._repository else str(self.path.absolute())
 
     def fetch(self, wanted: Sequence[str]) -> None:
@@ -51,7 +51,7 @@ class ModelFolder:
             self._download(self._repository, self.path.name, list(map(glob.escape, wanted)), sys.stderr.isatty())
 
     def has(self, *files: str) -> bool:
-        """Whether it has any of these. They are downloaded only if none is here."""
+        """Whether the folder has any of these files. Asks the Hub only if none has been downloaded."""
 
         def is_here() -> bool:
             return any((self.path / file).exists() for file in files)
@@ -98,7 +98,7 @@ class ModelFolder:
             reason = " ".join(str(error.__cause__ or error).split())[:200]
             cause = f"the Hub cannot be reached ({reason}); check the connection, or give a local folder"
         beside = map(str, Path(self.name).parent.glob("*/"))  # a misspelt runs/NAME has the form of a Hub id
-        raise InputError(f"{self.name} is not a folder here, and {cause}{did_you_mean(self.name, beside)}")
+        raise InputError(f"{self.name} is not a local folder, and {cause}{did_you_mean(self.name, beside)}")
 
     def _snapshot(self, repository: str, **options: Any) -> Path:
         """The client retries a file, and falls back on its cache, but looks up the repository only once."""

@@ -1,10 +1,11 @@
-"""Preparing a config's data: find its sources, choose a tokenizer, and tokenize them on one process or many."""
+"""Preparing a config's data: find and check its sources, choose a tokenizer, and tokenize on one process or many."""
 
+import collections
 import contextlib
 import hashlib
 import logging
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -12,13 +13,16 @@ from jaxlm import storage
 from jaxlm.config import Config, DataConfig
 from jaxlm.config.fields import override
 from jaxlm.config.sections import IGNORE, default_cache_dir, listed, renaming
-from jaxlm.data.cache import Cache, Tokenized
+from jaxlm.data.cache import Cache, Shard, Tokenized
+from jaxlm.data.chat.conversation import Conversation
+from jaxlm.data.chat.masking import Masker
 from jaxlm.data.chat.templates import for_chat
+from jaxlm.data.encoding import split_document
 from jaxlm.data.listing import HUB
-from jaxlm.data.preparation import Shard
-from jaxlm.data.sources import ChatSource, RecordSource, Source, TokenSource, find_source, unused_renames
+from jaxlm.data.pretokenized import TokenSource
+from jaxlm.data.records import BadRow, LongText, ReadStats
+from jaxlm.data.sources import ChatSource, RecordSource, Source, TextSource, find_source, locate_source, unused_renames
 from jaxlm.data.splits import TRAIN, is_held_out, split_in
-from jaxlm.data.tally import report_losses
 from jaxlm.data.tokenizer import Tokenizer, open_tokenizer
 from jaxlm.errors import DamageError, InputError, StorageError, refuse
 from jaxlm.storage import full_path, is_remote
@@ -78,7 +82,7 @@ def find_sources(data: DataConfig) -> Sources:
             except StorageError as error:
                 if not (name.startswith(HUB) and (saved := Cache(data).saved_listing(name, held_out))):
                     raise
-                log.warning(f"{error}\nGoing on with the cache of {name}, which may be out of date")
+                log.warning(f"{error}\nUsing the cached tokens of {name}, which may be out of date")
                 offline.append(name)
                 yield saved
 
@@ -86,7 +90,7 @@ def find_sources(data: DataConfig) -> Sources:
     sources = Sources(train, _with_distinct_names(valid, train), bool(offline))
     refuse(problems or (() if offline else unused_renames("data.rename", train + valid)))
     if set(renaming(data.rename).values()) - {IGNORE} and not sources.has_conversations:
-        log.warning("data.rename is for conversations, but every source was taken for text")
+        log.warning("data.rename applies to conversations, but every source was read as plain text")
     _warn_of_leaks(sources)
     return sources
 
@@ -117,9 +121,64 @@ def tokenize_sources(
     tokenized = {source.name: cache.tokenized(source, tokenizer) for source in sources.train + sources.valid}
     if not (processes and processes.shard.number and is_remote(local_cache.folder)):  # one writer to a bucket
         _save_hub_listings(sources, local_cache)
-    for name, each in tokenized.items():
-        report_losses(name, each.tally, is_total=not len(each.store))
+    for name, (store, _, stats) in tokenized.items():
+        if not len(store):
+            causes = (f"\n  {stats.summary(kind)}, such as {stats.examples[kind][0]}" for kind in stats.rows)
+            raise InputError(f"{name} has no tokens to train on or to score:{''.join(causes)}")
+        stats.warn(name)
     return tokenizer, tokenized
+
+
+def data_problems(data: DataConfig, tokenizer: Tokenizer, vocab_size: int) -> Iterator[str]:
+    """Yields every problem in the data, for `jaxlm prepare --check`. Token files may hold ids below `vocab_size`."""
+    sources: list[Source] = []
+    named = [(name, False) for name in listed(data.train)] + [(name, True) for name in listed(data.valid)]
+    for name, held_out in named:
+        try:
+            source = locate_source(name, data.text_field, True, data.rename, data.format, data.version, held_out)
+            is_repeated = any((name, source.files) == (earlier.name, earlier.files) for earlier in sources)
+            if is_repeated and (isinstance(source, TokenSource) or not source.names_splits(source.files[0])):
+                continue
+            sources.append(source)
+            if isinstance(source, TokenSource):
+                source.check_indexes()
+                count = sum(1 for _ in source.open(vocab_size, tokenizer).spans())
+            else:
+                count = yield from _row_problems(source, tokenizer, data)
+            if not count:
+                yield f"{name} has no documents"
+        except InputError as error:
+            yield str(error)
+    yield from unused_renames("data.rename", sources)
+
+
+def _row_problems(source: TextSource | ChatSource, tokenizer: Tokenizer, data: DataConfig) -> Generator[str, None, int]:
+    """Yields each bad row, and returns the number of good ones."""
+    mask, documents, stats = None, 0, ReadStats()
+    if isinstance(source, ChatSource):
+        try:
+            mask = Masker(for_chat(tokenizer, data.chat_template), data.keep_reasoning)
+        except InputError as error:  # roles, order and tool calls can be checked without a template
+            yield f"{source.name}: {error}"
+    for file in source.files:
+        try:
+            for row in source.rows([file]):
+                if isinstance(row, Conversation) and mask:
+                    if isinstance(masked := mask(row), BadRow):
+                        yield str(masked)
+                    elif masked.omitted:
+                        stats.add(BadRow(row.location, masked.omitted, "incomplete"))
+                elif isinstance(row, LongText):
+                    collections.deque(split_document(row, tokenizer), maxlen=0)
+                elif isinstance(row, BadRow) and row.kind == "bad":
+                    yield str(row)
+                elif isinstance(row, BadRow):
+                    stats.add(row)
+                documents += not isinstance(row, BadRow)
+        except InputError as error:  # the rest of this file cannot be read, but the next file can
+            yield str(error)
+    stats.warn(source.name)
+    return documents
 
 
 def _with_distinct_names(valid: list[Source], train: list[Source]) -> list[Source]:
@@ -137,7 +196,7 @@ def _warn_of_leaks(sources: Sources) -> None:
     source, file = next(shared, (None, None))
     # A file may be in both if its rows name their splits.
     if file and not (isinstance(source, RecordSource) and (sources.offline or source.names_splits(file))):
-        log.warning(f"{file.path} is in both data.train and data.valid, so the validation loss will flatter the model")
+        log.warning(f"{file.path} is in both data.train and data.valid, so the validation loss will be too low")
     # A shell that expands a glob makes each file a source, test files included.
     names = [source.files[0].name for source in sources.train if source.name.endswith(source.files[0].name)]
     if TRAIN in map(split_in, names) and (held_out := list(filter(is_held_out, names))):
@@ -178,7 +237,7 @@ def _with_shared_cache(config: Config, sources: Sources, processes: ProcessGroup
     has_remote_data = any(is_remote(file.path) for source in sources.train + sources.valid for file in source.files)
     if is_shared or config.data.cache_dir or not has_remote_data:
         return config
-    log.info(f"The hosts share no cache, so the tokens go to {out_dir}/cache; data.cache_dir can name another place")
+    log.info(f"The hosts share no cache, so tokens are cached in {out_dir}/cache; set data.cache_dir to change that")
     return override(config, {"data.cache_dir": f"{out_dir}/cache"})
 
 

@@ -1,11 +1,17 @@
-"""What the name of a source stands for: files of text, of conversations or of tokens."""
+"""A source is one name in `data.train` or `data.valid`: files of text, of conversations or of tokens.
+
+`find_source` lists the files and detects their kind. A source of text or conversations then parses its rows.
+"""
 
 import contextlib
 import itertools
+import json
+import re
+import shlex
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic
 
 from jaxlm.config.sections import (
     CHAT_FIELDS,
@@ -20,27 +26,44 @@ from jaxlm.config.sections import (
     renaming,
 )
 from jaxlm.data.chat.conversation import Conversation, field_names, is_conversation, to_conversation, unused_fields
-from jaxlm.data.documents import EMPTY, Document, blocks_of, to_document
 from jaxlm.data.files import File, OnRead
 from jaxlm.data.listing import TOKEN_FILE, Lister
+from jaxlm.data.pretokenized import TokenSource, find_token_source
 from jaxlm.data.readers import read_records
-from jaxlm.data.record import BadRow, Record, Records
+from jaxlm.data.records import (
+    NOT_UTF8,
+    RECORD_LIMIT,
+    TOO_LONG,
+    BadRow,
+    Document,
+    LongText,
+    ReadStats,
+    Record,
+    Records,
+    Row,
+    blocks_of,
+    empty_row,
+    utf8_size,
+)
 from jaxlm.data.splits import ALL, HELD_OUT, is_row_in
-from jaxlm.data.store import TokenSource, find_token_source
-from jaxlm.data.tally import EXCLUDED, Tally
 from jaxlm.errors import InputError, did_you_mean
 
 _ROWS_PROBED = 1000
 _FILES_PROBED = 16
+_NAMES_LISTED = 50
 _SPLIT_FIELD = "split"
-_TEXT_MARKS = (*SWITCH_FIELDS, *MASK_FIELDS, "role")
+_CONTROL_FIELDS = (*SWITCH_FIELDS, *MASK_FIELDS, "role")  # these can keep a row of text from training
 _ROLES = ("system", "user", "human", "prompter", "assistant")
-
-Row = TypeVar("Row")
+_NAME_THE_FIELDS = (
+    "Set data.text_field to the field with the text. For conversations, use a separate source and map its fields, "
+    "as in --data.rename question=prompt answer=completion"
+)
 
 
 @dataclass(frozen=True)
 class RecordSource(ABC, Generic[Row]):
+    """Files whose records are parsed into rows: documents or conversations."""
+
     name: str
     files: Sequence[File]
     fields: Sequence[str]
@@ -48,28 +71,27 @@ class RecordSource(ABC, Generic[Row]):
     format: Format
     version: int  # `data.reader_version`
     rename: Mapping[str, str]
-    split: str  # wanted of rows that name their own
+    split: str  # the split to keep, of rows that have a `split` field
 
     def rows(self, files: Iterable[File], on_read: OnRead | None = None) -> Iterator[Row | BadRow]:
-        """The rows of some of the files, and those that are left out. Stops at one that may not be."""
+        """Yields the rows of `files`, with a `BadRow` for each skipped one. Raises at one that may not be skipped."""
         for file in files:
             for record in self._records_to_parse(file, on_read):
                 row = record if isinstance(record, BadRow) else self._of_other_split(record) or self._parse(record)
-                yield self.passed_over(row) if isinstance(row, BadRow) else row
+                yield self.skip_or_raise(row) if isinstance(row, BadRow) else row
 
     def records(self, files: Iterable[File], columns: Sequence[str], on_read: OnRead | None = None) -> Records:
-        """A format with columns gives only `columns`, or with none, all."""
+        """Yields unparsed records. A columnar format reads only `columns`, or all columns if that is empty."""
         for file in files:
             yield from read_records(file, columns, on_read, self.format, self.version)
 
-    def passed_over(self, row: BadRow) -> BadRow:
-        """Raises unless the row may be left out."""
-        if is_fault(row) and not self.skips_bad_rows:
-            raise InputError(f"{row}\n`jaxlm prepare --check` lists all bad rows; data.bad_rows can skip them")
+    def skip_or_raise(self, row: BadRow) -> BadRow:
+        if row.kind == "bad" and not self.skips_bad_rows:
+            raise InputError(f"{row}\n`jaxlm prepare --check` lists all bad rows, and --data.bad_rows skip skips them")
         return row
 
     def unused_fields(self) -> list[str]:
-        """Of the first rows of some files from all over the source."""
+        """The fields that training ignores, in the first rows of a sample of the files."""
         unused: set[str] = set()
         for file in self.files[:: -(-len(self.files) // _FILES_PROBED)]:
             with contextlib.suppress(InputError):  # in a column that is not read
@@ -78,22 +100,22 @@ class RecordSource(ABC, Generic[Row]):
         return sorted(name for name in unused if self.split == ALL or name.lower() != _SPLIT_FIELD)
 
     def has_rows_of_split(self) -> bool:
-        with contextlib.suppress(InputError):  # it is met again, when the rows are read
+        with contextlib.suppress(InputError):  # reading the rows reports it later
             records = self.records(self.files, self._columns)
             return any(isinstance(record, Record) and not self._of_other_split(record) for record in records)
         return True
 
     def names_splits(self, file: File) -> bool:
-        """Whether its rows are chosen by a field that names their split."""
+        """Whether the file's rows are selected by their `split` field."""
         first = next(self.records([file], self._columns), None)
-        return self.split != ALL and isinstance(first, Record) and bool(self._mark(first.row, _SPLIT_FIELD))
+        return self.split != ALL and isinstance(first, Record) and bool(self._control_field(first.row, _SPLIT_FIELD))
 
     @property
     def _columns(self) -> Sequence[str]:
         return self.fields if self.split == ALL else (*self.fields, _SPLIT_FIELD)
 
     def _records_to_parse(self, file: File, on_read: OnRead | None) -> Records:
-        """With all columns if the wanted ones are missing, so that the message can list those that are there."""
+        """Reads all columns if the wanted ones are missing, so that the error can list those that exist."""
         records = self.records([file], self._columns, on_read)
         first = list(itertools.islice(records, 1))
         row = first[0].row if first and isinstance(first[0], Record) else None
@@ -104,15 +126,18 @@ class RecordSource(ABC, Generic[Row]):
     def _of_other_split(self, record: Record) -> BadRow | None:
         if self.split == ALL:
             return None
-        own = self._mark(record.row, _SPLIT_FIELD)
+        own = self._control_field(record.row, _SPLIT_FIELD)
         if is_row_in(own := own if isinstance(own, str) else "", self.split):
             return None
-        cause = f"its split is {own!r}" if own else "it names no split"
-        return BadRow(record.place, f"{EXCLUDED}: {cause}; a source that ends in #SPLIT reads that split, or #all")
+        cause = f"its split is {own!r}" if own else "it has no split"
+        return BadRow(record.location, f"{cause}; end the source's name in #SPLIT or #all to read it", "excluded")
 
-    def _mark(self, row: Any, field: str) -> Any:
-        name = field if isinstance(row, dict) and field in row else field.title()
-        return row.get(name) if isinstance(row, dict) and self.rename.keys().isdisjoint((field, name)) else None
+    def _control_field(self, row: Any, field: str) -> Any:
+        """The value of `field` or `Field`, unless `data.rename` gives it another meaning."""
+        if not isinstance(row, dict):
+            return None
+        name = field if field in row else field.title()
+        return row[name] if name in row and self.rename.keys().isdisjoint((field, name)) else None
 
     @abstractmethod
     def _parse(self, record: Record) -> Row | BadRow: ...
@@ -123,34 +148,39 @@ class RecordSource(ABC, Generic[Row]):
 
 @dataclass(frozen=True)
 class TextSource(RecordSource[Document]):
-    def documents(self, tally: Tally | None = None) -> Iterator[str]:
-        """Each document, whole. Rows that are left out go to `tally`."""
-        return ("".join(blocks_of(row)) for row in (tally or Tally()).good(self.rows(self.files)))
+    def documents(self, stats: ReadStats | None = None) -> Iterator[str]:
+        """Yields each whole document. Skipped rows are counted in `stats`."""
+        return ("".join(blocks_of(row)) for row in (stats or ReadStats()).good_rows(self.rows(self.files)))
 
     @property
     def _columns(self) -> Sequence[str]:
-        return super()._columns if self.version == 1 else (*super()._columns, *_TEXT_MARKS)
+        return super()._columns if self.version == 1 else (*super()._columns, *_CONTROL_FIELDS)
 
     def _parse(self, record: Record) -> Document | BadRow:
-        if self.version > 1 and isinstance(record.row, dict) and not record.row.keys().isdisjoint(_TEXT_MARKS):
-            for field in _TEXT_MARKS:
-                if field not in self.fields and (cause := self._objection(field, self._mark(record.row, field))):
-                    return BadRow(record.place, f"{cause}; --data.rename {field}={IGNORE} trains on all of its text")
-        return to_document(record, self.fields)
+        if self.version > 1 and isinstance(record.row, dict) and not record.row.keys().isdisjoint(_CONTROL_FIELDS):
+            for field in _CONTROL_FIELDS:
+                if field not in self.fields and (skipped := self._check_control_field(record, field)):
+                    return skipped
+        return _to_document(record, self.fields)
 
-    def _objection(self, field: str, value: Any) -> str | None:
-        """Why a row with this field does not train as text."""
+    def _check_control_field(self, record: Record, field: str) -> BadRow | None:
+        value, fix = self._control_field(record.row, field), f"--data.rename {field}={IGNORE} trains on all of its text"
         if field == "role":
-            is_message = self.fields == TEXT_FIELDS and str(value).lower() in _ROLES
-            return "the row is one message; list each conversation's messages in one row" if is_message else None
-        if isinstance(value, list):
-            hides_tokens = (-100 if field == "labels" else 0) in value
-            return f"the field {field!r} masks some tokens, which only conversations can" if hides_tokens else None
-        is_off = field in SWITCH_FIELDS and str(value).strip().lower() in ("false", "0", "0.0")
-        return f"{EXCLUDED}: its {field} is {value}" if is_off else None
+            if self.fields == TEXT_FIELDS and str(value).lower() in _ROLES:
+                cause = "the row is one message; list each conversation's messages in one row"
+                return BadRow(record.location, f"{cause}; {fix}")
+        elif isinstance(value, list):
+            if (-100 if field == "labels" else 0) in value:
+                cause = f"the field {field!r} masks some tokens, but only conversations have a loss mask"
+                return BadRow(record.location, f"{cause}; {fix}")
+        elif field in SWITCH_FIELDS and str(value).strip().lower() in ("false", "0", "0.0"):
+            return BadRow(record.location, f"its {field} is {value}; {fix}", "excluded")
+        return None
 
     def _unused(self, row: Any) -> set[str]:
-        spellings = {name.lower(): name for name in row} if isinstance(row, dict) else {}  # of a CSV file's heading
+        spellings = (
+            {name.lower(): name for name in row} if isinstance(row, dict) else {}
+        )  # a CSV header can have any case
         names = (
             field if field in row else spellings[field.lower()] for field in self.fields if field.lower() in spellings
         )
@@ -160,9 +190,9 @@ class TextSource(RecordSource[Document]):
 @dataclass(frozen=True)
 class ChatSource(RecordSource[Conversation]):
     def field_names(self, columns: Sequence[str]) -> Iterator[set[str]]:
-        """Those of each row and its messages. A format with columns gives only `columns`, or with none, all."""
+        """Yields the field names of each row and its messages. `columns` is as for `records`."""
         for file in self.files:
-            with contextlib.suppress(InputError):  # it is met again, when the rows are read
+            with contextlib.suppress(InputError):  # reading the rows reports it later
                 for record in self.records([file], columns):
                     if isinstance(record, Record) and isinstance(record.row, dict | list):
                         yield field_names(record.row, self.rename)
@@ -177,11 +207,6 @@ class ChatSource(RecordSource[Conversation]):
 Source = TextSource | ChatSource | TokenSource
 
 
-def is_fault(row: BadRow) -> bool:
-    """Rows that are empty, or marked as not to be trained, are left out without one."""
-    return row.cause != EMPTY and not row.cause.startswith(EXCLUDED)
-
-
 def find_source(
     name: str,
     text_field: str | Sequence[str] = TEXT_FIELDS,
@@ -191,26 +216,25 @@ def find_source(
     version: int = READER_VERSION,
     held_out: bool = False,
 ) -> Source:
-    """Finds the files, and reads no more than shows that they hold something.
+    """Lists the source's files, and reads up to its first good row.
 
-    Of a data set with splits, it is the training split, or with `held_out` the one for validation.
+    A dataset with splits gives its training split, or with `held_out` its validation split.
     """
     source = locate_source(name, text_field, skips_bad_rows, rename, format, version, held_out)
     if isinstance(source, TokenSource):
         return source
-    faults, excluded = [], None
+    stats = ReadStats()
     for row in source.rows(source.files):
         if not isinstance(row, BadRow):
             return source
-        if is_fault(row):
-            faults.append(row)
-        elif row.cause != EMPTY:
-            excluded = excluded or row
-        if len(faults) == _ROWS_PROBED:
+        stats.add(row)
+        if stats.rows["bad"] == _ROWS_PROBED:
             break
-    if faults:
-        raise InputError(f"{faults[0]}\n{name} starts with nothing but bad rows")
-    raise InputError(f"every row of {name} is left out, such as {excluded}" if excluded else f"{name} is empty")
+    if stats.rows["bad"]:
+        raise InputError(f"{stats.examples['bad'][0]}\n{name} starts with only bad rows")
+    if stats.rows["excluded"]:
+        raise InputError(f"every row of {name} is excluded from training, such as {stats.examples['excluded'][0]}")
+    raise InputError(f"{name} is empty")
 
 
 def locate_source(
@@ -222,13 +246,13 @@ def locate_source(
     version: int,
     held_out: bool = False,
 ) -> Source:
-    """`find_source`, which is content with files that hold nothing of use."""
+    """Like `find_source`, but accepts files that have no good row."""
     files, split = Lister(format, version, held_out)(name)
     text = [file for file in files if not TOKEN_FILE.search(file.name)]
     if not text:
         return find_token_source(name, files, version)
     if len(text) < len(files):
-        raise InputError(f"{name} holds both token files and text, such as {text[0].name}; choose with a glob")
+        raise InputError(f"{name} has both token files and text, such as {text[0].name}; use a glob to choose")
     source = TextSource(name, files, listed(text_field), skips_bad_rows, format, version, renaming(rename), split)
     if split == HELD_OUT and not source.has_rows_of_split():  # as a folder with only a training split is read whole
         source = replace(source, split=ALL)
@@ -241,7 +265,7 @@ def as_conversations(text: TextSource) -> ChatSource:
 
 
 def unused_renames(setting: str, sources: Iterable[Source]) -> Iterator[str]:
-    """A problem for each renamed field that no conversation has. Reads only until it has seen them all."""
+    """Yields a message for each renamed field that no conversation has. Stops reading once it has seen them all."""
     chats = [source for source in sources if isinstance(source, ChatSource)]
     unseen = {theirs for chat in chats for theirs, ours in chat.rename.items() if ours != IGNORE}
     for rows in itertools.zip_longest(*(chat.field_names(chat.fields) for chat in chats), fillvalue=set[str]()):
@@ -254,14 +278,14 @@ def unused_renames(setting: str, sources: Iterable[Source]) -> Iterator[str]:
 
 
 def _holds_conversations(text: TextSource) -> bool:
-    """The first row that is either decides. One that is both is a conversation, unless its text field was named."""
+    """The first row that is text or a conversation decides. A row that is both is text only if its field was named."""
     records = text.records(text.files, (*text.fields, *as_conversations(text).fields))
-    with contextlib.suppress(InputError):  # it is met again, when the rows are read
+    with contextlib.suppress(InputError):  # reading the rows reports it later
         for record in itertools.islice(records, _ROWS_PROBED):
             if isinstance(record, BadRow):
                 continue
             if isinstance(row := record.row, dict):
-                if has_text := any(field in row for field in text.fields):  # which a preference pair has not
+                if has_text := any(field in row for field in text.fields):  # then it is not a preference pair
                     row = {name: value for name, value in row.items() if name != "rejected" or name in text.rename}
             else:
                 has_text = text.version == 1 or not isinstance(row, list)
@@ -270,3 +294,50 @@ def _holds_conversations(text: TextSource) -> bool:
             if has_text:
                 break
     return False
+
+
+def _to_document(record: Record, fields: Sequence[str]) -> Document | BadRow:
+    """The text in the first of `fields` that the record has."""
+    if isinstance(record.row, LongText):
+        return record.row
+    text, field = record.row, None
+    if isinstance(record.row, dict):
+        for field in fields:
+            if field in record.row:
+                break
+        else:
+            found = ", ".join(map(repr, list(record.row)[:_NAMES_LISTED])) or "no fields"
+            found += ", ..." if len(record.row) > _NAMES_LISTED else ""
+            wanted = " or ".join(map(repr, fields))
+            return BadRow(record.location, f"no field {wanted}; found {found}. {_advice(record.row)}")
+        text = record.row[field]
+    if isinstance(text, bytes):
+        text = text.decode(errors="surrogateescape")
+    if not isinstance(text, str):
+        holder = "the row" if field is None else f"the field {field!r}"
+        cause = f"{holder} holds {'null' if text is None else type(text).__name__}, not text"
+        fix = "if it holds all the rows, save them as JSON lines, or as an array of objects in a .json file"
+        return BadRow(record.location, f"{cause}; {fix}" if isinstance(text, list | dict) else cause)
+    size = utf8_size(text)
+    if size is None or size > RECORD_LIMIT:
+        return BadRow(record.location, TOO_LONG if size else NOT_UTF8)
+    return text if text and not text.isspace() else empty_row(record.location)
+
+
+def _advice(row: dict[str, Any]) -> str:
+    """The fix for a row without text. The row may be a whole file, such as `{"data": [...]}` or `{"id": {...}}`."""
+    for name, value in row.items():
+        first = value[0] if isinstance(value, list) and value else None
+        if isinstance(first, dict) and {"role", "from"} & first.keys():
+            if "reject" not in name and re.search("'(assistant|gpt)'", str(value[-1])):
+                return f"If {name!r} holds its messages, add --data.rename {shlex.quote(f'{name}=messages')}"
+        elif name == "segments" and isinstance(first, dict) and "label" in first:
+            return (
+                "Axolotl's segments are not supported; give the masked text as 'prompt', and the rest as 'completion'"
+            )
+        elif isinstance(first, dict) or (isinstance(first, str) and len(row) == 1):
+            command = shlex.join(["jq", "-c", f".[{json.dumps(name)}][]"])
+            return f"If the rows are the list in {name!r}, `{command}` writes them as JSON lines. {_NAME_THE_FIELDS}"
+    if row and all(isinstance(value, dict) for value in row.values()):
+        return f"If each of these is a row, `jq -c '.[]'` writes them as JSON lines. {_NAME_THE_FIELDS}"
+    return _NAME_THE_FIELDS

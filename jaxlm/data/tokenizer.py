@@ -1,31 +1,34 @@
-"""Tokenizers behind one interface. Each is wholly described by its `files`, which a checkpoint keeps."""
+"""One interface to `tokenizer.json`, SentencePiece and byte tokenizers. A checkpoint stores a tokenizer's `files`."""
 
 import functools
 import hashlib
+import io
 import json
 import logging
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from jaxlm.config.sections import READER_VERSION
-from jaxlm.data.added_tokens import model_vocabulary
 from jaxlm.data.model_folder import ModelFolder
 from jaxlm.data.tokenizer_files import (
+    END_OF_TEXT,
     GENERATION_FILE,
     SENTENCEPIECE_FILE,
     SETTINGS_FILE,
     SMALL_FILES,
     SPEC_FILE,
     as_files,
+    byte_spec,
     gather_files,
+    model_vocabulary,
+    sentencepiece_spec,
     settings_file,
 )
-from jaxlm.data.tokenizer_formats import END_OF_TEXT, byte_spec, sentencepiece_spec
 from jaxlm.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -35,8 +38,8 @@ class Tokenizer(ABC):
     files: Mapping[str, bytes]
     vocab_size: int
     eos_id: int
-    stop_ids: tuple[int, ...]  # each of which ends a generated text
-    stop_texts: tuple[str, ...] = ()  # likewise
+    stop_ids: tuple[int, ...]  # generation stops at any of these ids
+    stop_texts: tuple[str, ...] = ()  # or at any of these strings
     special_tokens: dict[str, str]  # such as `bos_token`, as chat templates name them
     chat_templates: Mapping[str, str] = {}  # by name: `default`, and sometimes `tool_use`
 
@@ -54,7 +57,7 @@ class Tokenizer(ABC):
         """The same tokenizer in the format that `transformers` reads."""
 
     def encode_rendered(self, texts: Sequence[str]) -> list[np.ndarray]:
-        """The ids of texts that spell out their own special tokens, as a chat template's do. Nothing is added."""
+        """Encodes texts that already contain their special tokens, such as a chat template's output. Adds no BOS."""
         return self.as_json.encode_rendered(texts)
 
     @property
@@ -120,12 +123,12 @@ class JsonTokenizer(Tokenizer):
 
     @functools.cached_property
     def added_tokens(self) -> dict[int, str]:
-        """Those that are cut out of a text before it is tokenized, other than runs of white space."""
+        """The added tokens by id, except those that are only white space."""
         added = json.loads(self.files[SPEC_FILE])["added_tokens"]
         return {token["id"]: token["content"] for token in added if token["content"].strip()}
 
     def token_id(self, role: str) -> int | None:
-        """Of one of `special_tokens`, such as `bos_token`."""
+        """The id of one of `special_tokens`, such as `bos_token`."""
         return self._backend.token_to_id(self.special_tokens[role]) if role in self.special_tokens else None
 
     @property
@@ -139,7 +142,7 @@ class JsonTokenizer(Tokenizer):
         return dict(json.loads(self.files[GENERATION_FILE]), eos_token_id=stops)
 
     def inheriting(self, generation: Mapping[str, Any]) -> "JsonTokenizer":
-        """With another model's generation settings beneath its own, and stopping wherever either does."""
+        """Returns a copy with `generation` as its default generation settings, and with the stop tokens of both."""
         stops = list(dict.fromkeys([*self.stop_ids, *_listed(generation.get("eos_token_id"))]))
         settings = {**generation, **self.generation, "eos_token_id": stops}
         return JsonTokenizer({**self.files, GENERATION_FILE: settings_file(settings)})
@@ -157,7 +160,7 @@ class JsonTokenizer(Tokenizer):
             raise ValueError(f"stop_strings must be a text or a list of texts, not {list(self.stop_texts)}")
 
     def within(self, rows: int) -> "JsonTokenizer":
-        """Without the added tokens beyond an embedding table, such as a late `[PAD]`, if it can do without them."""
+        """Drops the added tokens whose ids are past an embedding table, such as `[PAD]`, unless any is needed."""
         spec = json.loads(self.files[SPEC_FILE])
         beyond = [token["content"] for token in spec["added_tokens"] if token["id"] >= rows]
         templates = "".join(self.chat_templates.values())
@@ -249,7 +252,7 @@ def open_tokenizer(name: str, version: int = READER_VERSION) -> Tokenizer:
 def folder_tokenizer(
     folder: ModelFolder, spec_file: str = SPEC_FILE, inherited: Tokenizer | None = None
 ) -> JsonTokenizer:
-    """`inherited` is the tokenizer that the folder amends, if it has no vocabulary of its own."""
+    """A folder without a vocabulary, such as an adapter's, amends the `inherited` tokenizer."""
     try:
         tokenizer = JsonTokenizer(gather_files(folder, spec_file, inherited.as_json.files if inherited else None))
         if folder.version > 1:
@@ -259,6 +262,37 @@ def folder_tokenizer(
         raise InputError(f"cannot use the tokenizer in {folder.name}: {error}") from None
     except (AttributeError, KeyError, TypeError) as error:
         raise InputError(f"cannot use the tokenizer in {folder.name}: a setting is malformed ({error!r})") from None
+
+
+def train_sentencepiece(texts: Iterable[str], vocab_size: int) -> bytes:
+    """Trains a lossless BPE model of `vocab_size` pieces, or fewer if the text is too short, and serializes it."""
+    import sentencepiece
+
+    lines = (line for text in texts for line in text.split("\n"))
+    # SentencePiece skips long lines, so they are cut.
+    sentences = (line[start : start + 1000] for line in lines for start in range(0, len(line), 1000))
+    model = io.BytesIO()
+    try:
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=sentences,
+            model_writer=model,
+            model_type="bpe",
+            vocab_size=vocab_size,
+            hard_vocab_limit=False,
+            byte_fallback=True,
+            normalization_rule_name="identity",
+            remove_extra_whitespaces=False,
+            add_dummy_prefix=False,
+            allow_whitespace_only_pieces=True,
+            user_defined_symbols=["\n"],
+            minloglevel=2,
+        )
+    except RuntimeError as error:
+        raise InputError(
+            f"cannot train a tokenizer of {vocab_size} pieces: raise model.vocab_size, or use --data.tokenizer "
+            f"bytes. SentencePiece says: {str(error).rpartition('] ')[2]}"
+        ) from None
+    return model.getvalue()
 
 
 def _listed(setting: Any) -> list[Any]:

@@ -1,15 +1,20 @@
-"""Gathering a Hugging Face tokenizer, whose settings can be spread over eight files, into three."""
+"""Building a tokenizer's three files: `tokenizer.json`, `tokenizer_config.json` and `generation_config.json`.
 
+A Hugging Face folder can spread its settings over eight files, which are merged here as `transformers` merges them.
+SentencePiece models and the byte tokenizer are converted to `tokenizer.json`, with the same ids.
+"""
+
+import base64
 import json
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from jaxlm.data.added_tokens import added_tokens, model_vocabulary
 from jaxlm.data.model_folder import ModelFolder
-from jaxlm.data.tokenizer_formats import END_OF_TEXT, Spec, added_token, sentencepiece_spec, starting_with, user_symbols
 from jaxlm.errors import InputError, refuse
 
-Settings = dict[str, Any]
+Spec = dict[str, Any]  # the contents of `tokenizer.json`, or a part of them
+Settings = dict[str, Any]  # the contents of either config file
 
 SENTENCEPIECE_FILE = "tokenizer.model"
 SPEC_FILE = "tokenizer.json"
@@ -18,22 +23,26 @@ GENERATION_FILE = "generation_config.json"
 TEMPLATE_FILES = (SETTINGS_FILE, "chat_template.jinja", "additional_chat_templates/*.jinja")
 _SPECIAL_FILE, _ADDED_FILE = "special_tokens_map.json", "added_tokens.json"
 SMALL_FILES = (*TEMPLATE_FILES, SPEC_FILE, GENERATION_FILE, SENTENCEPIECE_FILE, "config.json", _SPECIAL_FILE)
-"""All that describes most models and their tokenizers, short of the weights."""
+"""The files that describe most models and their tokenizers, without the weights."""
 PLAIN_CLASS = "PreTrainedTokenizerFast"
-"""Takes `tokenizer.json` as it is. A family's own class rebuilds it."""
+"""The `transformers` class that uses `tokenizer.json` unchanged. A family's own class rebuilds it."""
+END_OF_TEXT = "<|endoftext|>"
 
+_SPACE = "\N{LOWER ONE EIGHTH BLOCK}"  # how SentencePiece writes a space
+_ROLES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
+_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 _OTHER_VOCABULARIES = ("vocab.json", "vocab.txt", "tekken.json", "tiktoken.model", "spiece.model")
 _CONVERT = f"write a {SPEC_FILE} with `AutoTokenizer.from_pretrained(FOLDER).save_pretrained(FOLDER)` in `transformers`"
 _USUAL_ENDS = ("</s>", END_OF_TEXT, "<|end_of_text|>", "<eos>", "[EOS]")
 _PLAIN_FAMILIES = ("PreTrained", "TokenizersBackend")
-# By class: the special tokens that `transformers` assumes.
+# The special tokens that `transformers` assumes for each class.
 _CLASS_TOKENS = {
     "Llama": {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"},
     "GPT2": dict.fromkeys(("bos_token", "eos_token", "unk_token"), END_OF_TEXT),
     "GPTNeoX": dict.fromkeys(("bos_token", "eos_token", "unk_token"), END_OF_TEXT),
     "Qwen2": dict.fromkeys(("eos_token", "unk_token", "pad_token"), END_OF_TEXT),
 }
-# By `model_type`: the class that `transformers` takes when no file names one.
+# The class that `transformers` uses for each `model_type` when no file names one.
 _USUAL_CLASSES = {"gpt2": "GPT2", "gpt_neox": "GPTNeoX", "qwen2": "Qwen2", "qwen3": "Qwen2"}
 _MUST_BE_OFF = {
     "split_special_tokens": "set it to false, and a special token in a text is read as that token",
@@ -42,10 +51,13 @@ _MUST_BE_OFF = {
 }
 
 
+# Reading a Hugging Face folder
+
+
 def gather_files(
     folder: ModelFolder, spec_file: str = SPEC_FILE, inherited: Mapping[str, bytes] | None = None
 ) -> dict[str, bytes]:
-    """`inherited` is the tokenizer that the folder amends, if it has no vocabulary of its own."""
+    """Returns the three files. A folder without a vocabulary, such as an adapter's, amends the `inherited` files."""
     if folder.version == 1:
         settings = _plain_tokens(folder.json(_SPECIAL_FILE) | folder.json(SETTINGS_FILE))
         spec = _amended_in_version_1(_vocabulary(folder, spec_file, settings), settings)
@@ -121,7 +133,7 @@ def _assumed_tokens(spec: Spec, settings: Settings) -> Settings:
 
 
 def _vocabulary(folder: ModelFolder, spec_file: str, settings: Settings) -> Spec:
-    """`tokenizer.json`, or else `tokenizer.model` in its form."""
+    """Reads `tokenizer.json`, or else converts `tokenizer.model`."""
     if (folder.path / spec_file).exists():
         spec = folder.json(spec_file)
         if not isinstance(spec.get("model"), dict):
@@ -144,28 +156,28 @@ def _vocabulary(folder: ModelFolder, spec_file: str, settings: Settings) -> Spec
 
 def _problems(folder: ModelFolder, spec: Spec, settings: Settings, is_converted: bool) -> Iterator[str]:
     yield from (
-        f"cannot honour {name} in {SETTINGS_FILE}: {fix}" for name, fix in _MUST_BE_OFF.items() if settings.get(name)
+        f"{name} in {SETTINGS_FILE} is not supported: {fix}" for name, fix in _MUST_BE_OFF.items() if settings.get(name)
     )
     classes = settings.get("auto_map")  # older files have the tokenizer's entry alone
     code = classes.get("AutoTokenizer") if isinstance(classes, dict) else classes
-    # Given one of its own classes, `transformers` also passes over the code, unless it is told to trust it.
+    # Given one of its own classes, `transformers` also ignores the code, unless it is told to trust it.
     if code not in (None, [None, PLAIN_CLASS]) and _family(settings) not in (*_CLASS_TOKENS, *_PLAIN_FAMILIES):
-        yield f"cannot honour auto_map in {SETTINGS_FILE}: jaxlm never runs a tokenizer's own code; remove it to go on"
+        yield f"auto_map in {SETTINGS_FILE} is not supported: jaxlm never runs a tokenizer's own code; remove the key"
     if settings.get("fix_mistral_regex") and _is_mistral(folder) and "{Lu}" not in str(spec.get("pre_tokenizer")):
-        yield f"cannot honour fix_mistral_regex in {SETTINGS_FILE}, since {SPEC_FILE} lacks that pattern; {_CONVERT}"
+        yield f"fix_mistral_regex in {SETTINGS_FILE} is not supported: {SPEC_FILE} lacks that pattern; {_CONVERT}"
     if spec["model"].get("dropout"):
-        yield f"cannot honour dropout in {SPEC_FILE}: a text must always give the same tokens; set it to null"
+        yield f"dropout in {SPEC_FILE} is not supported: a text must always give the same tokens; set it to null"
     if is_converted and _family(settings) not in ("", "Llama", *_PLAIN_FAMILIES):
         yield f"cannot read {SENTENCEPIECE_FILE} as {settings['tokenizer_class']} would; {_CONVERT}"
     elif is_converted and _family(settings) != "Llama" and settings.get("legacy") is False:
-        yield f"cannot honour legacy=false in {SETTINGS_FILE} without LlamaTokenizer; {_CONVERT}"
+        yield f"legacy=false in {SETTINGS_FILE} is not supported without LlamaTokenizer; {_CONVERT}"
 
 
 def _amended(folder: ModelFolder, spec: Spec, settings: Settings, is_converted: bool) -> Spec:
-    """As `transformers` amends it when it loads the folder."""
+    """Changes the spec as `transformers` does when it loads the folder."""
     family, prefix = _family(settings), settings.get("add_prefix_space")
     if family == "Llama" and is_converted and spec["model"]["type"] == "BPE":
-        symbols = user_symbols((folder.path / SENTENCEPIECE_FILE).read_bytes())
+        symbols = _user_symbols((folder.path / SENTENCEPIECE_FILE).read_bytes())
         spec["added_tokens"] += [added_token(text, index, special=False) for text, index in symbols.items()]
         spec |= _llama_spaces(settings)
     elif family == "Llama" and spec["model"].get("byte_fallback") and not _is_mistral(folder):
@@ -174,7 +186,7 @@ def _amended(folder: ModelFolder, spec: Spec, settings: Settings, is_converted: 
         for step in splitter.get("pretokenizers", [splitter]):
             step |= {"add_prefix_space": prefix} if step["type"] == "ByteLevel" else {}
     by_id = folder.json(_ADDED_FILE) if "added_tokens_decoder" not in settings and folder.has(_ADDED_FILE) else {}
-    added = added_tokens(spec, settings, by_id)
+    added = _added_tokens(spec, settings, by_id)
     if is_converted:  # or the space that starts a text would become a part of each
         added = [token | {"normalized": False} for token in added]
     return spec | {"added_tokens": added}
@@ -190,9 +202,9 @@ def _amended_in_version_1(spec: Spec, settings: Settings) -> Spec:
 
 
 def _llama_spaces(settings: Settings) -> Spec:
-    """Older files also put a space after each special token."""
+    """Llama's handling of spaces. With `legacy`, a space also follows each special token."""
     scheme = "never" if settings.get("add_prefix_space") is False else "always" if settings.get("legacy") else "first"
-    spaces = {"type": "Metaspace", "replacement": "\u2581", "prepend_scheme": scheme, "split": False}
+    spaces = {"type": "Metaspace", "replacement": _SPACE, "prepend_scheme": scheme, "split": False}
     return {"normalizer": None, "pre_tokenizer": spaces}
 
 
@@ -201,13 +213,162 @@ def _family(settings: Settings) -> str:
 
 
 def _is_mistral(folder: ModelFolder) -> bool:
-    """`transformers` takes their `tokenizer.json` as it is, whatever class they name."""
+    """`transformers` uses a Mistral model's `tokenizer.json` unchanged, whatever class it names."""
     return folder.json("config.json").get("model_type") in ("mistral", "ministral")
 
 
 def _plain_tokens(settings: Settings) -> Settings:
-    """Each special token as its text alone."""
+    """Replaces each special token's object with its text."""
     return {
         name: value["content"] if name.endswith("_token") and isinstance(value, dict) else value
         for name, value in settings.items()
     }
+
+
+# Added tokens
+
+
+def added_token(content: str, index: int, **flags: bool) -> Spec:
+    plain = {"single_word": False, "lstrip": False, "rstrip": False, "normalized": False, "special": True}
+    return {"id": index, "content": content, **plain, **flags}
+
+
+def model_vocabulary(spec: Spec) -> dict[str, int]:
+    """The ids by token, without the added tokens."""
+    vocab = spec["model"].get("vocab", {})
+    return dict(vocab) if isinstance(vocab, dict) else {piece: index for index, (piece, _) in enumerate(vocab)}
+
+
+def _added_tokens(spec: Spec, settings: Mapping[str, Any], by_id: Mapping[str, int]) -> list[Spec]:
+    """Merges the added tokens of `tokenizer.json`, of the settings, and of `added_tokens.json`, which is `by_id`.
+
+    As in `transformers`, a known token keeps its id and a new one takes the next free id. Raises ValueError if a file
+    gives a new token another id, since the weights may have been trained with either.
+    """
+    named = list(_named_tokens(settings))
+    special = {token["content"] for token in named}
+    numbered = [token | {"id": int(index)} for index, token in settings.get("added_tokens_decoder", {}).items()]
+    added = {token["content"]: token for token in spec.get("added_tokens", [])}
+    numbered += [{"content": text, "id": index} for text, index in by_id.items() if text not in added]
+    ids = model_vocabulary(spec)
+    next_id = max(ids.values(), default=-1) + 1
+    for token in [*_by_id(list(added.values())), *_by_id(numbered), *named]:
+        text = token["content"]
+        if text not in ids:
+            if token.get("id", next_id) != next_id:
+                raise ValueError(
+                    f"its files give the added token {text} the id {token['id']}, but the next free id is {next_id}; "
+                    "correct the id, or remove the token"
+                )
+            ids[text], next_id = next_id, next_id + 1
+        if "id" in token or text not in added:
+            is_special = token.get("special", False) or text in special
+            flags = {name: token[name] for name in _FLAGS if name in token} | {"special": is_special}
+            added[text] = added_token(text, ids[text], **{"normalized": not is_special} | flags)
+    return _by_id(list(added.values()))
+
+
+def _named_tokens(settings: Mapping[str, Any]) -> Iterator[Spec]:
+    """The special tokens that the settings name without an id, in the order in which `transformers` adds them."""
+    roles = [*_ROLES, *(name for name in settings if name.endswith("_token") and name not in _ROLES)]
+    extra = settings.get("extra_special_tokens") or settings.get("additional_special_tokens") or []
+    for token in [*map(settings.get, roles), *extra]:
+        if token and isinstance(token, str | dict):
+            yield {"content": token} if isinstance(token, str) else token
+
+
+def _by_id(tokens: Sequence[Spec]) -> list[Spec]:
+    return sorted(tokens, key=lambda token: token["id"])
+
+
+# Converting to `tokenizer.json`
+
+
+def byte_spec() -> Spec:
+    # The byte-level format spells a printable byte as itself, and the others with the characters from 256 on.
+    hidden = [*range(33), *range(127, 161), 173]
+    vocab = {chr(256 + hidden.index(byte) if byte in hidden else byte): byte for byte in range(256)}
+    byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
+    model = {"type": "BPE", "vocab": vocab | {END_OF_TEXT: 256}, "merges": []}
+    return _spec(model, {END_OF_TEXT: 256}, pre_tokenizer=byte_level, decoder=byte_level)
+
+
+def sentencepiece_spec(serialized: bytes) -> Spec:
+    """Raises ValueError for a model that is neither BPE nor unigram."""
+    from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[attr-defined]
+
+    proto = ModelProto.FromString(serialized)
+    trainer, rules, kinds = proto.trainer_spec, proto.normalizer_spec, ModelProto.SentencePiece
+    vocab = {entry.piece: index for index, entry in enumerate(proto.pieces)}
+    scores = {entry.piece: entry.score for entry in proto.pieces if entry.type == kinds.NORMAL}
+    special = {
+        entry.piece: vocab[entry.piece] for entry in proto.pieces if entry.type in (kinds.CONTROL, kinds.UNKNOWN)
+    }
+    # A user's symbols are cut out first, and never merge with their neighbours.
+    symbols = sorted(_user_symbols(serialized), key=len, reverse=True)
+    cut = {"type": "Split", "pattern": {"Regex": "|".join(map(re.escape, symbols))}, "behavior": "Isolated"}
+
+    model: Spec
+    if trainer.model_type == trainer.BPE:
+        model = {"type": "BPE", "vocab": vocab, "merges": _merges(scores), "fuse_unk": True}
+        model |= {"unk_token": trainer.unk_piece, "ignore_merges": any(len(symbol) > 1 for symbol in symbols)}
+    elif trainer.model_type == trainer.UNIGRAM:
+        model = {"type": "Unigram", "unk_id": trainer.unk_id, "vocab": [(x.piece, x.score) for x in proto.pieces]}
+    else:
+        raise ValueError("only a BPE or unigram SentencePiece model can be written as tokenizer.json")
+
+    decoders = [_replace("String", _SPACE, " "), {"type": "ByteFallback"}, {"type": "Fuse"}]
+    decoders += [{"type": "Strip", "content": " ", "start": 1, "stop": 0}] * rules.add_dummy_prefix
+    return _spec(
+        model | {"byte_fallback": trainer.byte_fallback},
+        special,
+        normalizer={"type": "Sequence", "normalizers": _normalizers(rules)},
+        pre_tokenizer=cut | {"invert": False} if symbols else None,
+        decoder={"type": "Sequence", "decoders": decoders},
+    )
+
+
+def starting_with(token: str, index: int) -> Spec:
+    """A post-processor that puts a BOS before each text."""
+    first, second = (
+        [{"SpecialToken": {"id": token, "type_id": 0}}, {"Sequence": {"id": text, "type_id": 0}}] for text in "AB"
+    )
+    tokens = {token: {"id": token, "ids": [index], "tokens": [token]}}
+    return {"type": "TemplateProcessing", "single": first, "pair": first + second, "special_tokens": tokens}
+
+
+def _user_symbols(serialized: bytes) -> dict[str, int]:
+    from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[attr-defined]
+
+    pieces = enumerate(ModelProto.FromString(serialized).pieces)
+    return {entry.piece: index for index, entry in pieces if entry.type == ModelProto.SentencePiece.USER_DEFINED}
+
+
+def _merges(scores: dict[str, float]) -> list[tuple[str, str]]:
+    """SentencePiece merges the neighbours that make the best piece, so each merge ranks as the piece that it makes."""
+    best_first = sorted(scores, key=lambda piece: -scores[piece])
+    halves = ((piece[:cut], piece[cut:]) for piece in best_first for cut in range(len(piece) - 1, 0, -1))
+    return [(left, right) for left, right in halves if left in scores and right in scores]
+
+
+def _normalizers(rules: Any) -> list[Spec]:
+    steps: list[Spec] = []
+    if rules.precompiled_charsmap:
+        steps.append(
+            {"type": "Precompiled", "precompiled_charsmap": base64.b64encode(rules.precompiled_charsmap).decode()}
+        )
+    if rules.remove_extra_whitespaces:
+        steps += [_replace("Regex", " {2,}", " "), _replace("Regex", r"\A | \z", "")]
+    if rules.add_dummy_prefix:
+        steps.append({"type": "Prepend", "prepend": _SPACE})
+    return [*steps, _replace("String", " ", _SPACE)]
+
+
+def _replace(kind: str, pattern: str, content: str) -> Spec:
+    return {"type": "Replace", "pattern": {kind: pattern}, "content": content}
+
+
+def _spec(model: Spec, special: dict[str, int], **stages: Spec | None) -> Spec:
+    unused = dict.fromkeys(("truncation", "padding", "normalizer", "pre_tokenizer", "post_processor", "decoder"))
+    added = [added_token(content, index) for content, index in special.items()]
+    return {"version": "1.0", "added_tokens": added, **unused, **stages, "model": model}

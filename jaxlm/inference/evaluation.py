@@ -6,10 +6,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from jaxlm.data.chat.encoding import masked_conversations
 from jaxlm.data.chat.templates import for_chat
+from jaxlm.data.encoding import masked_conversations
+from jaxlm.data.records import ReadStats
 from jaxlm.data.sources import ChatSource, Source, TokenSource
-from jaxlm.data.tally import Tally, report_losses
 from jaxlm.data.tokenizer import Tokenizer
 from jaxlm.errors import InputError
 from jaxlm.inference.language_model import LanguageModel
@@ -23,8 +23,8 @@ _DOCUMENTS_AT_ONCE = 512
 def evaluate(
     model: LanguageModel, source: Source, seq_len: int | None, limit: int | None, chat_template: str | None = None
 ) -> dict[str, float]:
-    tally, tokenizer = Tally(), for_chat(model.tokenizer, chat_template) if chat_template else model.tokenizer
-    remaining, score = itertools.islice(_documents(source, tokenizer, tally), limit), total([])
+    stats, tokenizer = ReadStats(), for_chat(model.tokenizer, chat_template) if chat_template else model.tokenizer
+    remaining, score = itertools.islice(_documents(source, tokenizer, stats), limit), total([])
     count = size = characters = 0
     while documents := list(itertools.islice(remaining, _DOCUMENTS_AT_ONCE)):
         if count:
@@ -33,7 +33,7 @@ def evaluate(
         count += len(documents)
         size += sum(len(text.encode()) for _, text in documents)
         characters += sum(len(text) for _, text in documents)
-    report_losses(source.name, tally, is_total=False)
+    stats.warn(source.name)
     if not (score.tokens and size):
         raise InputError(f"{source.name} has no text to score")
     return {
@@ -46,25 +46,25 @@ def evaluate(
     }
 
 
-def _documents(source: Source, tokenizer: Tokenizer, tally: Tally) -> Iterator[tuple[list[Passage], str]]:
-    """What is scored of each, framed as in training, and its text. Rows that are left out go to `tally`."""
+def _documents(source: Source, tokenizer: Tokenizer, stats: ReadStats) -> Iterator[tuple[list[Passage], str]]:
+    """What is scored of each, framed as in training, and its text. Rows that are left out go to `stats`."""
     if isinstance(source, ChatSource):
-        return _answers(source, tokenizer, tally)
+        return _answers(source, tokenizer, stats)
     if isinstance(source, TokenSource):
         stored = source.open(tokenizer.vocab_size, tokenizer).ids_by_document()
         return (([Passage(ids)], tokenizer.decode(ids.tolist())) for ids in stored)
-    texts = source.documents(tally)
+    texts = source.documents(stats)
     return (([Passage(np.append(tokenizer.encode([text])[0], tokenizer.eos_id))], text) for text in texts)
 
 
-def _answers(source: ChatSource, tokenizer: Tokenizer, tally: Tally) -> Iterator[tuple[list[Passage], str]]:
+def _answers(source: ChatSource, tokenizer: Tokenizer, stats: ReadStats) -> Iterator[tuple[list[Passage], str]]:
     """Each of the assistant's turns, given as much of what comes before it as fits in a row."""
     if not tokenizer.chat_template:
         raise InputError(
             f"{source.name} holds conversations, but the model has no chat template to write them with; "
             "name one with --chat_template, such as plain"
         )
-    conversations = tally.good(source.rows(source.files))
-    for _, (ids, trains, *_) in masked_conversations(conversations, source, for_chat(tokenizer, None), tally):
+    conversations = stats.good_rows(source.rows(source.files))
+    for _, (ids, trains, *_) in masked_conversations(conversations, source, for_chat(tokenizer, None), stats):
         turns = np.flatnonzero(np.diff(trains, prepend=False, append=False)).reshape(-1, 2)
         yield [Passage(ids[:end], start) for start, end in turns], tokenizer.decode(ids[trains].tolist())

@@ -11,8 +11,8 @@ from jax.sharding import Mesh
 
 from jaxlm.config import MeshConfig, ModelConfig
 from jaxlm.config.fields import typed
-from jaxlm.data.chat.rendering import Message, render_chat
-from jaxlm.data.record import utf8_size
+from jaxlm.data.chat.templates import Message, render_chat
+from jaxlm.data.records import utf8_size
 from jaxlm.errors import InputError
 from jaxlm.formats.saved_model import SavedModel
 from jaxlm.inference.generation import Generator, Piece, Sampling, by_layer, power_of_two, restacked

@@ -17,9 +17,9 @@ from jaxlm.checkpoint.snapshot import SnapshotBuffer
 from jaxlm.config import Config
 from jaxlm.config.fields import override
 from jaxlm.config.loading import config_to_json
+from jaxlm.data.cache import Shard
 from jaxlm.data.dataset import Dataset, open_dataset
 from jaxlm.data.listing import BUILTIN
-from jaxlm.data.preparation import Shard
 from jaxlm.data.prepare import ProcessGroup, find_sources
 from jaxlm.errors import InputError, OutOfMemoryError, gibibytes, refuse
 from jaxlm.formats.saved_model import BASE_FINGERPRINT, CheckpointModel, SavedModel

@@ -11,10 +11,10 @@ import jax
 
 from jaxlm.config import Config
 from jaxlm.data.batch import Batch
-from jaxlm.data.chat.rows import ChatRows
 from jaxlm.data.dataset import Dataset
 from jaxlm.data.files import fetch_all
-from jaxlm.data.shuffle import shuffled
+from jaxlm.data.mixture import shuffled
+from jaxlm.data.rows import ChatRows
 from jaxlm.errors import InputError
 from jaxlm.inference.generation import Generator, Sampling, by_layer
 from jaxlm.inference.scoring import Scorer, total

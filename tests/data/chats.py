@@ -6,7 +6,7 @@ Each template says in `generation` tags what must train. jaxlm gets it without t
 import json
 import re
 
-from jaxlm.data.tokenizer_formats import added_token, byte_spec
+from jaxlm.data.tokenizer_files import added_token, byte_spec
 
 CHATML = r"""
 {%- if tools %}{{ '<|im_start|>system\n# Tools\n' ~ tools | tojson ~ '<|im_end|>\n' }}{% endif %}

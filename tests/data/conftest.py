@@ -3,7 +3,8 @@ import logging
 import pytest
 
 from jaxlm.cli import main
-from jaxlm.data import encoding, preparation
+from jaxlm.data import cache as token_cache
+from jaxlm.data import encoding
 from tests.support import config_file
 
 
@@ -22,7 +23,7 @@ def one_device(use_devices):
 @pytest.fixture
 def small_parts(monkeypatch):
     """Kilobytes of text are then divided as terabytes are."""
-    monkeypatch.setattr(preparation, "PART_SIZE", 1500)
+    monkeypatch.setattr(token_cache, "PART_SIZE", 1500)
     monkeypatch.setattr(encoding, "PIECE_CHARACTERS", 300)
     monkeypatch.setattr(encoding, "_BATCH_CHARACTERS", 200)
 

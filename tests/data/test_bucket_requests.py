@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 
 from jaxlm import storage
-from jaxlm.data import local_copy, preparation
+from jaxlm.data import cache as token_cache
+from jaxlm.data import files
 from jaxlm.data.dataset import open_dataset
 from jaxlm.data.prepare import ProcessGroup, find_sources
 from jaxlm.errors import DamageError, InputError, StorageError
@@ -81,7 +82,7 @@ def test_a_row_of_megatron_files_is_one_request(tmp_path, bucket, version):
 
 
 def test_rows_of_many_conversations_take_a_request_for_each_page(bucket, chats, monkeypatch):
-    monkeypatch.setattr(local_copy, "_PAGE", 5001)
+    monkeypatch.setattr(files, "_PAGE", 5001)
     options = {"chat_template": "plain", "seq_len": 256}
     dataset, local = dataset_of(chats, cache_dir=CACHE, **options), dataset_of(chats, **options)
     assert np.median(local.batch(1).segments.max(axis=1)) > 4
@@ -91,7 +92,7 @@ def test_rows_of_many_conversations_take_a_request_for_each_page(bucket, chats, 
 def test_a_full_disk_gets_no_copy(bucket, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda path: types.SimpleNamespace(free=10**6))
     bucket.write("a", b"0123456789")
-    copy = local_copy.LocalCopy()
+    copy = files.LocalCopy()
     assert [copy.read_bytes("gs://bucket/a", 2, 5) for _ in range(2)] == [b"234"] * 2
     assert bucket.downloads == [("a", 3)] * 2
 
@@ -101,7 +102,7 @@ def open_on_hosts(monkeypatch, config, count):
     cluster = types.SimpleNamespace(all_gather_object=None)
 
     def work(number):
-        hosts = ProcessGroup(preparation.Shard(number, count), cluster.all_gather_object)
+        hosts = ProcessGroup(token_cache.Shard(number, count), cluster.all_gather_object)
         try:
             return batches(open_dataset(config, find_sources(config.data), processes=hosts), [1])
         except (InputError, StorageError) as error:
@@ -132,13 +133,13 @@ def test_shards_that_are_separate_jobs_write_each_name_once(bucket, texts, small
 
 def test_a_write_that_another_job_beat_is_no_error(bucket):
     bucket.fails = lambda method, path: (bucket.write("a", b"same") or 403) if method == "POST" else None
-    preparation.write_once("gs://bucket/a", b"same")
+    token_cache.write_once("gs://bucket/a", b"same")
     with pytest.raises(StorageError, match="gs://bucket/b"):
-        preparation.write_once("gs://bucket/b", b"same")
+        token_cache.write_once("gs://bucket/b", b"same")
 
 
 def test_one_hosts_error_stops_all_and_none_does_its_work_again(bucket, texts, small_parts, monkeypatch):
-    write, tried = preparation.write_token_file, []
+    write, tried = token_cache.write_token_file, []
 
     def failing(prefix, *rest):
         tried.append(prefix)
@@ -146,7 +147,7 @@ def test_one_hosts_error_stops_all_and_none_does_its_work_again(bucket, texts, s
             raise StorageError("too many requests")
         return write(prefix, *rest)
 
-    monkeypatch.setattr(preparation, "write_token_file", failing)
+    monkeypatch.setattr(token_cache, "write_token_file", failing)
     errors = open_on_hosts(monkeypatch, data_config(texts, cache_dir=CACHE), 4)
     assert [(type(error), str(error)) for error in errors] == [(StorageError, "too many requests")] * 4
     assert len(tried) == len(set(tried))

@@ -8,7 +8,7 @@ import pyarrow.parquet
 import pytest
 
 from jaxlm.data.chat.conversation import MAX_MESSAGES, to_conversation, unused_fields
-from jaxlm.data.record import Record
+from jaxlm.data.records import Record
 from jaxlm.errors import InputError
 from tests.data.chats import CHATML, bracketed, turns, write_rows, write_tokenizer
 from tests.data.support import data_config, dataset_of
@@ -45,7 +45,7 @@ def test_an_answer_marked_as_bad_is_left_out_and_counted(tmp_path, command, name
     assert bracketed(dataset_of(source, **PLAIN)) == [EXPECTED] * 2
     code, output, _ = command("prepare", data_config(source, **PLAIN))
     assert code == 0
-    assert re.search(rf"1 excluded row, such as\n.*{name}.*[12]: .*--data.rename label=ignore", output)
+    assert re.search(rf"1 row is excluded from training, such as\n.*{name}.*[12]: .*--data.rename label=ignore", output)
     assert command("prepare", data_config(source, **PLAIN), "--check")[0] == 0
     assert len(bracketed(dataset_of(source, rename="label=ignore", **PLAIN))) == 3
 
@@ -107,7 +107,7 @@ def nested(depth):
 @pytest.mark.parametrize(
     ("row", "cause"),
     [
-        ([USER | {"train": True}, ANSWER], "only the assistant's messages train"),
+        ([USER | {"train": True}, ANSWER], "only assistant messages are trained on"),
         ([USER, ANSWER | {"content": [{"text": "a", "train": False}, {"text": "b"}]}], "only some parts"),
         ([USER | {"content": [{"type": "image", "text": "a cat"}]}, ANSWER], "must be text"),
         (PAIR | {"chat_template_kwargs": {"messages": []}}, "may not set messages"),

@@ -9,7 +9,7 @@ import pytest
 
 from jaxlm.data.chat.conversation import to_conversation
 from jaxlm.data.prepare import find_sources
-from jaxlm.data.record import Record
+from jaxlm.data.records import Record
 from jaxlm.data.sources import ChatSource, TextSource, find_source
 from jaxlm.errors import InputError
 from tests.data.chats import bracketed, call, turns, write_rows
@@ -88,7 +88,7 @@ def test_a_row_with_text_too_is_a_conversation_unless_the_text_is_named(tmp_path
     name = str(write_rows(tmp_path / "a.jsonl", [{"instruction": "a", "output": "b", "text": "a b"}]))
     assert (type(find_source(name)), type(find_source(name, "text"))) == (ChatSource, TextSource)
     dataset_of(name, text_field="text", rename="a=input")
-    assert "every source was taken for text" in warnings.text
+    assert "every source was read as plain text" in warnings.text
 
 
 MISTAKES = [
@@ -107,7 +107,7 @@ MISTAKES = [
     ([USER, CALLER, RESULT | {"tool_call_id": "9"}], "tool_call_id '9'"),
     ([USER, CALLER, USER], "message 3 (user) comes before the result"),
     ([USER, CALLER | {"tool_calls": [call("f", "1"), call("f", "2")]}, RESULT, ANSWER], "4 (assistant) comes before"),
-    ([USER | {"tool_calls": CALLER["tool_calls"]}], "only the assistant makes them"),
+    ([USER | {"tool_calls": CALLER["tool_calls"]}], "only assistant messages can have them"),
     ([USER, CALLER | {"tool_calls": [{"arguments": {}}]}], "names no function"),
     ([USER, CALLER | {"tool_calls": [{"name": "f", "arguments": "{x"}]}], "arguments to f in message 2 is not JSON"),
     ([USER, CALLER | {"tool_calls": [{"name": "f", "arguments": [1]}]}], "must be an object"),
@@ -137,7 +137,7 @@ def test_check_names_every_mistake_by_line_and_skipping_counts_them(tmp_path, co
         (("q",), "takes pairs such as question=prompt"),
         (("prompt=q",), "gives prompt the name 'q'"),
         (("q=prompt", "q=completion"), "names a field twice"),
-        (("q=prompt", "context=prompt", "a=completion"), "gives one name to two of the fields"),
+        (("q=prompt", "context=prompt", "a=completion"), "gives the same name to two of the fields"),
     ],
 )
 def test_unknown_fields_and_bad_renamings_are_refused(tmp_path, rename, message):

@@ -8,9 +8,9 @@ import re
 import pytest
 import sentencepiece
 
-from jaxlm.data.chat.rendering import render_chat
+from jaxlm.data.chat.templates import render_chat
 from jaxlm.data.tokenizer import open_tokenizer
-from jaxlm.data.tokenizer_formats import sentencepiece_spec
+from jaxlm.data.tokenizer_files import sentencepiece_spec
 from jaxlm.errors import InputError
 from tests.data.chats import CHATS, REASONING, TEMPLATES, bracketed, call, stored, turns, write_rows, write_tokenizer
 from tests.data.support import dataset_of
@@ -97,7 +97,7 @@ def test_a_token_that_joins_the_header_to_the_answer_trains(tmp_path):
 @pytest.mark.parametrize(
     ("body", "chat", "cause"),
     [
-        ("{{ m.content[:12] ~ eos_token }}", "one turn", "cannot tell which text is message 2"),
+        ("{{ m.content[:12] ~ eos_token }}", "one turn", "cannot find the text of message 2"),
         ("{{ m.content ~ eos_token ~ m.content | length }}", "one turn", "rewrites the messages"),
         ("{{ m.content ~ (eos_token if loop.last else '') }}", "repeats", "does not close it with a stop token"),
         ("{{ m.content ~ ('?' if add_generation_prompt else eos_token) }}", "one turn", "after its generation prompt"),

@@ -6,7 +6,7 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from jaxlm.data.chat.packing import pack
+from jaxlm.data.rows import pack
 from jaxlm.errors import InputError, StorageError
 from tests.data.chats import stored, turns, write_rows
 from tests.data.support import data_config, dataset_of, make_texts, write_jsonl
@@ -63,7 +63,7 @@ def test_at_least_one_conversation_is_held_out_but_never_all(tmp_path, count, ho
     assert sum(len(list(conversations_in(table))) for table in dataset.valid.values()) == held_out
 
 
-def test_long_and_target_less_conversations_are_counted_and_located(tmp_path, command):
+def test_long_conversations_and_those_without_targets_are_counted_and_located(tmp_path, command):
     """With its end token, the first fills a row of 40 exactly."""
     sizes = [(10, 30 - FRAME), (10, 31 - FRAME), (41 - FRAME, 1)]
     rows = [{"prompt": "x" * prompt, "completion": "y" * answer} for prompt, answer in sizes]
@@ -74,14 +74,27 @@ def test_long_and_target_less_conversations_are_counted_and_located(tmp_path, co
             "prepare", data_config(source, chat_template="plain", seq_len=40, too_long=too_long)
         )
         table, _, *kinds = output.replace(f"{source}:", "").split("\n\n")
-        lines = {kind.split()[1]: sorted(int(line.split(":")[0]) for line in kind.splitlines()[1:]) for kind in kinds}
+        summaries = (kind.strip().partition(", such as\n") for kind in kinds)
+        lines = {what: sorted(int(row.split(":")[0]) for row in rows.splitlines()) for what, _, rows in summaries}
         return table.splitlines()[1].split()[1:4], lines, messages
 
     figures, lines, messages = prepared("truncate")
-    assert (figures, lines) == (["2", "82", "24"], {"truncated": [2], "target-less": [3, 4], "empty": [5]})
-    assert f"has 1 truncated conversations, such as {source}:2" in messages
-    assert prepared("drop")[:2] == (["1", "41", "12"], {"dropped": [2, 3], "target-less": [4], "empty": [5]})
-    with pytest.raises(InputError, match=r"(?s)no row of .*4 target-less, such as .*a\.jsonl:1: .*data\.seq_len"):
+    assert figures == ["2", "82", "24"]
+    assert lines == {
+        "1 conversation was truncated": [2],
+        "2 conversations have no assistant tokens to train on": [3, 4],
+        "1 empty row was skipped": [5],
+    }
+    assert f"1 conversation was truncated, such as {source}:2" in messages
+    figures, lines, _ = prepared("drop")
+    assert figures == ["1", "41", "12"]
+    assert lines == {
+        "2 conversations were dropped as too long": [2, 3],
+        "1 conversation has no assistant tokens to train on": [4],
+        "1 empty row was skipped": [5],
+    }
+    refusal = r"(?s)has no tokens to train on.*4 conversations have no assistant tokens.*a\.jsonl:1: .*data\.seq_len"
+    with pytest.raises(InputError, match=refusal):
         dataset_of(source, chat_template="plain", seq_len=8)
 
 
@@ -110,7 +123,7 @@ def test_shards_and_a_trained_tokenizer_work_on_conversations(tmp_path, small_pa
     source = write_rows(tmp_path / "a.jsonl", [*pairs(30), *[{"prompt": "x" * 900, "completion": "é"}] * 4, *pairs(30)])
     options = {"tokenizer": None, "chat_template": "plain", "seq_len": 70, "changes": {"model.vocab_size": 280}}
     outputs = [command("prepare", data_config(source, **options), "--shard", f"{shard}/2")[1] for shard in (0, 1)]
-    assert ("others are not yet" in outputs[0], "4 target-less rows" in outputs[1]) == (True, True)
+    assert ("others are not yet" in outputs[0], "4 conversations have no assistant" in outputs[1]) == (True, True)
     assert stored(dataset_of(source, **options)) == stored(dataset_of(source, cache_dir=tmp_path / "other", **options))
 
 

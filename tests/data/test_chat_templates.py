@@ -4,8 +4,8 @@ import re
 
 import pytest
 
-from jaxlm.data.chat import sandbox
-from jaxlm.data.chat.rendering import render_chat
+from jaxlm.data.chat import templates
+from jaxlm.data.chat.templates import render_chat
 from jaxlm.data.tokenizer import open_tokenizer
 from jaxlm.errors import InputError
 from tests.data.chats import CHATML, CHATS, LLAMA3, REASONING, bracketed, call, turns, write_rows, write_tokenizer
@@ -48,7 +48,7 @@ def prepared(tmp_path, template, *rows, **options):
     tokenizer = write_tokenizer(tmp_path / "tokenizer", template)
     dataset = dataset_of(write_rows(tmp_path / "a.jsonl", rows), tokenizer=tokenizer, seq_len=2048, **options)
     (tokenized,) = dataset.tokenized.values()
-    return bracketed(dataset), tokenized.tally.examples.get("incomplete", [])
+    return bracketed(dataset), tokenized.stats.examples.get("incomplete", [])
 
 
 def trained(text):
@@ -97,14 +97,14 @@ def test_escaping_trimming_and_new_layouts_are_no_loss(tmp_path):
     assert prepared(tmp_path, REASONING, {"messages": THINKS[:2]}, {"messages": twice})[1] == []
 
 
-def test_prepare_and_its_check_tell_of_losses(tmp_path, command):
+def test_prepare_and_its_check_report_omissions(tmp_path, command):
     source = write_rows(tmp_path / "a.jsonl", [{"messages": THINKS}] * 7)
     config = data_config(source, tokenizer=write_tokenizer(tmp_path / "tokenizer", CUTTING), seq_len=256)
     for flags in ([], ["--check"]):
         code, *said = command("prepare", config, *flags)
         assert code == 0
-        assert re.search(r"7 incomplete .*a\.jsonl:1: .*reasoning", "".join(said))
-        assert "incomplete" not in "".join(command("prepare", config, *flags, "--data.keep_reasoning", "true")[1:])
+        assert re.search(r"7 conversations lose content .*such as\s+\S*a\.jsonl:1: .*reasoning", "".join(said))
+        assert "lose content" not in "".join(command("prepare", config, *flags, "--data.keep_reasoning", "true")[1:])
 
 
 def test_a_call_that_trains_before_its_tool_is_shown_is_reported(tmp_path):
@@ -116,7 +116,7 @@ def test_a_call_that_trains_before_its_tool_is_shown_is_reported(tmp_path):
     ]
     rows = [row | {"tools": TOOLS} for row in rows]
     (loss,) = prepared(tmp_path, STRICT, *rows)[1]
-    assert re.search(r"a\.jsonl:1: .*shows a tool only after message 2 calls it.*chatml or plain", loss)
+    assert re.search(r"a\.jsonl:1: .*lists a tool only after message 2 calls it.*chatml or plain", loss)
     assert prepared(tmp_path, STRICT, *rows, chat_template="plain")[1] == []
 
 
@@ -192,14 +192,14 @@ TIME, SIZE = "over the limit of 0.2 s", "over the limit of 100,000 characters"
     ],
 )
 def test_a_template_runs_within_limits(tmp_path, monkeypatch, template, cause):
-    monkeypatch.setattr(sandbox, "MAX_SECONDS", 0.2 if cause == TIME else 60)
-    monkeypatch.setattr(sandbox, "MAX_CHARACTERS", 10**12 if cause == TIME else 100_000)
+    monkeypatch.setattr(templates, "MAX_SECONDS", 0.2 if cause == TIME else 60)
+    monkeypatch.setattr(templates, "MAX_CHARACTERS", 10**12 if cause == TIME else 100_000)
     with pytest.raises(InputError, match=cause):
         render_chat(open_tokenizer(write_tokenizer(tmp_path, template)), [ASK])
 
 
 def test_a_row_that_runs_out_of_time_is_never_skipped(tmp_path, monkeypatch):
-    monkeypatch.setattr(sandbox, "MAX_SECONDS", 0.2)
+    monkeypatch.setattr(templates, "MAX_SECONDS", 0.2)
     template = f"{{% if messages | length > 2 %}}{FOREVER}{{% endif %}}{CHATML}"
     with pytest.raises(InputError, match=rf"a\.jsonl:2: .*{TIME}"):
         prepared(tmp_path, template, {"messages": [ASK, SAY]}, {"messages": THINKS}, bad_rows="skip")

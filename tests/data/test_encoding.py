@@ -11,9 +11,9 @@ import sentencepiece
 import tokenizers
 
 from jaxlm.data import encoding
-from jaxlm.data.record import LongText
+from jaxlm.data.records import LongText
 from jaxlm.data.tokenizer import ByteTokenizer, open_tokenizer
-from jaxlm.data.tokenizer_formats import byte_spec, starting_with
+from jaxlm.data.tokenizer_files import byte_spec, starting_with
 from jaxlm.errors import InputError
 from tests.data.support import data_config, dataset_of, stored_ids, write_csv, write_jsonl
 
@@ -77,28 +77,28 @@ TOKENIZERS = {
 
 @pytest.mark.parametrize("kind", TOKENIZERS)
 def test_ids_equal_the_library_s_with_bos_and_eos_once(tmp_path, kind, small_parts, monkeypatch):
-    monkeypatch.setattr("jaxlm.data.readers.text.BLOCK", 1000)
-    monkeypatch.setattr("jaxlm.data.preparation.PART_SIZE", 20_000)
+    monkeypatch.setattr("jaxlm.data.text_readers.BLOCK", 1000)
+    monkeypatch.setattr("jaxlm.data.cache.PART_SIZE", 20_000)
     path, reference = TOKENIZERS[kind](tmp_path)
     for number, text in enumerate(TEXTS):
         (tmp_path / f"{number}.txt").write_text(text)
     for source in (tmp_path / "*.txt", write_jsonl(tmp_path / "a.jsonl", TEXTS), write_csv(tmp_path / "a.csv", TEXTS)):
         dataset = dataset_of(source, tokenizer=str(path))
         assert stored_ids(dataset) == list(map(reference, TEXTS))
-        assert dataset.tokenized[str(source)].tally.characters == sum(map(len, TEXTS))
-    assert len(list(encoding.cut(CODE, open_tokenizer(str(path))))) > 100
+        assert dataset.tokenized[str(source)].stats.characters == sum(map(len, TEXTS))
+    assert len(list(encoding.split_document(CODE, open_tokenizer(str(path))))) > 100
 
 
 def test_a_document_streams(small_parts):
     blocks = iter(["some words " * 100] * 1000)
-    assert len(next(encoding.cut(LongText("a.txt", blocks), ByteTokenizer())).text) < 400
+    assert len(next(encoding.split_document(LongText("a.txt", blocks), ByteTokenizer())).text) < 400
     assert len(list(blocks)) == 999
 
 
 def test_text_that_cannot_be_cut_is_refused_before_it_fills_the_memory(small_parts, monkeypatch):
     monkeypatch.setattr(encoding, "RECORD_LIMIT", 5000)
-    with pytest.raises(InputError, match="has no end of a word"):
-        list(encoding.cut(LongText("a.txt", iter(lambda: "ACGT" * 100, None)), ByteTokenizer()))
+    with pytest.raises(InputError, match="has no word boundary"):
+        list(encoding.split_document(LongText("a.txt", iter(lambda: "ACGT" * 100, None)), ByteTokenizer()))
 
 
 @pytest.mark.parametrize("flags", [(), ("--check",)])
@@ -108,7 +108,7 @@ def test_text_that_cannot_be_cut_is_named_by_its_file(tmp_path, command, monkeyp
     (tmp_path / "prose.txt").write_text("Some words.")
     code, output, messages = command("prepare", data_config(tmp_path / "*.txt"), *flags)
     assert code == 2
-    assert "genome.txt: over 1 MiB of text has no end of a word" in output + messages
+    assert "genome.txt: over 1 MiB of text has no word boundary" in output + messages
 
 
 @pytest.mark.parametrize("kind", ["bytes", "merges across words", "tokenizer.json"])

@@ -112,8 +112,8 @@ def test_configs_and_splits_that_the_readme_declares(hub, warnings):
     for place in (NAME, str(hub.folder)):
         assert {asked: read(place + asked) for asked in expected} == expected
     assert f"{NAME}#de/SPLIT" in warnings.text
-    assert f"{NAME}#en: passed over 2 files (de/dev.jsonl, de/train.jsonl)" in warnings.text
-    with pytest.raises(InputError, match=f"no train split; name one, as in {NAME}#sft/train_sft"):
+    assert f"{NAME}#en: skipped 2 files (de/dev.jsonl, de/train.jsonl)" in warnings.text
+    with pytest.raises(InputError, match=f"no train split; choose a split, as in {NAME}#sft/train_sft"):
         read(f"{NAME}#sft")
     with pytest.raises(InputError, match=r"no config 'fr'; add #CONFIG or #CONFIG/SPLIT, with one of en, de, sft"):
         read(f"{NAME}#fr/train")
@@ -125,7 +125,7 @@ def test_configs_and_splits_that_the_readme_declares(hub, warnings):
 def test_a_name_that_is_not_there(hub):
     with pytest.raises(InputError, match=r"no data file at hf://datasets/me/none#train; .*hf auth login"):
         read("hf://datasets/me/none#train")
-    with pytest.raises(InputError, match=f"a data set on the Hub is {NAME}"):
+    with pytest.raises(InputError, match=f"a dataset on the Hub is {NAME}"):
         read("me/ferries")
 
 
@@ -151,7 +151,7 @@ def test_a_finished_cache_needs_no_hub(hub, command, warnings):
     offline = dataset_of(NAME, **settings)
 
     assert (batches(offline), list(offline.valid)) == (batches(online), list(online.valid))
-    assert f"Going on with the cache of {NAME}" in warnings.text
+    assert f"Using the cached tokens of {NAME}" in warnings.text
     assert command("prepare", data_config(NAME, **settings))[0] == 0
 
 

@@ -9,7 +9,7 @@ import pytest
 
 import jaxlm
 from jaxlm.data.batch import stack_rows
-from jaxlm.data.shuffle import shuffled
+from jaxlm.data.mixture import shuffled
 from jaxlm.kernels.logprobs import token_losses
 from jaxlm.model.weights import bind
 from jaxlm.parallel.sharding import jit_on

@@ -5,7 +5,7 @@ import types
 
 import pytest
 
-from jaxlm.data import cache, preparation, prepare
+from jaxlm.data import cache, prepare
 from jaxlm.data.dataset import open_dataset
 from jaxlm.data.prepare import ProcessGroup, find_sources
 from tests.data.support import batches, data_config, dataset_of, make_texts, write_jsonl
@@ -29,15 +29,15 @@ def test_hosts_with_caches_of_their_own_tokenize_once_into_the_run_folder(
     expected, disks = batches(dataset_of(source)), tmp_path / "disks"
     config = data_config(source, cache_dir=cache_dir and str(disks / cache_dir), changes={"out_dir": f"{disks}/run"})
     host, cluster, written = threading.local(), types.SimpleNamespace(all_gather_object=None), []
-    write = preparation.write_token_file
-    monkeypatch.setattr(preparation, "write_token_file", lambda at, *rest: written.append(at) or write(at, *rest))
+    write = cache.write_token_file
+    monkeypatch.setattr(cache, "write_token_file", lambda at, *rest: written.append(at) or write(at, *rest))
     monkeypatch.setattr(prepare, "is_remote", lambda path: is_in_a_bucket)
     for module in (cache, prepare):
         monkeypatch.setattr(module, "default_cache_dir", lambda: host.home)
 
     def open_on(number):
         host.home = disks / homes[number]
-        hosts = ProcessGroup(preparation.Shard(number, len(homes)), cluster.all_gather_object)
+        hosts = ProcessGroup(cache.Shard(number, len(homes)), cluster.all_gather_object)
         return batches(open_dataset(config, find_sources(config.data), processes=hosts))
 
     assert on_each_process(monkeypatch, len(homes), open_on, [cluster]) == [expected] * len(homes)

@@ -101,7 +101,7 @@ def test_a_folder_with_no_training_split(make, warnings):
     assert (read("d"), read("d", held_out=True)) == ("data.jsonl", "test.jsonl")
     assert "test: 1 file (test.jsonl)" in warnings.text
     os.remove("d/data.jsonl")
-    with pytest.raises(InputError, match="d has no train split; name one, as in d#test"):
+    with pytest.raises(InputError, match="d has no train split; choose a split, as in d#test"):
         read("d")
     assert read("d", held_out=True) == read("d/test.jsonl") == read("d/*") == "test.jsonl"
 
@@ -154,7 +154,7 @@ def test_one_folder_gives_both_the_training_and_the_validation_data(make, warnin
     dataset = dataset_of("d", valid="d")
     stores = {name: [ids.tolist() for ids in each.store.ids_by_document()] for name, each in dataset.tokenized.items()}
     assert stores == {"d": byte_ids(["train.jsonl"]), "d (held out)": byte_ids(["test.jsonl"])}
-    assert "flatter" not in warnings.text
+    assert "will be too low" not in warnings.text
 
 
 @pytest.mark.slow
@@ -182,7 +182,7 @@ def test_what_a_glob_names_is_read_and_what_is_passed_over_is_counted(make, capl
     assert read("d/.drafts/*.md") == read("d/.*/*.md") == ".drafts/a.md"
     assert not caplog.text
     assert read("d") == read("d/**/*.md", version=1) == "index.md"
-    assert "passed over 3 files (ch1/README.md, ch2/README.md, .drafts)" in caplog.text
+    assert "skipped 3 files (ch1/README.md, ch2/README.md, .drafts)" in caplog.text
 
 
 @pytest.mark.parametrize("folder", ["proj [old]", "lr[3e-4]", "what?", "a*b", "C#", "no #1"])
@@ -243,7 +243,7 @@ def test_a_saved_dataset_dict_has_splits_of_any_name(make, tmp_path, warnings):
     [
         ("- data_files: a.jsonl", "each needs a config_name"),
         ("- config_name: [a", "cannot read the `configs`"),
-        ("- {config_name: a, data_files: [{split: train}]}", "data_files must hold paths"),
+        ("- {config_name: a, data_files: [{split: train}]}", "data_files must list paths"),
         ("- {config_name: a, data_files: b.jsonl}", "no data file for its split train: b.jsonl"),
     ],
 )
@@ -269,11 +269,11 @@ def test_rows_that_name_their_split(tmp_path, warnings, name):
     (tmp_path / "a.csv").write_text("text,Split\n" + "".join(f"{n},{split}\n" for n, split in enumerate(splits)))
     write_parquet(tmp_path / "a.parquet", list("01234"), split=splits)
     assert stored_ids(dataset_of(name, valid=name)) == byte_ids("134")
-    assert re.search(r"2 excluded rows, .*its split is 'test'", warnings.text)
-    assert "flatter" not in warnings.text
+    assert re.search(r"2 rows are excluded from training, .*its split is 'test'", warnings.text)
+    assert "will be too low" not in warnings.text
     assert (read(name, held_out=True), read(f"{name}#validation")) == ("0 2 4", "2")
     assert read(f"{name}#all") == read(name, version=1) == "0 1 2 3 4"
-    with pytest.raises(InputError, match=r"every row of .* is left out, .*#all"):
+    with pytest.raises(InputError, match=r"every row of .* is excluded from training, .*#all"):
         read(f"{name}#tset")
 
 
@@ -281,7 +281,7 @@ def test_rows_of_the_training_split_alone_can_be_scored(tmp_path, warnings):
     write_rows(tmp_path / "a.jsonl", [{"text": text, "split": "train"} for text in "ab"])
     assert read("a.jsonl", held_out=True) == "a b"
     find_sources(data_config("a.jsonl", valid="a.jsonl").data)
-    assert "flatter" in warnings.text
+    assert "will be too low" in warnings.text
 
 
 def test_the_split_field_may_have_a_capital(tmp_path):
@@ -310,7 +310,7 @@ def test_text_beside_fields_called_chosen_and_rejected_is_text(tmp_path):
 def test_conversations_that_name_their_split(tmp_path):
     write_rows(tmp_path / "a.jsonl", [{"prompt": "q", "completion": s, "split": s} for s in ("test", "train")])
     (tokenized,) = dataset_of("a.jsonl", chat_template="plain").tokenized.values()
-    assert (tokenized.store.documents, tokenized.tally.rows) == (1, {"excluded": 1})
+    assert (tokenized.store.documents, tokenized.stats.rows) == (1, {"excluded": 1})
 
 
 def test_a_wrong_field_lists_every_column_even_beside_a_split(tmp_path):
@@ -327,7 +327,7 @@ def test_text_that_is_marked_as_not_to_be_trained(tmp_path, command):
     assert stored_ids(dataset_of("a.jsonl")) == byte_ids("2345")
     assert stored_ids(dataset_of("a.jsonl", rename="weight=ignore")) == byte_ids("02345")
     code, output, messages = command("prepare", data_config("a.jsonl"), "--check")
-    assert (code, output, "2 excluded rows" in messages) == (0, "No bad rows.\n", True)
+    assert (code, output, "2 rows are excluded from training" in messages) == (0, "No bad rows.\n", True)
 
 
 @pytest.mark.parametrize(

@@ -8,11 +8,9 @@ import numpy as np
 import pytest
 
 import jaxlm
-from jaxlm.data import token_file
+from jaxlm.data import store as token_store
 from jaxlm.data.sources import find_source
-from jaxlm.data.store import TokenStore
-from jaxlm.data.stretch import Stretch, sum_of_neighbours
-from jaxlm.data.token_file import TokenFile, write_token_file
+from jaxlm.data.store import TokenFile, TokenSpan, TokenStore, combine_hashes, write_token_file
 from jaxlm.errors import InputError, StorageError
 from tests.data.support import EOS, byte_ids, data_config, dataset_of, make_texts, stored_ids, write_megatron
 
@@ -27,12 +25,12 @@ def random_documents(random, vocab_size):
 
 
 def flattened(documents):
-    return Stretch(np.concatenate(documents), np.concatenate([np.arange(len(d)) == len(d) - 1 for d in documents]))
+    return TokenSpan(np.concatenate(documents), np.concatenate([np.arange(len(d)) == len(d) - 1 for d in documents]))
 
 
 def in_random_pieces(random, whole, count):
     cuts = np.unique([0, *random.integers(0, len(whole.ids), count), len(whole.ids)])
-    return list(itertools.starmap(whole.between, itertools.pairwise(cuts)))
+    return list(itertools.starmap(whole.slice, itertools.pairwise(cuts)))
 
 
 def write_store(folder, random, whole, vocab_size, as_blocks=False):
@@ -44,7 +42,7 @@ def write_store(folder, random, whole, vocab_size, as_blocks=False):
         tokens, sums = (f"{at}.blocks", None) if as_blocks else (f"{at}.bin", f"{at}.sum")
         files.append(TokenFile(tokens, f"{at}.idx", layout, sums))
         hashes.append((layout.tokens, digest))
-    return TokenStore(files, vocab_size), sum_of_neighbours(hashes)
+    return TokenStore(files, vocab_size), combine_hashes(hashes)
 
 
 def assert_holds(store, documents, random):
@@ -53,13 +51,13 @@ def assert_holds(store, documents, random):
     assert [ids.tolist() for ids in store.ids_by_document()] == [ids.tolist() for ids in documents]
     for start in random.integers(0, len(store), 30).tolist():
         stop = min(start + int(random.integers(1, 700)), len(store))
-        np.testing.assert_equal(tuple(store.read(start, stop)), tuple(whole.between(start, stop)))
-        assert store.documents_ended(start) == whole.closes[:start].sum()
+        np.testing.assert_equal(tuple(store.read(start, stop)), tuple(whole.slice(start, stop)))
+        assert store.documents_ended(start) == whole.is_end[:start].sum()
 
 
 @pytest.mark.parametrize("seed", range(20))
 def test_any_range_reads_back_as_written(tmp_path, seed, monkeypatch):
-    monkeypatch.setattr(token_file, "_WINDOW", 8)
+    monkeypatch.setattr(token_store, "_WINDOW", 8)
     random, vocab_size = np.random.default_rng(seed), (257, 65_536, 65_537, 128_256)[seed % 4]
     documents = [*random_documents(random, vocab_size), np.array([vocab_size - 1], np.int32)]
     store, digest = write_store(tmp_path, random, flattened(documents), vocab_size, as_blocks=seed % 3 == 0)
@@ -71,7 +69,7 @@ def test_any_range_reads_back_as_written(tmp_path, seed, monkeypatch):
 
 @pytest.mark.parametrize("seed", range(10))
 def test_megatron_files_with_documents_of_several_sentences(tmp_path, seed, monkeypatch):
-    monkeypatch.setattr(token_file, "_WINDOW", 8)
+    monkeypatch.setattr(token_store, "_WINDOW", 8)
     random, dtype = np.random.default_rng(seed), ("u1", "<i2", "<i4", "<i8", "<u2")[seed % 5]
     sentences = random_documents(random, 256)
     firsts = np.unique([0, *random.integers(0, len(sentences), 50), len(sentences)])
@@ -108,7 +106,7 @@ def test_a_pair_trains(tmp_path):
         ("a.bin", lambda content: content[:-2], "a.bin is shorter than its index"),
         ("a.bin", lambda content: content * 2, "a.bin is longer than its index"),
         ("a.bin", lambda content: b"\x01\x01" + content[2:], "a.bin has the id 257, but the tokenizer has only 257"),
-        ("a.idx", lambda content: content[:-9], "a.idx is cut off"),
+        ("a.idx", lambda content: content[:-9], "a.idx is truncated"),
         ("a.idx", lambda content: b"TNTIDX" + content[6:], "a.idx is not a Megatron index"),
         ("a.idx", lambda content: b"", "a.idx is not a Megatron index"),
     ],
@@ -125,7 +123,7 @@ def test_a_pair_needs_the_tokenizer_that_wrote_it(tmp_path, warnings):
     with pytest.raises(InputError, match=r"already tokenized; set data\.tokenizer"):
         dataset_of(tmp_path / "a", tokenizer=None)
     dataset_of(tmp_path / "a")
-    assert f"a.bin does not have the id {EOS}, which divides documents" in warnings.text
+    assert f"a.bin has no document separator (id {EOS})" in warnings.text
 
 
 @pytest.mark.parametrize("extension", ["bin", "idx", "sum"])
@@ -156,9 +154,9 @@ SIZE = 2 * 512 + 64 + 8  # of a block of 16-bit ids
 def test_damage_to_blocks_is_noticed(tmp_path, change):
     whole = flattened([np.array(ids, np.int32) for ids in DOCUMENTS])
     layout, _ = write_token_file(str(tmp_path / "a"), [whole], 257, as_blocks=True)
-    write_token_file(str(tmp_path / "b"), [whole.between(1)], 257, as_blocks=True)
+    write_token_file(str(tmp_path / "b"), [whole.slice(1)], 257, as_blocks=True)
     (tmp_path / "a.blocks").write_bytes(change(*((tmp_path / f"{name}.blocks").read_bytes() for name in "ab")))
-    with pytest.raises(StorageError, match=r"a\.blocks (is damaged|has been cut off)"):
+    with pytest.raises(StorageError, match=r"a\.blocks (is damaged|is truncated)"):
         TokenFile(f"{tmp_path}/a.blocks", f"{tmp_path}/a.idx", layout).read(0, 1000)
 
 

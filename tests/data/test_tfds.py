@@ -77,7 +77,7 @@ def test_it_trains(prepared, tmp_path):
 
 def test_what_is_missing_or_damaged_is_named(prepared, tmp_path, monkeypatch):
     monkeypatch.setattr("tensorflow_datasets.core.constants.DATA_DIR", str(tmp_path))
-    with pytest.raises(InputError, match=r"no TFDS data set notes in .* `tfds build notes"):
+    with pytest.raises(InputError, match=r"no TFDS dataset notes in .* `tfds build notes"):
         find_source("tfds:notes")
     with pytest.raises(InputError, match="no split 'test'; add one of #train, #validation"):
         find_source(f"{prepared}#test")
@@ -90,5 +90,5 @@ def test_what_is_missing_or_damaged_is_named(prepared, tmp_path, monkeypatch):
         with pytest.raises(InputError, match=file.name):
             list(find_source(str(copy)).documents())
     file.unlink()
-    with pytest.raises(InputError, match=f"lacks {file.name}"):
+    with pytest.raises(InputError, match=f"is missing {file.name}"):
         find_source(str(copy))

@@ -6,9 +6,9 @@ import json
 import pytest
 import sentencepiece
 
-from jaxlm.data.chat.rendering import render_chat
+from jaxlm.data.chat.templates import render_chat
 from jaxlm.data.tokenizer import ByteTokenizer, SentencePieceTokenizer, open_tokenizer, tokenizer_from_files
-from jaxlm.data.tokenizer_formats import byte_spec, starting_with
+from jaxlm.data.tokenizer_files import byte_spec, starting_with
 from jaxlm.errors import InputError
 from tests.support import published
 

@@ -13,7 +13,7 @@ import safetensors.numpy
 from jaxlm.cli import main
 from jaxlm.config.fields import override
 from jaxlm.data.tokenizer import open_tokenizer
-from jaxlm.data.tokenizer_formats import added_token
+from jaxlm.data.tokenizer_files import added_token
 from jaxlm.errors import InputError
 from jaxlm.formats.peft import KNOWN_FIELDS
 from jaxlm.formats.saved_model import open_model

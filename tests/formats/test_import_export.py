@@ -98,7 +98,7 @@ def test_an_unreachable_hub_is_named(tmp_path):
         hub = {"HF_ENDPOINT": f"http://127.0.0.1:{closed.getsockname()[1]}", "NO_PROXY": "127.0.0.1"}
         result = run_jaxlm("generate", "some/model@v2", "--prompt", "a", HF_HOME=str(tmp_path), **hub)
     assert result.returncode == 2
-    assert "some/model@v2 is not a folder here, and the Hub cannot be reached" in result.stderr
+    assert "some/model@v2 is not a local folder, and the Hub cannot be reached" in result.stderr
     assert "Traceback" not in result.stderr
 
 

@@ -9,8 +9,7 @@ import jaxlm
 from jaxlm.config.fields import override
 from jaxlm.data.dataset import open_dataset
 from jaxlm.data.prepare import find_sources
-from jaxlm.data.tokenizer import SentencePieceTokenizer, open_tokenizer
-from jaxlm.data.tokenizer_training import train_sentencepiece
+from jaxlm.data.tokenizer import SentencePieceTokenizer, open_tokenizer, train_sentencepiece
 from jaxlm.formats.families import FAMILIES
 from jaxlm.kernels.attention import reference
 from jaxlm.training.optimizers import learning_rate
@@ -160,7 +159,11 @@ def test_exported_tokenizers_give_the_same_ids(kind, family, text_file, tmp_path
     from transformers import AutoTokenizer
 
     sources = find_sources(jaxlm.DataConfig(train=str(text_file))).train
-    ours = open_tokenizer("bytes") if kind == "bytes" else SentencePieceTokenizer(train_sentencepiece(sources, 300))
+    ours = (
+        open_tokenizer("bytes")
+        if kind == "bytes"
+        else SentencePieceTokenizer(train_sentencepiece(sources[0].documents(), 300))
+    )
     write_model(tmp_path, ours, vocab_size=304, **family)
     theirs = AutoTokenizer.from_pretrained(tmp_path)
     texts = ["the cat sat on the mat", "  café e\u0301\n\n\tthen 日本 . 🙂 ", "12  345"]

@@ -8,8 +8,7 @@ import safetensors.numpy
 
 import jaxlm
 from jaxlm.cli import main
-from jaxlm.data.stretch import Stretch
-from jaxlm.data.token_file import write_token_file
+from jaxlm.data.store import TokenSpan, write_token_file
 from tests.formats.support import logits_of, write_model
 from tests.support import run_jaxlm
 
@@ -62,7 +61,7 @@ def test_bfloat16_is_near_float32_but_not_it(folder, nats):
 @pytest.mark.parametrize("name", ["data.jsonl", "data.bin"])
 def test_eval_reports_text_and_token_files_alike(folder, nats, tmp_path, capsys, name):
     write_rows(tmp_path / "data.jsonl", [{"text": text} for text in TEXTS])
-    write_token_file(str(tmp_path / "data"), (Stretch(np.array(ids), np.equal(ids, 256)) for ids in DOCUMENTS), 257)
+    write_token_file(str(tmp_path / "data"), (TokenSpan(np.array(ids), np.equal(ids, 256)) for ids in DOCUMENTS), 257)
     assert main(["eval", str(folder), "--data", str(tmp_path / name), "--seq_len", "16", "--json"]) == 0
     size = len("".join(TEXTS).encode())
     loss = nats.sum() / size

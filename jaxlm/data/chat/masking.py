@@ -1,52 +1,54 @@
-"""Which tokens of a rendered conversation the assistant wrote.
+"""The loss mask of a conversation: which of its rendered tokens the assistant wrote.
 
-A template need not say, and may rewrite earlier turns, so the conversation is rendered again with a mark at the end
-of each message. A turn starts where the generation prompt after the previous mark ends, and closes with the next stop
-token. Each step is checked against the true rendering: what is not certain is a bad row.
+A template need not mark the assistant's text, and may rewrite earlier turns. So the conversation is rendered a second
+time, with a marker at the end of each message. An assistant turn starts where the generation prompt after the previous
+marker ends, and runs to the next stop token. Each step is checked against the real rendering, and a conversation
+whose mask is not certain is a bad row.
 """
 
 import bisect
 import datetime
+import hashlib
 import re
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from jaxlm.config.sections import REASONING_FIELDS
+from jaxlm.config.sections import READER_VERSION, REASONING_FIELDS
 from jaxlm.data.chat.conversation import TOO_DEEP, Conversation
-from jaxlm.data.chat.losses import MarkedText, describe, find_losses
-from jaxlm.data.chat.messages import Fields, function_name
-from jaxlm.data.chat.rendering import render_chat
-from jaxlm.data.chat.rewriting import HIDDEN, in_strictest_form, with_reasoning_inline, with_results_unwrapped
-from jaxlm.data.chat.sandbox import TemplateTimeout
-from jaxlm.data.record import NOT_UTF8, BadRow, utf8_size
+from jaxlm.data.chat.messages import Fields, from_json, function_name, to_message
+from jaxlm.data.chat.templates import TemplateTimeout, render_chat
+from jaxlm.data.records import NOT_UTF8, BadRow, utf8_size
 from jaxlm.data.tokenizer import JsonTokenizer
 from jaxlm.errors import InputError
 
-TRAINING_DATE = datetime.datetime(2025, 1, 1)  # for templates that tell the date: a run is the same on any day
+TRAINING_DATE = datetime.datetime(2025, 1, 1)  # for templates that print the date, so a run is the same on any day
 
-# Code points that Unicode has not assigned. The first breaks up a stop token that the data spells
-# out, and tells a called function's name from a mention of it.
-_BREAK, _FIRST_MARK = "\U000a0000", 0xA0001
+# The markers are unassigned code points. `_BREAK` breaks up a stop token that appears in the data, and tells a called
+# function's name from a mention of it. `_HIDDEN` hides `</think>` from the template.
+_BREAK, _FIRST_MARK, _HIDDEN = "\U000a0000", 0xA0001, "\U000e0080"
 _MARKS = re.compile("[\U000a0000-\U000dffff]")
 _MESSAGE_MARKS = re.compile("[\U000a0001-\U000dffff]")
 # A generation prompt may open the reasoning, which the template drops from finished turns.
 _OPENED_REASONING = re.compile(r"(</?\w+>\s*)+\Z")
 _TOOL_RESULT_END = "</tool_response>"
 _WRAPPED_TWICE = re.compile(r"<tool_response>\s*<tool_response>")
-_USE_TOOLS = "set data.chat_template to one that knows tools, such as chatml or plain"
+_WRAPPED_RESULT = re.compile(r"\s*<tool_response>(.*)</tool_response>\s*", re.S)
+_INLINE_CALL = re.compile(r"<tool_call>((?:(?!<tool_call>).)*?)</tool_call>", re.S)
+_CALL_ID = re.compile(r"[a-zA-Z0-9]{9}")  # as Mistral's template demands
+_USE_TOOLS = "set data.chat_template to a template that supports tools, such as chatml or plain"
 
 
 class Masked(NamedTuple):
     ids: np.ndarray
-    trains: np.ndarray  # bool: whether the token is a target
+    has_loss: np.ndarray  # bool: whether the token is a target
     characters: int
-    loss: str  # what the row holds that its rendering lacks, and how to train on that; empty if nothing
+    omitted: str  # a message on what the template left out of the conversation, or empty
 
 
 class _Turn(NamedTuple):
-    """Places in the rendered text."""
+    """The offsets of an assistant turn in the rendered text."""
 
     start: int
     stop_token: int
@@ -54,6 +56,8 @@ class _Turn(NamedTuple):
 
 
 class Masker:
+    """Renders and tokenizes a conversation, and finds its loss mask."""
+
     def __init__(self, tokenizer: JsonTokenizer, keeps_reasoning: bool = False) -> None:
         self._tokenizer, self._keeps_reasoning = tokenizer, keeps_reasoning
         stops = [text for index, text in tokenizer.added_tokens.items() if index in tokenizer.stop_ids]
@@ -64,75 +68,76 @@ class Masker:
             try:
                 return self._masked(conversation, len(conversation.messages))
             except InputError:
-                if conversation.version == 1 or (strict := in_strictest_form(conversation)) == conversation:
+                if conversation.version == 1 or (strict := _in_strictest_form(conversation)) == conversation:
                     raise
                 return self._masked(strict, len(conversation.messages))
         except TemplateTimeout as error:
-            raise TemplateTimeout(f"{conversation.place}: {error}") from None
+            raise TemplateTimeout(f"{conversation.location}: {error}") from None
         except InputError as error:
-            return BadRow(conversation.place, str(error))
+            return BadRow(conversation.location, str(error))
         except RecursionError:
-            return BadRow(conversation.place, TOO_DEEP)
+            return BadRow(conversation.location, TOO_DEEP)
 
     def _masked(self, conversation: Conversation, given: int) -> Masked:
-        """The row has `given` messages. Any that the conversation lacks were first, and were merged into others."""
+        """`given` is the number of messages in the row. Rewriting may have merged the first ones into others."""
         text, is_old = self._render(conversation), conversation.version == 1
         if utf8_size(text) is None:
             raise InputError(NOT_UTF8)
-        if (
-            not is_old
-            and _WRAPPED_TWICE.search(text)
-            and (bare := with_results_unwrapped(conversation)) != conversation
-        ):
+        is_wrapped_twice = not is_old and _WRAPPED_TWICE.search(text)
+        if is_wrapped_twice and (bare := _with_results_unwrapped(conversation)) != conversation:
             return self._masked(bare, given)
         if unseen := [name for name in map(function_name, conversation.tools or []) if str(name) not in text]:
             raise InputError(f"the chat template leaves out the tool {unseen[0]}; {_USE_TOOLS}")
         with_marks = self._with_marks(conversation)
         marked = self._render(with_marks)
         if _MARKS.sub("", marked) != text:
-            raise InputError("cannot tell which text is the assistant's: the chat template rewrites the messages")
+            raise InputError("cannot find the assistant's text: the chat template rewrites the messages")
         for number, message in enumerate(conversation.messages):
             if message["role"] == "system" and message["content"].strip() and _mark(number) not in marked:
                 return self._masked(self._system_prompt_moved(conversation), given)
 
-        losses = [] if is_old or _is_plainly_whole(with_marks, marked) else find_losses(conversation, self._render)
+        may_omit = not (is_old or _is_fully_rendered(with_marks, marked))
+        omissions = _find_omissions(conversation, self._render) if may_omit else []
         if self._keeps_reasoning:
-            moved = with_reasoning_inline(conversation, {number for kind, number in losses if kind == "reasoning"})
+            moved = _with_reasoning_inline(conversation, {number for kind, number in omissions if kind == "reasoning"})
             if moved != conversation:
                 return self._masked(moved, given)
-        ids, trains = self._tokenized(text, list(self._turns(with_marks, marked)))
-        loss = describe(losses, given - len(conversation.messages) + 1, self._keeps_reasoning) if losses else ""
-        return Masked(ids, trains, len(text), loss)
+        ids, has_loss = self._tokenized(text, list(self._turns(with_marks, marked)))
+        first_number = given - len(conversation.messages) + 1
+        omitted = _describe_omissions(omissions, first_number, self._keeps_reasoning) if omissions else ""
+        return Masked(ids, has_loss, len(text), omitted)
 
     def _with_marks(self, conversation: Conversation) -> Conversation:
         messages = list(map(_marked, self._broken_up(conversation.messages), range(len(conversation.messages))))
         if conversation.version > 1:
             for message, original in zip(messages, conversation.messages, strict=True):
-                message["content"] = MarkedText(message["content"], original["content"])
+                message["content"] = _MarkedText(message["content"], original["content"])
         tools, variables = self._broken_up(conversation.tools), self._broken_up(conversation.variables)
         return conversation._replace(messages=messages, tools=tools, variables=variables)
 
     def _system_prompt_moved(self, conversation: Conversation) -> Conversation:
-        """Mistral's template shows it only while the user speaks last, at the start of that message. So it goes there,
-        provided that this gives the very prompt that the model will get when it is asked for the last answer."""
+        """Moves the system prompt to the start of the last user message, if that gives the same prompt at inference.
+
+        Mistral's template renders the system prompt there, and only when the user's message is the last.
+        """
         system, *rest = conversation.messages
         questions = [number for number, message in enumerate(rest) if message["role"] == "user"]
         if system["role"] == "system" and questions:
             last, question = questions[-1], rest[questions[-1]]["content"]
             both = f"{system['content']}\n\n{question}"
-            rest[last] = rest[last] | {"content": MarkedText(both, question) if conversation.version > 1 else both}
+            rest[last] = rest[last] | {"content": _MarkedText(both, question) if conversation.version > 1 else both}
             moved = conversation._replace(messages=rest, trained=[number - 1 for number in conversation.trained])
             if self._prompt(moved, last + 1) == self._prompt(conversation, last + 2):
                 return moved
         raise InputError(
-            "the chat template leaves out the system prompt; put it in a user's message, or set data.chat_template"
+            "the chat template leaves out the system prompt; put it in a user message, or set data.chat_template"
         )
 
     def _turns(self, conversation: Conversation, marked: str) -> Iterator[_Turn]:
-        """`marked` is the rendering of this conversation, which has the marks."""
-        marks = [match.start() for match in _MARKS.finditer(marked)]
+        """`marked` is the rendering of this conversation, which has the markers."""
+        markers = [match.start() for match in _MARKS.finditer(marked)]
         for number in conversation.trained:
-            unsure = f"cannot tell which text is message {number + 1}: the chat template"
+            unsure = f"cannot find the text of message {number + 1}: the chat template"
             before, own = _mark(number - 1), _mark(number)
             if marked.count(before) != 1:
                 raise InputError(f"{unsure} drops or repeats the message before it")
@@ -152,28 +157,28 @@ class Masker:
             if unseen := [name for name in map(function_name, calls) if str(name) not in marked[start : stop.end()]]:
                 name = str(unseen[0]).removesuffix(_BREAK)
                 raise InputError(f"the chat template leaves out the call to {name}; {_USE_TOOLS}")
-            yield _Turn(*(place - bisect.bisect_left(marks, place) for place in (start, *stop.span())))
+            yield _Turn(*(offset - bisect.bisect_left(markers, offset) for offset in (start, *stop.span())))
 
     def _tokenized(self, text: str, turns: Sequence[_Turn]) -> tuple[np.ndarray, np.ndarray]:
-        """Tokenizers need not give offsets, but they start afresh at a stop token, so tokens are counted from one."""
+        """Returns the ids and the loss mask. It needs no offsets, since tokenizing restarts at a stop token."""
         origins = [0, *(turn.stop_token for turn in turns)]
         parts = [
             text[origin:end] for origin, turn in zip(origins, turns, strict=False) for end in (turn.start, turn.end)
         ]
         ids, *encoded = self._tokenizer.encode_rendered([text, *parts])
-        trains, origin = np.zeros(len(ids), bool), 0
+        has_loss, origin = np.zeros(len(ids), bool), 0
         for prompt, whole in zip(encoded[::2], encoded[1::2], strict=True):
             end = origin + len(whole)
             if whole[-1] not in self._tokenizer.stop_ids or not np.array_equal(whole, ids[origin:end]):
-                raise InputError("cannot tell which tokens are the assistant's: the tokenizer splits the stop token")
+                raise InputError("cannot find the assistant's tokens: the tokenizer splits the stop token")
             # A token that joins the header's last space to the answer's first word is the assistant's.
             shared = min(len(prompt), len(whole) - 1)
             given = np.append(prompt[:shared] == whole[:shared], False).argmin()
-            trains[origin + given : end], origin = True, end - 1
-        return ids, trains
+            has_loss[origin + given : end], origin = True, end - 1
+        return ids, has_loss
 
     def _prompt(self, conversation: Conversation, number: int) -> str:
-        """What the model is given when it is to write this message."""
+        """The prompt from which the model would generate this message."""
         return self._render(conversation._replace(messages=conversation.messages[:number]), add_generation_prompt=True)
 
     def _render(self, conversation: Conversation, add_generation_prompt: bool = False) -> str:
@@ -181,10 +186,11 @@ class Masker:
         try:
             text = render_chat(self._tokenizer, messages, tools, add_generation_prompt, TRAINING_DATE, variables)
         except InputError as error:
-            raise type(error)(f"{error} (--data.chat_template chatml or plain takes any conversation)") from None
-        return text.replace(HIDDEN, "") if self._keeps_reasoning else text
+            raise type(error)(f"{error} (--data.chat_template chatml or plain accepts any conversation)") from None
+        return text.replace(_HIDDEN, "") if self._keeps_reasoning else text
 
     def _broken_up(self, value: Any) -> Any:
+        """Copies the value, with `_BREAK` inside any stop token that its text contains."""
         if isinstance(value, list):
             return list(map(self._broken_up, value))
         if isinstance(value, dict):
@@ -192,14 +198,25 @@ class Masker:
         return self._stops.sub(lambda stop: _BREAK.join(stop[0]), value) if isinstance(value, str) else value
 
 
-def _is_plainly_whole(conversation: Conversation, marked: str) -> bool:
-    """Whether it has only text, all of which the rendering spells out. Most have, and need no search for losses."""
-    if conversation.tools or conversation.variables:
-        return False
-    return all(
-        message.keys().isdisjoint(["tool_calls", *REASONING_FIELDS]) and message["content"].strip() in marked
-        for message in conversation.messages
-    )
+class _MarkedText(str):
+    """Equals its text without markers, for templates that find a message by comparison, as Mistral's does."""
+
+    __slots__ = ("_original",)
+    _original: str
+
+    def __new__(cls, text: str, original: str) -> "_MarkedText":
+        marked = super().__new__(cls, text)
+        marked._original = getattr(original, "_original", original)
+        return marked
+
+    def __eq__(self, other: object) -> bool:
+        return self._original == getattr(other, "_original", other)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    def __hash__(self) -> int:
+        return hash(self._original)
 
 
 def _mark(number: int) -> str:
@@ -207,7 +224,7 @@ def _mark(number: int) -> str:
 
 
 def _marked(message: Fields, number: int) -> Fields:
-    """Of a copy of a message. The mark goes before any white space at the end, which a template may trim."""
+    """Adds the marker to a copy of a message. It goes before any trailing white space, which a template may trim."""
     content = message["content"]
     for call in message.get("tool_calls", []):
         call["function"]["name"] += _BREAK
@@ -216,6 +233,210 @@ def _marked(message: Fields, number: int) -> Fields:
     only_reasons = "tool_calls" in message and content[:end].endswith("</think>")
     if message["role"] == "assistant" and (not end or only_reasons):
         return message
-    if content[:end].endswith(_TOOL_RESULT_END):  # by which Qwen3's tells a result from a question
+    if content[:end].endswith(_TOOL_RESULT_END):  # Qwen3's template recognizes a tool result by this ending
         end -= len(_TOOL_RESULT_END)
     return message | {"content": content[:end] + _mark(number) + content[end:]}
+
+
+# Rewriting a conversation that the template refuses, or does not render in full
+
+
+def _in_strictest_form(conversation: Conversation) -> Conversation:
+    """Merges the system messages, wraps the tools as OpenAI does, and moves all calls to `tool_calls`, with ids."""
+    messages = list(map(_with_calls_parsed, conversation.messages))
+    while [message["role"] for message in messages[:2]] == ["system", "system"]:
+        messages[:2] = [messages[0] | {"content": f"{messages[0]['content']}\n\n{messages[1]['content']}"}]
+    merged = len(conversation.messages) - len(messages)
+    tools = [
+        tool if "function" in tool else {"type": "function", "function": tool} for tool in conversation.tools or []
+    ]
+    return conversation._replace(
+        messages=_with_call_ids(messages),
+        tools=tools or None,
+        trained=[number - merged for number in conversation.trained],
+    )
+
+
+def _with_results_unwrapped(conversation: Conversation) -> Conversation:
+    """Removes the `<tool_response>` tags of Hermes data, because Qwen's templates add their own."""
+
+    def unwrapped(message: Fields) -> Fields:
+        match = message["role"] == "tool" and _WRAPPED_RESULT.fullmatch(message["content"])
+        return message | {"content": match[1].strip()} if match else message
+
+    return conversation._replace(messages=list(map(unwrapped, conversation.messages)))
+
+
+def _with_reasoning_inline(conversation: Conversation, numbers: Collection[int]) -> Conversation:
+    """Moves the reasoning of these messages to the start of their content, where the template cannot drop it."""
+
+    def moved(message: Fields) -> Fields:
+        thoughts = {name: message[name] for name in REASONING_FIELDS if isinstance(message.get(name), str)}
+        rest = {name: value for name, value in message.items() if name not in thoughts}
+        content = message["content"]
+        if thought := "\n\n".join(dict.fromkeys(filter(None, thoughts.values()))):
+            content = f"<think>\n{thought.strip()}\n</think>\n\n{content}"
+        return rest | {"content": content.replace("</think>", f"<{_HIDDEN}/think>")}
+
+    messages = [moved(each) if number in numbers else each for number, each in enumerate(conversation.messages)]
+    return conversation._replace(messages=messages)
+
+
+def _with_calls_parsed(message: Fields) -> Fields:
+    """Moves `<tool_call>` text to `tool_calls`. A call that is not JSON stays in the text."""
+    if message["role"] != "assistant" or "tool_calls" in message or "</tool_call>" not in message["content"]:
+        return message
+    try:
+        calls = [from_json(call, "a call") for call in _INLINE_CALL.findall(message["content"])]
+        parsed = to_message({"role": "assistant", "tool_calls": calls}, "", {}, READER_VERSION)["tool_calls"]
+    except InputError:
+        return message
+    return message | {"content": _INLINE_CALL.sub("", message["content"]).strip(), "tool_calls": parsed}
+
+
+def _with_call_ids(messages: list[Fields]) -> list[Fields]:
+    """A result without an id answers the next call. New ids look random, but are the same in every run."""
+    changed, ids, waiting = [], dict[str, str](), list[str]()
+    for number, message in enumerate(messages):
+        if "tool_calls" in message:
+            waiting = [_call_id(call, f"{number}.{index}") for index, call in enumerate(message["tool_calls"])]
+            pairs = list(zip(message["tool_calls"], waiting, strict=True))
+            ids = {str(call["id"]): new for call, new in pairs if "id" in call}
+            message = message | {"tool_calls": [call | {"id": new} for call, new in pairs]}
+        elif message["role"] == "tool" and waiting:
+            answered = ids.get(str(message.get("tool_call_id")), waiting[0])
+            waiting = [each for each in waiting if each != answered] or [answered]
+            message = message | {"tool_call_id": answered}
+        changed.append(message)
+    return changed
+
+
+def _call_id(call: Fields, place: str) -> str:
+    if isinstance(given := call.get("id"), str) and _CALL_ID.fullmatch(given):
+        return given
+    return hashlib.sha256(f"{place}{call!a}".encode()).hexdigest()[:9]
+
+
+# Finding what the template leaves out
+
+_OmissionKind = Literal["text", "reasoning", "call", "early call", "tool", "document"]
+
+_TAGS = re.compile(r"(<[^<>\s]+>|\[/?THINK\])")  # templates cut text at these, so they stay outside the markers
+_PIECE_MARKS = re.compile(r"@~(\d{1,9})~@")
+_OTHER_TEMPLATE = "use a template that renders everything, such as --data.chat_template chatml or plain"
+_CAUSES_AND_FIXES: dict[_OmissionKind, tuple[str, str]] = {
+    "text": ("leaves out text of message {}", _OTHER_TEMPLATE),
+    "reasoning": ("leaves out the reasoning of message {}", "use --data.keep_reasoning true"),
+    "call": ("leaves out a call of message {}, or its arguments", _OTHER_TEMPLATE),
+    "early call": ("lists a tool only after message {} calls it", _OTHER_TEMPLATE),
+    "tool": ("leaves out a tool, or its description", _OTHER_TEMPLATE),
+    "document": ("leaves out the documents", "put them in a message"),
+}
+
+
+class _Omission(NamedTuple):
+    kind: _OmissionKind
+    message: int = -1  # counted from 0
+
+
+def _is_fully_rendered(conversation: Conversation, marked: str) -> bool:
+    """Whether the conversation is only text, and all of it is rendered. Most are, and need no search for omissions."""
+    if conversation.tools or conversation.variables:
+        return False
+    return all(
+        message.keys().isdisjoint(["tool_calls", *REASONING_FIELDS]) and message["content"].strip() in marked
+        for message in conversation.messages
+    )
+
+
+def _find_omissions(conversation: Conversation, render: Callable[[Conversation], str]) -> list[_Omission]:
+    """Renders once more, with numbered markers around every piece of text. They are ASCII, to survive any escaping."""
+    probe = _Probe()
+    marked = conversation._replace(
+        tools=conversation.tools and list(map(probe.tool, conversation.tools)),
+        messages=[probe.message(message, number) for number, message in enumerate(conversation.messages)],
+        variables=probe.variables(conversation.variables),
+    )
+    return list(dict.fromkeys(probe.omissions(render(marked), conversation.trained)))
+
+
+def _describe_omissions(omissions: Sequence[_Omission], first_number: int, keeps_reasoning: bool) -> str:
+    """A message that names the first omission of each kind, and its fix."""
+    firsts = dict(reversed(omissions))
+    causes, fixes = [], set()
+    for kind, (cause, fix) in _CAUSES_AND_FIXES.items():
+        if kind in firsts:
+            causes.append(cause.format(firsts[kind] + first_number))
+            fixes.add(_OTHER_TEMPLATE if keeps_reasoning and kind == "reasoning" else fix)
+    return f"the chat template {' and '.join(causes)}; to train on all of it, {', and '.join(sorted(fixes))}"
+
+
+class _Probe:
+    """Marks the pieces of a conversation, and then looks for them in its rendering."""
+
+    def __init__(self) -> None:
+        self._pieces: list[tuple[_Omission, str]] = []  # piece N stands between the markers 2N and 2N + 1
+        self._tools: dict[str, int] = {}  # by name, the piece that is the name
+        self._calls: list[tuple[int, str, int]] = []  # the message, the tool's name, and the piece that is the name
+
+    def message(self, message: Fields, number: int) -> Fields:
+        content, reasoning = message["content"], _Omission("reasoning", number)
+        thought, end, answer = content.rpartition("</think>") if message["role"] == "assistant" else ("", "", content)
+        text = self._marked(thought, reasoning) + end + self._marked(answer, _Omission("text", number))
+        changes: Fields = {"content": _MarkedText(text, content)}
+        # Servers return the same reasoning under two names, and one is enough.
+        thoughts = {name: message[name] for name in REASONING_FIELDS if isinstance(message.get(name), str)}
+        marked = {thought: self._marked(thought, reasoning) for thought in dict.fromkeys(thoughts.values())}
+        changes |= {name: marked[thought] for name, thought in thoughts.items()}
+        if "tool_calls" in message:
+            changes["tool_calls"] = [self._call(call, number) for call in message["tool_calls"]]
+        return message | changes
+
+    def tool(self, tool: Fields) -> Fields:
+        self._tools[str(function_name(tool))] = len(self._pieces)
+        function = tool.get("function", tool)
+        marked = {
+            name: self._marked(function[name], _Omission("tool"))
+            for name in ("name", "description")
+            if name in function
+        }
+        return tool | {"function": function | marked} if "function" in tool else tool | marked
+
+    def variables(self, variables: Fields) -> Fields:
+        if not isinstance(documents := variables.get("documents"), list):
+            return variables
+        return variables | {"documents": [self._marked(document, _Omission("document")) for document in documents]}
+
+    def omissions(self, text: str, trained: Sequence[int]) -> Iterator[_Omission]:
+        places = {int(match[1]): match for match in reversed(list(_PIECE_MARKS.finditer(text)))}  # the first of each
+        for index, (omission, piece) in enumerate(self._pieces):
+            start, end = places.get(2 * index), places.get(2 * index + 1)
+            # Escaping only lengthens a piece, and white space may change.
+            shown = text[start.end() : end.start()] if start and end else ""
+            if len(shown) < len(piece) and len("".join(shown.split())) < len("".join(piece.split())):
+                yield omission
+        for number, name, index in self._calls:
+            call, tool = places.get(2 * index), places.get(2 * self._tools.get(name, -1))
+            if call and tool and call.start() < tool.start() and number in trained:
+                yield _Omission("early call", number)
+
+    def _call(self, call: Fields, number: int) -> Fields:
+        name, arguments, omission = call["function"]["name"], call["function"]["arguments"], _Omission("call", number)
+        self._calls.append((number, name, len(self._pieces)))
+        name = self._marked(name, omission)
+        arguments = {self._marked(key, omission): self._marked(value, omission) for key, value in arguments.items()}
+        return call | {"function": {"name": name, "arguments": arguments}}
+
+    def _marked(self, value: Any, omission: _Omission) -> Any:
+        """White space at either end stays outside the markers, since a template may trim it."""
+        if isinstance(value, dict):
+            return {name: self._marked(item, omission) for name, item in value.items()}
+        if not isinstance(value, str):
+            return value
+        parts = _TAGS.split(value)
+        for place in range(0, len(parts), 2):
+            if piece := parts[place].strip():
+                mark = 2 * len(self._pieces)
+                parts[place] = parts[place].replace(piece, f"@~{mark}~@{piece}@~{mark + 1}~@", 1)
+                self._pieces.append((omission, piece))
+        return _MarkedText("".join(parts), value)

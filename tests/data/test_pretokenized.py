@@ -8,7 +8,7 @@ import zipfile
 import numpy as np
 import pytest
 
-from jaxlm.data import store
+from jaxlm.data import pretokenized, store
 from jaxlm.data.sources import find_source
 from jaxlm.data.tokenizer import ByteTokenizer
 from jaxlm.errors import DamageError, InputError
@@ -111,10 +111,14 @@ def zipped():
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("web_text_document.bin", STREAM.astype("<u2").tobytes(), "document.idx is missing.*named as Megatron's"),
+        (
+            "web_text_document.bin",
+            STREAM.astype("<u2").tobytes(),
+            "document.idx is missing.*has the name of a Megatron file",
+        ),
         ("train.bin", STREAM.astype("<i4").tobytes(), "train.idx is missing.*more than 16 bits"),
         ("train.bin", (STREAM * 1000).astype("<i8").tobytes(), "more than 16 bits"),
-        ("train.bin", STREAM.astype("<u2").tobytes()[:-1], "not a run of 16-bit ids"),
+        ("train.bin", STREAM.astype("<u2").tobytes()[:-1], "not a sequence of 16-bit ids"),
         ("train.bin", STREAM.astype("<u2").tobytes() + bytes(4096), "ends in zeros"),
         ("train.bin", b"", "its 0 bytes"),
         ("train.bin", "café and 日本語\n".encode() * 10_000, "it holds text"),
@@ -158,7 +162,7 @@ def test_the_files_of_a_source_and_its_tokenizer_must_agree(tmp_path, monkeypatc
         (9, b"\2", "not a Megatron index of version 1"),
         (17, b"\6", "floats, not token ids"),
         (17, b"\x09", "dtype code 9"),
-        (18, b"\xff" * 8, "is cut off"),
+        (18, b"\xff" * 8, "is truncated"),
         (34, struct.pack("<i", 2), "sequence 1 does not follow"),  # a gap
         (34, struct.pack("<i", -3), "sequence 0 does not follow"),
         (46, struct.pack("<2q", 6, 0), "sequence 0 does not follow"),  # another order
@@ -174,7 +178,7 @@ def test_what_an_index_says_is_honoured_or_refused(tmp_path, at, content, messag
 
 
 def test_check_reads_the_whole_index(tmp_path, command, monkeypatch):
-    monkeypatch.setattr(store, "_CHECKED_SEQUENCES", 2)
+    monkeypatch.setattr(pretokenized, "_CHECKED_SEQUENCES", 2)
     config = data_config(write_megatron(tmp_path / "a", [[1, EOS]] * 9, modes=b"\0\0\0\0\1\0\0\0\0"))
     assert command("prepare", config)[0] == 0
     code, output, _ = command("prepare", config, "--check")

@@ -20,10 +20,9 @@ import pytest
 
 import jaxlm
 from jaxlm.cli import main
-from jaxlm.data.documents import blocks_of
 from jaxlm.data.files import file_at
 from jaxlm.data.readers import read_records
-from jaxlm.data.record import RECORD_LIMIT
+from jaxlm.data.records import RECORD_LIMIT, blocks_of
 from jaxlm.data.sources import find_source
 from jaxlm.errors import InputError
 from tests.data.support import (
@@ -222,10 +221,10 @@ def test_a_wrong_field_name_lists_those_found(tmp_path, name, skips):
         ("a.jsonl", b'\n{"text": "a"}\n{"text": "b', "a.jsonl:3: the line is not JSON"),
         ("a.jsonl", b'{"text": null}', "a.jsonl:1: the field 'text' holds null, not text"),
         ("a.jsonl", b"[1]", "a.jsonl:1: the row holds list, not text"),
-        ("a.json", b'[{"text": "a"}, {"text": "b"}', "a.json, row 3: the JSON is cut off"),
+        ("a.json", b'[{"text": "a"}, {"text": "b"}', "a.json, row 3: the JSON is truncated"),
         ("a.csv", b'text\n"a\nb"\nc, d', "a.csv:4: 2 values for 1 columns"),
         ("a.csv", b'text\na\n"b\nc\n', "a.csv:3: the row is not CSV"),
-        ("a.csv", b"text,text\na,b", "a.csv:1: two columns are called text"),
+        ("a.csv", b"text,text\na,b", "a.csv:1: two columns are named text"),
         ("a.jsonl", b'{"text": " "}\n\n', "a.jsonl is empty"),
         ("a.txt", b"", "a.txt is empty"),
         ("a.jsonl.gz", b'{"text": "a"}', "a.jsonl.gz: cannot read the file"),
@@ -243,7 +242,7 @@ def test_a_bad_file_is_named_with_its_line_and_cause(tmp_path, name, content, me
 def test_a_cut_off_archive_stops_even_where_bad_rows_are_skipped(tmp_path, name):
     path = written(tmp_path, name)
     path.write_bytes(path.read_bytes()[:-30])
-    with pytest.raises(InputError, match=f"{name}: cannot read the file: it is cut off"):
+    with pytest.raises(InputError, match=f"{name}: cannot read the file: it is truncated"):
         documents(path, skips_bad_rows=True)
 
 
@@ -363,9 +362,9 @@ def test_the_format_leaves_alone_the_files_whose_names_say_theirs(tmp_path):
         ("a.docx", zipped("[Content_Types].xml", "word/document.xml"), "an office document"),
         ("a.xls", b"\xd0\xcf\x11\xe0\xa1\xb1\x1a\xe1", "an office document"),
         ("a.pdf", b"%PDF-1.4\n1 0 obj\n", "a PDF; extract its text"),
-        ("a.jsonl", gzip.compress(JSONL), "compressed with gzip; end its name in .gz"),
-        ("a.jsonl.gz", ZSTD(JSONL), "compressed with Zstandard; end its name in .zst"),
-        ("a.parquet.gzip", b"PAR1\x15\x04", "Parquet; end its name in .parquet"),
+        ("a.jsonl", gzip.compress(JSONL), "compressed with gzip; rename it to end in .gz"),
+        ("a.jsonl.gz", ZSTD(JSONL), "compressed with Zstandard; rename it to end in .zst"),
+        ("a.parquet.gzip", b"PAR1\x15\x04", "Parquet; rename it to end in .parquet"),
         ("a.jsonl.gz", b"<!DOCTYPE html>\n<html>", "a web page"),
         ("a.csv", b"```csv\ntext\none\n```\n", "in a Markdown code fence"),
     ],
@@ -453,7 +452,7 @@ def nested(levels):
     ("name", "content", "message"),
     [
         ("a.tsv", 'id\ttext\n1\t"Hello\n\n2\tmid\n3\tbye"\n', "a.tsv:2: a quotation mark joins the rows up to line 5"),
-        ("a.csv", "id,text\n1,one more\ntext,label\ntwo,good\n", "a.csv:3: the row looks like the heading of another"),
+        ("a.csv", "id,text\n1,one more\ntext,label\ntwo,good\n", "a.csv:3: the row looks like the header of another"),
         ("a.csv", "Our reviews\n\nid,text\n1,one\n2,a,b\n", "a.csv:5: 3 values for 2 columns"),
         ("a.csv", "Our reviews\ntype,body\ntext,one\n", "a.csv:3: no field 'text' or 'content'; found 'type', 'body'"),
         ("a.csv", 'id,body\n1,"a\nb,text,c\nd"\n', "a.csv:2: no field 'text' or 'content'; found 'id', 'body'"),
@@ -462,9 +461,9 @@ def nested(levels):
         ("a.json", '{"data": [\n{"text": "a"}\n]}', "If the rows are the list in 'data'"),
         ("a.json", '{"a": {"text": "a"}, "b": {"text": "b"}}', "If each of these is a row"),
         ("a.json", '{"text": {"0": "a", "1": "b"}}', "holds dict, not text; if it holds all the rows"),
-        ("a.json", '[{"text": "a"}]\n[{"text": "b"}]', "a.json:2: more follows the end of the array"),
-        ("a.json", '[{"text": "a"},\n{"text": "b"},\n]', "a.json, row 3: the JSON is cut off or invalid on line 3"),
-        ("a.json", '[{"text": "a", "id": ' + "1" * 5000 + "}]", "a.json, row 1: the JSON is cut off or invalid"),
+        ("a.json", '[{"text": "a"}]\n[{"text": "b"}]', "a.json:2: there is more data after the JSON array"),
+        ("a.json", '[{"text": "a"},\n{"text": "b"},\n]', "a.json, row 3: the JSON is truncated or invalid on line 3"),
+        ("a.json", '[{"text": "a", "id": ' + "1" * 5000 + "}]", "a.json, row 1: the JSON is truncated or invalid"),
         *(("a.json", f"[{nested(n)}]", "row 1: the JSON is nested more than 100 levels") for n in (101, 100_000)),
         *(("a.jsonl", nested(n), "a.jsonl:1: the JSON is nested more than 100 levels") for n in (101, 100_000)),
     ],
@@ -483,7 +482,7 @@ def test_json_may_be_nested_up_to_the_limit(tmp_path):
 @pytest.mark.parametrize("block", [1, 7, 50])
 def test_an_array_is_parsed_alike_wherever_its_blocks_end(tmp_path, monkeypatch, block):
     values = [{"text": text} for text in TEXTS] + [-1.5e-10, 10**40, float("-inf"), None, [], "🙂" * 20]
-    monkeypatch.setattr(sys.modules["jaxlm.data.readers.json_rows"], "BLOCK", block)
+    monkeypatch.setattr("jaxlm.data.text_readers.BLOCK", block)
     assert rows(file_of(tmp_path, "a.json", json.dumps(values, indent=1))) == values
 
 
@@ -525,7 +524,7 @@ def test_an_arrow_stream_that_is_cut_off_between_batches_or_gives_a_false_size_s
         content.replace(batch.body.size.to_bytes(8, "little"), (2**60).to_bytes(8, "little")),
     ):
         path.write_bytes(damaged)
-        with pytest.raises(InputError, match=r"a\.arrow: cannot read the file: it is cut off"):
+        with pytest.raises(InputError, match=r"a\.arrow: cannot read the file: it is truncated"):
             documents(path)
 
 

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from jaxlm.data import preparation
+from jaxlm.data import cache as token_cache
 from jaxlm.data.sources import find_source
 from jaxlm.errors import InputError, StorageError
 from tests.data.support import (
@@ -70,8 +70,9 @@ def test_a_killed_preparation_resumes_with_the_parts_that_were_whole(tmp_path, s
     code = f"""
 import os, sys
 from jaxlm.cli import main
-from jaxlm.data import encoding, preparation
-preparation.PART_SIZE, encoding.PIECE_CHARACTERS = {preparation.PART_SIZE}, 300
+from jaxlm.data import cache as token_cache
+from jaxlm.data import encoding
+token_cache.PART_SIZE, encoding.PIECE_CHARACTERS = {token_cache.PART_SIZE}, 300
 sys.addaudithook(lambda event, a: event == "os.rename" and a[1].endswith("0-3.idx") and os.kill(os.getpid(), 9))
 main(sys.argv[1:])"""
     config = config_file(data_config(source, cache_dir=str(cache)), tmp_path / "config.py")
@@ -102,7 +103,7 @@ def test_an_unfinished_cache_is_finished_and_a_damaged_one_refused(source, cache
     command("prepare", data_config(source), "--shard", "1/2")
     assert stored_ids(dataset_of(source)) == byte_ids(TEXTS)
     next(cache.glob("*/0-2.bin")).unlink()
-    with pytest.raises(StorageError, match=r"a\.jsonl has lost .*0-2\.bin"):
+    with pytest.raises(StorageError, match=r"a\.jsonl is missing .*0-2\.bin"):
         dataset_of(source)
 
 
@@ -115,12 +116,12 @@ def test_statistics_by_hand(tmp_path, command):
         [str(text), "2", "20", "14", "1.429", "75.00%", "12.00"],
         [str(tokens), "4", "20", "12", "-", "25.00%", "4.00"],
     ]
-    assert f"{text}: 1 empty row," in output
+    assert f"{text}: 1 empty row was skipped," in output
     assert f"{text}:2: the text is empty" in output
 
 
 def test_progress_is_shown(source, command, monkeypatch):
-    monkeypatch.setattr(preparation, "_PROGRESS_SECONDS", 0)
+    monkeypatch.setattr(token_cache, "_PROGRESS_SECONDS", 0)
     assert f"Tokenizing {source}: 100%" in command("prepare", data_config(source))[2]
 
 
@@ -130,7 +131,7 @@ def test_a_bad_row_stops_preparation_or_is_skipped_and_counted(source, command):
     assert (code, f"{source}:2: the line is not JSON" in messages) == (2, True)
     for _ in ("fresh", "cached"):
         code, output, messages = command("prepare", data_config(source, bad_rows="skip"))
-        assert (code, "skipped 2 bad rows" in messages, f"{source}:4: no field" in output) == (0, True, True)
+        assert (code, "2 bad rows were skipped" in messages, f"{source}:4: no field" in output) == (0, True, True)
     assert stored_ids(dataset_of(source, bad_rows="skip")) == byte_ids("ac")
 
 
@@ -172,18 +173,18 @@ HOST = """
 import json, sys, jax, numpy
 from jax.experimental.multihost_utils import process_allgather
 from jaxlm.config.flags import load_config
-from jaxlm.data import preparation
+from jaxlm.data import cache as token_cache
 from jaxlm.data.dataset import open_dataset
 from jaxlm.data.prepare import ProcessGroup, find_sources
 from jaxlm.parallel.mesh import build_mesh
 from jaxlm.parallel.processes import all_gather_object, join_cluster
 from jaxlm.parallel.sharding import local_rows, shard_rows
 
-preparation.PART_SIZE, written = 1500, []
+token_cache.PART_SIZE, written = 1500, []
 sys.addaudithook(lambda event, a: event == "os.rename" and a[1].endswith((".bin", ".model")) and written.append(a[1]))
 join_cluster()
 config = load_config(sys.argv[1])
-hosts = ProcessGroup(preparation.Shard(jax.process_index(), jax.process_count()), all_gather_object)
+hosts = ProcessGroup(token_cache.Shard(jax.process_index(), jax.process_count()), all_gather_object)
 dataset, mesh = open_dataset(config, find_sources(config.data), processes=hosts), build_mesh(config.mesh, jax.devices())
 mine = dataset.batches(range(1, 4), local_rows(mesh, 8))
 batches = [process_allgather(shard_rows(mesh, rows, 8), tiled=True) for rows in mine]
