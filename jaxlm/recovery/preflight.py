@@ -20,6 +20,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxlm.config import Config
 from jaxlm.config.fields import flatten
+from jaxlm.config.user_code import user_source_files
 from jaxlm.errors import InputError, StorageError, refuse
 from jaxlm.parallel.distributed import all_gather_object, is_leader
 from jaxlm.parallel.rendezvous import name_processes
@@ -65,7 +66,7 @@ def check_cluster(config: Config) -> None:
     """Refuses processes that differ in config, code or versions, or that do not share the run folder."""
     if jax.process_count() > 1:
         settings = {name: repr(value) for name, value in flatten(config).items() if name != "data.cache_dir"}
-        _refuse_differences(settings | _software(), "Give every host the same command, code and packages.")
+        _refuse_differences(settings | _software(config), "Give every host the same command, code and packages.")
         _refuse_unshared(full_path(config.out_dir))
 
 
@@ -107,11 +108,13 @@ def _gigabytes_per_second(mesh: Mesh, axis: str) -> float:
     return 2 * (1 - 1 / mesh.shape[axis]) * _PROBE_BYTES / min(seconds) / 1e9
 
 
-def _software() -> dict[str, str]:
+def _software(config: Config) -> dict[str, str]:
     code = hashlib.sha256()
     for file in sorted(Path(__file__).parent.parent.rglob("*.py")):
         code.update(file.read_bytes())
     found = {"jaxlm's code": code.hexdigest()[:12], "Python": ".".join(platform.python_version_tuple()[:2])}
+    for name, source in user_source_files(config).items():
+        found[f"the code of {name}"] = hashlib.sha256(source.encode(errors="replace")).hexdigest()[:12]
     for name in _PACKAGES:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             found[name] = importlib.metadata.version(name)

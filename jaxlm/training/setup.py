@@ -139,14 +139,14 @@ def prepare_run(config: Config, on_data_ready: Callable[[], None] = lambda: None
     on_data_ready()
     check_links(mesh)
     program = Program(config, mesh, has_conversations=sources.has_conversations)
-    kernel = choose_kernel(kernels, program.workload, device, saved.get("attention"))
+    kernel = choose_kernel(kernels, program.attention_workload, device, saved.get("attention"))
     program, train_step = autofit(dataclasses.replace(program, kernel=kernel), memory_limit(mesh.local_devices), saved)
 
     hosts = [host for _, host in sorted(all_gather_object([jax.process_index(), socket.gethostname()]))]
     state_bytes, every = shard_bytes(abstract_state(program)), config.recovery.snapshot_every
     checkpoints.snapshots = SnapshotBuffer(every, mesh, state_bytes, hosts, peak_bytes(train_step))
     metadata = {"config": config_to_json(program.config), "data": fingerprints, "attention": kernel}
-    metadata |= {"devices": program.devices} | ({"base": base.location} if base and config.lora.rank else {})
+    metadata |= {"devices": program.device_summary} | ({"base": base.location} if base and config.lora.rank else {})
     validation = Validation(program, dataset, steps)
     run = Run(program, dataset, folder, checkpoints, base, validation, train_step, steps, hosts, metadata)
     _print_summary(run)
@@ -172,7 +172,7 @@ def _print_summary(run: Run) -> None:
     if config.lora.rank:
         size += f", and {sum(like.size for like in abstract_state(program).params.values()):,} to train with LoRA"
     lines = {
-        "devices": program.devices + hosts,
+        "devices": program.device_summary + hosts,
         "model": f"{size}, {program.precision}",
         "attention": f"{program.kernel}, checked against the reference",
         "data": f"{dataset.tokens:,} tokens, {dataset.tokenizer.vocab_size:,} in the vocabulary",

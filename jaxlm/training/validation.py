@@ -52,7 +52,9 @@ class Validation:
         self._program, self._config, self._dataset, self._steps = program, program.config, dataset, steps
         self._rows = _rows(program.config, dataset)
         how = dataclasses.replace(program.execution, scan_layers=True)  # unrolling would not repay its compile time
-        self.scorer = Scorer(program.model, how, program.mesh, program.rows_at_once, program.config.data.seq_len)
+        self.scorer = Scorer(
+            program.model, how, program.mesh, program.global_micro_batch_size, program.config.data.seq_len
+        )
         self._generator = Generator(program.model, dataset.tokenizer, how.dtype, program.mesh)
         self._training_loss = jit_on(program.mesh, functools.partial(_training_loss, program))
 

@@ -8,7 +8,6 @@ import pytest
 from jaxlm import RecoveryConfig
 from jaxlm.errors import Diverged
 from jaxlm.recovery.spikes import Rollback, SpikeDetector
-from tests.test_compatibility import FORMAT_1
 
 CALM = [3.0, 3.05] * 10
 
@@ -133,10 +132,10 @@ def test_a_rise_from_the_first_loss_only_warns_while_it_beats_a_uniform_guess(ca
 
 
 def test_the_saved_names_are_those_of_format_1():
-    manifest = json.loads((FORMAT_1 / "run/checkpoints/4/about/manifest.json").read_text())
-    saved = manifest["facts"]["guard"]
-    assert saved.keys() <= detector().state_dict().keys()
-    assert detector(saved=saved).state_dict().items() >= saved.items()
+    saved = {"recent": CALM, "suspect_from": 30, "suspects": [9.0], "idle": 1, "skipped": [[5, 9]], "is_probing": True}
+    saved |= {"first_loss": 5.0, "lowest_ceiling": 4.0, "rising_from": 25, "is_high": True}
+    assert detector().state_dict().keys() == saved.keys()
+    assert detector(saved=saved).state_dict() == saved
 
 
 def test_a_rise_is_remembered_across_a_restart_but_not_across_other_data():
