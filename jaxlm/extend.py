@@ -2,5 +2,6 @@
 
 from jaxlm.model.layers import MLP, Attention, Block, Linear, Norm
 from jaxlm.model.weights import weight
+from jaxlm.training.objectives import Objective
 
-__all__ = ["MLP", "Attention", "Block", "Linear", "Norm", "weight"]
+__all__ = ["MLP", "Attention", "Block", "Linear", "Norm", "Objective", "weight"]

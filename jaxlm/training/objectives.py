@@ -73,10 +73,9 @@ class CrossEntropy(Objective):
         return self.loss(model, batch._replace(weights=batch.weights / divisor))
 
 
-def load_objective(config: Config) -> Objective:
-    """The objective that `objective.name` names."""
-    name = config.objective.name
+def objective_class(name: str) -> type[Objective]:
+    """The class that `objective.name` names."""
     found = CrossEntropy if name == "lm" else import_object("objective.name", name)
     if not (isinstance(found, type) and issubclass(found, Objective)):
         raise InputError(f"objective.name: {name} must be a subclass of jaxlm.extend.Objective")
-    return found(config)
+    return found

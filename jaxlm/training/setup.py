@@ -135,6 +135,7 @@ def prepare_run(config: Config, on_data_ready: Callable[[], None] = lambda: None
     if newest and step_of(newest) > steps:
         raise InputError(f"{newest.path} is at step {step_of(newest):,}, past the budget of {steps:,} steps")
     check_validation(config, dataset)
+    check_step(Program(config, mesh))  # again, now that the vocabulary is known
 
     on_data_ready()
     check_links(mesh)

@@ -21,7 +21,7 @@ from jaxlm.model.transformer import Execution, Transformer
 from jaxlm.model.weights import Params, abstract_params, declared, initial_params, is_stacked
 from jaxlm.parallel.devices import default_precision
 from jaxlm.parallel.sharding import jit_on, row_shards, sharding
-from jaxlm.training.objectives import Objective, load_objective
+from jaxlm.training.objectives import Objective, objective_class
 from jaxlm.training.optimizers import build_optimizer
 
 _COMPUTE_DTYPES = {
@@ -55,7 +55,7 @@ class Program:
 
     @functools.cached_property
     def objective(self) -> Objective:
-        return load_objective(self.config)
+        return objective_class(self.config.objective.name)(self.config)
 
     def optimizer(self, lr: Any) -> optax.GradientTransformation:
         """The optimizer for a step with the learning rate `lr`."""

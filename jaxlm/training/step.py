@@ -17,7 +17,7 @@ from jaxlm.training.objectives import BoundModel, Metrics
 from jaxlm.training.optimizers import is_elementwise
 from jaxlm.training.precision import Weights, cast_like, constrain_weights, to_float32, update_loss_scale, working_copy
 from jaxlm.training.state import Program, State, abstract_frozen, abstract_state, random_key, shardings_of
-from jaxlm.training.step_checks import check_aux, check_step
+from jaxlm.training.step_checks import check_step
 
 
 def lower_step(program: Program) -> jax.stages.Lowered:
@@ -131,17 +131,15 @@ def _accumulate(
         loss, sums = program.objective._normalized_loss(bound, rows.batch, normalizer / scale)
         metrics = {name: jnp.float32(total) / normalizer for name, total in sums.items()}
         # The blocks' auxiliary outputs are [layers, batch, seq]. Layers add up their loss, and average the rest.
-        check_aux(bound.aux, rows.shares.shape, metrics)
         aux = {name: (to_float32(x) * rows.shares).sum((1, 2)) for name, x in bound.aux.items()}
         if "loss" in aux:
             metrics["aux_loss"] = aux.pop("loss").sum()
             loss += scale * metrics["aux_loss"]
+        diagnostics.check_metric_names(aux, also_taken=metrics)
         return loss, metrics | {name: by_layer.mean() for name, by_layer in aux.items()}
 
     def differentiate(weights: Weights, frozen: Params, rows: Rows) -> tuple[tuple[jax.Array, Weights], Metrics]:
-        if (
-            program.accumulates_in_matmuls
-        ):  # the compiler cancels this cast in the forward pass, but not in the backward
+        if program.accumulates_in_matmuls:  # the matmuls cancel this cast for their inputs, but not for the gradients
             weights = to_float32(weights)
         (loss, metrics), grads = jax.value_and_grad(scaled_loss, has_aux=True)(weights, frozen, rows)
         return (loss, to_float32(constrain_weights(program, model, grads))), metrics

@@ -3,7 +3,7 @@
 import contextlib
 import sys
 import traceback
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
@@ -13,10 +13,10 @@ import optax
 from jaxlm.config import OptimConfig
 from jaxlm.data.batch import Batch
 from jaxlm.errors import InputError, in_a_line, refuse
-from jaxlm.model.weights import Params
+from jaxlm.model.weights import Params, declared
 from jaxlm.parallel.sharding import jit_on
 from jaxlm.training.diagnostics import check_metric_names
-from jaxlm.training.objectives import BoundModel, Objective
+from jaxlm.training.objectives import BoundModel, Objective, objective_class
 from jaxlm.training.optimizers import imported_optimizer
 from jaxlm.training.state import Program
 
@@ -26,6 +26,12 @@ def check_step(program: Program) -> None:
     config = program.config
     if config.optim.is_imported:
         _check_imported_optimizer(config.optim)
+    if config.optim.name == "muon" and config.model.block and config.model.vocab_size:
+        refuse(
+            f"optim.name=muon needs every matrix of a block to have two axes, but {name} has {len(weight.shape) - 1}"
+            for name, weight in declared(program.model).items()
+            if weight.role == "matrix" and len(weight.shape) != 3 and name in program.trained
+        )
     if config.objective.name != "lm":
         _check_custom_objective(program)
     if config.optim.embedding_lr and config.lora.rank and not {"embeddings", "head"} & set(config.lora.also_train):
@@ -38,17 +44,6 @@ def check_step(program: Program) -> None:
     if config.log.noise_scale and program.micro_batches == 1 and is_final:
         fix = f"give --train.micro_batch_size {rows // 2}" if rows > 1 else "raise train.batch_size"
         raise InputError(f"log.noise_scale needs two or more micro-batches, and this step has only one; {fix}")
-
-
-def check_aux(aux: Mapping[str, jax.Array], batch_shape: tuple[int, ...], objective_metrics: Collection[str]) -> None:
-    """The blocks' auxiliary outputs need a value for each token, or the split of the batch would change them."""
-    refuse(
-        f"model.block: aux[{name!r}] must have one value for each token, {list(batch_shape)}, not {list(x.shape[1:])}"
-        for name, x in aux.items()
-        if x.shape[1:] != batch_shape
-    )
-    block_metrics = aux.keys() - {"loss"}
-    check_metric_names(block_metrics, also_taken={"aux_loss", *objective_metrics})
 
 
 def _check_imported_optimizer(config: OptimConfig) -> None:
@@ -74,21 +69,16 @@ def _check_custom_objective(program: Program) -> None:
     config, path = program.config, program.config.objective.name
     name = f"objective.name: {path}"
     if config.optim.z_loss:
-        raise InputError(
-            f"optim.z_loss works only with objective.name=lm; set it to 0, and add the term in {path}.loss"
-        )
-    if not config.model.vocab_size:
-        return
-    with _user_code(f"{name} failed", path):
-        objective = program.objective
-        layout = objective.batch_layout()
-        if layout != Objective(config).batch_layout():
-            raise InputError(f"{name} overrides batch_layout, but the data loader supplies only the default layout")
-        if config.log.noise_scale and type(objective).normalizer is not Objective.normalizer:
-            raise InputError(
-                f"log.noise_scale needs a loss that is a mean over tokens, but {path} overrides normalizer"
-            )
-        jit_on(program.mesh, lambda batch: _trace_objective(program, batch, name)).trace(layout)
+        raise InputError(f"optim.z_loss works only with objective.name=lm; set it to 0, and add the term to {path}")
+    found = objective_class(path)
+    if config.log.noise_scale and found.normalizer is not Objective.normalizer:
+        raise InputError(f"log.noise_scale needs a loss that is a mean over tokens, but {path} overrides normalizer")
+    if config.model.vocab_size:
+        with _user_code(f"{name} failed", path):
+            layout = program.objective.batch_layout()
+            if layout != Objective(config).batch_layout():
+                raise InputError(f"{name} overrides batch_layout, but the data loader supplies only the default layout")
+            jit_on(program.mesh, lambda batch: _trace_objective(program, batch, name)).trace(layout)
 
 
 def _trace_objective(program: Program, batch: Batch, name: str) -> None:

@@ -1,16 +1,31 @@
+import csv
 import functools
 import itertools
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 
+import jaxlm
+from jaxlm.config.fields import override
 from jaxlm.errors import InputError
 from jaxlm.parallel.sharding import build_mesh
+from jaxlm.training import diagnostics
 from jaxlm.training.diagnostics import estimate_noise, to_metrics
 from jaxlm.training.state import Program, step_seed
 from jaxlm.training.step import lower_step
-from tests.support import assert_trees_equal, differentiator, random_batch, random_state, small_program
+from tests.monitor.tracking import scalars, tensorboard
+from tests.support import (
+    assert_trees_equal,
+    differentiator,
+    random_batch,
+    random_state,
+    read_jsonl,
+    small_program,
+    take_steps,
+)
 
 WATCHED = {"log.per_layer": True, "log.noise_scale": True, "train.micro_batch_size": 2, "train.scan_layers": True}
 
@@ -54,6 +69,41 @@ def test_norms_and_zeros_match_numpy():
             assert row[f"{column}/layer_{layer}"] == pytest.approx(np.linalg.norm(flat(own)), rel=1e-4)
     assert row["grad_zeros"] == pytest.approx((flat(grads) == 0).mean(), rel=1e-4)
     assert row["grad_zeros"] > 0.1  # the embeddings of tokens that the batch lacks
+
+
+@pytest.fixture
+def with_grad_max(monkeypatch):
+    """Makes the one change that the docstring of `measure` describes."""
+    measure = diagnostics.measure
+
+    def extended(program, grads, *rest):
+        return measure(program, grads, *rest) | {"grad_max": optax.tree.max(jax.tree.map(jnp.abs, grads))}
+
+    monkeypatch.setattr(diagnostics, "measure", extended)
+
+
+@pytest.mark.slow
+def test_a_new_metric_is_right_on_any_mesh(with_grad_max):
+    program = small_program({"mesh.data": 2, "mesh.fsdp": 2, "mesh.tensor": 2}, devices=8)
+    params = random_state(program).params
+    _, (measures,) = take_steps(program, 1, state=random_state(program), diagnose=True)
+    expected = abs(flat(differentiator(small_program())(params, {}, random_batch(0))[1])).max()
+    assert to_metrics(measures, {})["grad_max"] == pytest.approx(expected, rel=1e-4)
+
+
+@pytest.mark.slow
+def test_new_metrics_reach_the_files_and_the_callbacks(with_grad_max, config, tmp_path):
+    changes = {"objective.name": "examples.custom_loss.FocalLoss", "log.to": ("csv", "tensorboard"), "log.every": 3}
+    seen = []
+    jaxlm.fit(override(config, changes), callbacks=[seen.append])
+    with (tmp_path / "run/metrics.csv").open() as file:
+        table = list(csv.DictReader(file))
+    for name in ("grad_max", "cross_entropy"):
+        logged = {row["step"]: row[name] for row in read_jsonl(tmp_path / "run/metrics.jsonl") if name in row}
+        assert list(logged) == [1, 3, 6]
+        assert {row["step"]: row[name] for row in seen if name in row} == logged
+        assert {int(row["step"]): float(row[name]) for row in table if row[name]} == logged
+        assert dict(scalars(tensorboard(tmp_path / "run"), name)) == pytest.approx(logged)
 
 
 def test_the_noise_scale_of_a_corpus_of_two_examples():

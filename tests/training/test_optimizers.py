@@ -15,8 +15,10 @@ from jaxlm.config.flags import load_config
 from jaxlm.config.loading import config_from_json, config_to_json
 from jaxlm.config.sections import checked
 from jaxlm.errors import InputError
+from jaxlm.extend import Block, weight
 from jaxlm.parallel.sharding import jit_on
 from jaxlm.training.optimizers import imported_optimizer, learning_rate
+from jaxlm.training.precision import working_copy
 from jaxlm.training.state import abstract_state, shardings_of
 from jaxlm.training.step_checks import check_step
 from tests.support import (
@@ -195,6 +197,43 @@ def test_a_rate_for_frozen_embeddings_is_refused():
     check_step(small_program(changes | {"lora.also_train": ("head",)}))
     with pytest.raises(InputError, match="nothing to train"):
         check_step(small_program(changes))
+
+
+class OddlyNamed(Block):
+    """Its weights' names and ranks say nothing of their roles."""
+
+    def __init__(self, config):
+        super().__init__(config)
+        self.kernel = weight(("width", config.width), (None, 4), role="bias")
+        self.scale = weight(("width", config.width), (None, 4), role="matrix")
+        self.table = weight((None, 4), ("width", config.width), role="embedding")
+
+
+class WithExperts(Block):
+    def __init__(self, config):
+        super().__init__(config)
+        self.experts = weight((None, 2), ("width", config.width), (None, 4), role="matrix")
+
+
+def test_decay_muon_the_embeddings_rate_and_casting_go_by_role():
+    block = {"model.block": f"{__name__}.OddlyNamed"}
+    changes = block | {"optim.name": "muon", "optim.lr": 0.5, "optim.embedding_lr": 1.5}
+    params, first, second, actual = second_update(changes)
+    adam = after_two_steps(optax.adam(LR, 0.9, 0.95), params, first, second)
+    assert_trees_close(actual["blocks.kernel"], adam["blocks.kernel"], 1e-6)
+    assert_trees_close(actual["blocks.table"], 3 * (adam["blocks.table"] - LR * DECAY * params["blocks.table"]), 1e-6)
+    direction = (actual["blocks.scale"] / -LR - DECAY * params["blocks.scale"]) / (0.2 * math.sqrt(32))
+    assert abs(np.linalg.svdvals(direction) - 1).max() < 0.35
+
+    program = small_program(block | {"train.precision": "bf16-mixed", "train.scan_layers": True})
+    weights = jit_on(program.mesh, lambda params: working_copy(program, params)[1]).eval_shape(params)
+    dtypes = [weights[f"blocks.{name}"].dtype.name for name in ("kernel", "scale", "table")]
+    assert dtypes == ["float32", "bfloat16", "float32"]
+
+
+def test_muon_refuses_a_matrix_with_three_axes():
+    with pytest.raises(InputError, match=r"two axes, but blocks\.experts has 3"):
+        check_step(small_program({"model.block": f"{__name__}.WithExperts", "optim.name": "muon"}))
 
 
 @pytest.mark.slow
