@@ -1,4 +1,4 @@
-"""A model's loss on a whole data source, also in units that do not depend on its tokenizer."""
+"""`jaxlm eval --data`: a model's loss, perplexity and bits per byte on a whole data source."""
 
 import itertools
 import logging
@@ -47,7 +47,7 @@ def evaluate(
 
 
 def _documents(source: Source, tokenizer: Tokenizer, stats: ReadStats) -> Iterator[tuple[list[Passage], str]]:
-    """What is scored of each, framed as in training, and its text. Rows that are left out go to `stats`."""
+    """Each document's passages, tokenized as in training, and its text. `stats` counts the dropped rows."""
     if isinstance(source, ChatSource):
         return _answers(source, tokenizer, stats)
     if isinstance(source, TokenSource):
@@ -61,7 +61,7 @@ def _answers(source: ChatSource, tokenizer: Tokenizer, stats: ReadStats) -> Iter
     """Each of the assistant's turns, given as much of what comes before it as fits in a row."""
     if not tokenizer.chat_template:
         raise InputError(
-            f"{source.name} holds conversations, but the model has no chat template to write them with; "
+            f"{source.name} holds conversations, but the model has no chat template; "
             "name one with --chat_template, such as plain"
         )
     conversations = stats.good_rows(source.rows(source.files))

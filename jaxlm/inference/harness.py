@@ -25,7 +25,7 @@ _LENGTH_NAMES = ("max_gen_toks", "max_new_tokens", "max_tokens", "max_completion
 # Generation arguments that jaxlm lacks, each with the value at which it does nothing.
 _NEUTRAL = {"num_beams": 1, "num_return_sequences": 1, "repetition_penalty": 1, "no_repeat_ngram_size": 0}
 _NEUTRAL |= {"min_length": 0, "min_new_tokens": 0, "min_p": 0, "typical_p": 1}
-_ONLY_FOR_DRAWS = ("temperature", "top_k", "top_p", "min_p", "typical_p", "seed")
+_ONLY_FOR_SAMPLING = ("temperature", "top_k", "top_p", "min_p", "typical_p", "seed")
 _NO_EFFECT = ("length_penalty", "early_stopping", "use_cache", "pad_token_id")  # on a single beam's text
 
 
@@ -36,7 +36,11 @@ def run_tasks(
     names = [task for task in tasks if not Path(task).is_file()]
     manager = TaskManager(include_defaults=bool(names))  # indexing its thousands of tasks takes seconds
     known = manager.all_tasks
-    refuse(f"no task or task file {name}{did_you_mean(name, known)}" for name in names if name not in known)
+    refuse(
+        f"--tasks: {name} is neither an lm-eval task nor a file{did_you_mean(name, known)}"
+        for name in names
+        if name not in known
+    )
     with contextlib.redirect_stdout(sys.stderr):  # it prints its progress
         results = simple_evaluate(
             _Adapter(model, seq_len or model.config.context_length),
@@ -93,7 +97,8 @@ class _Adapter(TemplateLM):
             sampling = _sampling(options)
             if (room := self._seq_len - sampling.max_tokens) < 1:
                 raise InputError(
-                    f"a task asks for {sampling.max_tokens} new tokens, and the context is {self._seq_len}"
+                    f"a task asks for {sampling.max_tokens} new tokens, which leaves no room for its prompt in a "
+                    f"context of {self._seq_len}; raise --seq_len or --model.context_length"
                 )
             prompts.append(np.array(self.tok_encode(context)[-room:], np.int32))
             if length := options.get("max_length"):  # which counts the prompt too
@@ -107,7 +112,10 @@ class _Adapter(TemplateLM):
 
     def _passage(self, context: list[int], answer: list[int]) -> Passage:
         if len(answer) > self._seq_len:
-            raise InputError(f"a task's answer has {len(answer):,} tokens, and the context is {self._seq_len:,}")
+            raise InputError(
+                f"a task's answer has {len(answer):,} tokens, more than the context of {self._seq_len:,}; "
+                "raise --seq_len or --model.context_length"
+            )
         ids = ((context or [self.prefix_token_id]) + answer)[-self._seq_len - 1 :]
         return Passage(np.array(ids, np.int32), len(ids) - len(answer))
 
@@ -123,9 +131,9 @@ def _sampling(options: dict[str, Any]) -> Sampling:
         values |= {"temperature": float(given.pop("temperature", 1)), "top_p": given.pop("top_p", 1.0)}
         values |= {"top_k": max(given.pop("top_k", 0), 0), "seed": given.pop("seed", 0)}
     else:
-        given = {name: value for name, value in given.items() if name not in _ONLY_FOR_DRAWS}
+        given = {name: value for name, value in given.items() if name not in _ONLY_FOR_SAMPLING}
     refuse(
-        f"cannot honour {name}: {value} in a task's generation_kwargs; remove it from a copy of the task's YAML file"
+        f"{name}: {value} in a task's generation_kwargs is not supported; remove it from a copy of the task's YAML file"
         for name, value in given.items()
         if name not in (*_NO_EFFECT, "max_length") and value != _NEUTRAL.get(name)
     )

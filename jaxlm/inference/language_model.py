@@ -58,11 +58,11 @@ class LanguageModel:
         return texts[0] if _is_one(prompts) else texts
 
     def stream(self, prompts: Prompt | Sequence[Prompt], *, batch_size: int = 8, **sampling: Any) -> Iterator[Piece]:
-        """As `generate`, a piece at a time."""
+        """As `generate`, but yields the text as it is generated."""
         return self.stream_ids(list(map(self._encode, _listed(prompts))), Sampling(**sampling), batch_size)
 
     def score(self, texts: str | Sequence[str], *, seq_len: int | None = None) -> Any:
-        """The `Score` of a document, or a list for a list: of its every token but the first, and of a closing EOS."""
+        """The `Score` of a text, or a list for a list. It covers every token but the first, and a closing EOS."""
         documents = (
             np.append(ids, self.tokenizer.eos_id) for ids in self.tokenizer.encode(list(map(_checked, _listed(texts))))
         )

@@ -45,7 +45,7 @@ def _weight_problems(block: Block) -> Iterator[str]:
             if unknown := [axis for axis in node.axes if axis not in _AXES]:
                 yield f"declares {name} with the unknown axis {unknown[0]!r}; use one of {_AXES}"
             elif len(set(mesh_axes)) < len(mesh_axes):
-                yield f"declares {name} with axes {node.axes}, which are sharded over one mesh axis; name one None"
+                yield f"declares {name} with axes {node.axes}, which use one mesh axis twice; change one to None"
             if node.role not in _ROLES:
                 yield f"declares {name} with the unknown role {node.role!r}; use one of {_ROLES}"
             elif is_matrix(node) and len(node.axes) < 2:
@@ -80,13 +80,15 @@ def _call_problems(block: Block, config: ModelConfig) -> Iterator[str]:
         yield "must return (x, aux), where aux is a dict of arrays; return `x, {}` if it has none"
         return
     y, aux = result
-    if getattr(y, "shape", None) != x.shape:
-        yield f"must return an array of the shape of x; {given} it returns {getattr(y, 'shape', type(y).__name__)}"
+    if _shape(y) != x.shape:
+        yield f"must return an array of the shape of x; {given} it returns {_shape(y)}"
     for key, value in aux.items():
-        if not (isinstance(key, str) and hasattr(value, "shape")):
-            yield f"returns aux[{key!r}], but aux must map names to arrays"
-        elif key == "loss" and value.shape != x.shape[:2]:
-            yield f"must return aux['loss'] for each token, [batch, seq]; {given} it has shape {value.shape}"
+        if _shape(value) != x.shape[:2]:
+            yield f"must return aux[{key!r}] with a value for each token, [batch, seq]; {given} it is {_shape(value)}"
+
+
+def _shape(value: Any) -> Any:
+    return getattr(value, "shape", f"a {type(value).__name__}")
 
 
 def _place(error: Exception, block_class: type) -> str:

@@ -30,7 +30,7 @@ Attend = Callable[..., jax.Array]
 and returns an array like q. It applies the masks and the KV cache. Keywords set fields of the `AttentionSpec`."""
 
 Aux = dict[str, jax.Array]
-"""A block's extra results. `loss`, [batch, seq], is added to each token's training loss. The rest are metrics."""
+"""A block's extra results, [batch, seq] each. `loss` is added to each token's training loss. The rest are metrics."""
 
 _PROJECTIONS = "qkv"  # the `checkpoint_name` of the outputs of attention's four projections
 _policies = jax.checkpoint_policies

@@ -13,7 +13,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax.experimental import mesh_utils
-from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 
 from jaxlm.config import Config, MeshConfig
 from jaxlm.errors import InputError
@@ -102,7 +102,7 @@ def build_mesh(config: MeshConfig, devices: Sequence[Any]) -> Mesh:
 def abstract_mesh(config: MeshConfig, devices: int, slices: int = 1) -> Any:
     """The shape of `build_mesh`'s result, for devices that this machine does not have."""
     sizes = mesh_sizes(config, devices, slices)
-    return AbstractMesh(tuple(sizes.values()), tuple(sizes))
+    return AbstractMesh(tuple(sizes.values()), tuple(sizes), (AxisType.Auto,) * len(sizes))
 
 
 def mesh_sizes(config: MeshConfig, devices: int, slices: int) -> dict[str, int]:

@@ -1,6 +1,7 @@
 """Refuses settings and user code that a step cannot run. It only traces: nothing here compiles or allocates."""
 
 import contextlib
+import dataclasses
 import sys
 import traceback
 from collections.abc import Iterator, Mapping
