@@ -395,7 +395,11 @@ def _truncate_events(path: str, step: int) -> int:
 
 def _intact_records(content: bytes) -> Iterator[tuple[bytes, bytes]]:
     """Each TFRecord with its data, up to the first that is unfinished or damaged. tensorboardX has no reader."""
-    from tensorboardX.record_writer import masked_crc32c
+    import google_crc32c  # tensorboardX's own checksum is pure Python, and would take a second for a full file
+
+    def masked_crc32c(data: bytes) -> int:
+        crc = google_crc32c.value(data)
+        return ((crc >> 15 | crc << 17) + 0xA282EAD8) % 2**32
 
     start = 0
     while start + 12 <= len(content):

@@ -18,7 +18,7 @@ from jaxlm.kernels.attention_accelerators import check_hopper_support
 from jaxlm.kernels.selection import candidates
 from jaxlm.monitor.console import duration
 from jaxlm.parallel.devices import is_out_of_memory, peak_flops
-from jaxlm.parallel.sharding import abstract_mesh, division_problems
+from jaxlm.parallel.sharding import abstract_mesh, build_mesh, division_problems
 from jaxlm.plan.hlo import COST_OPTIONS, Collectives, collectives, seconds_outside_matmuls
 from jaxlm.plan.targets import OfflineTarget
 from jaxlm.training.autofit import (
@@ -41,6 +41,7 @@ from jaxlm.training.estimates import (
 )
 from jaxlm.training.starting_point import starting_point
 from jaxlm.training.state import Program
+from jaxlm.training.step_checks import check_step
 
 log = logging.getLogger(__name__)
 
@@ -61,6 +62,10 @@ class Plan(Trial):
 def make_plan(config: Config, target: Target, search: bool = False) -> Plan:
     """Plans with the settings that a run would choose. A `search` also chooses the mesh, micro-batch size and remat."""
     config = resolve_config(config)
+    if search:
+        config = override(config, {"train.micro_batch_size": None, "train.remat": "auto"})
+    # Tracing a custom objective needs a mesh of real devices, and any will do.
+    check_step(Candidate(config, build_mesh(MeshConfig(), jax.local_devices()[:1]), target=target))
     options = _all_candidates(config, target) if search else step_candidates(make_candidate(config, target))
     return fastest_that_fits(options, _compiled_plan)
 
@@ -92,7 +97,6 @@ def estimated_plan(candidate: Candidate, why_not_compiled: str) -> Plan:
 def _all_candidates(config: Config, target: Target) -> list[Candidate]:
     """Every mesh with all its step settings. None of them changes what the run computes, beyond rounding."""
     candidates(config.train.attention, target.chip.platform)  # raises here, where the error is not suppressed
-    config = override(config, {"train.micro_batch_size": None, "train.remat": "auto"})
     meshes = []
     for tensor in divisors(target.count):
         for fsdp in divisors(target.count // tensor):

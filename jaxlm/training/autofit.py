@@ -159,7 +159,7 @@ def _common_limit(program: Program, limit: int) -> int:
 
 def _previous_choice(given: Candidate, saved: Mapping[str, Any]) -> Candidate | None:
     """The checkpoint's settings, except for those that the config sets."""
-    if not saved or saved.get("devices", given.devices) != given.devices:
+    if not saved or saved.get("devices", given.device_summary) != given.device_summary:
         return None
     now, before = given.config.train, config_from_json(saved["config"]).train
     scan_layers = now.scan_layers

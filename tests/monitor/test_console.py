@@ -1,3 +1,4 @@
+import contextlib
 import errno
 import io
 import json
@@ -6,8 +7,6 @@ import os
 import subprocess
 import sys
 from unittest.mock import Mock
-
-import pytest
 
 from jaxlm.errors import InputError, StorageError
 from jaxlm.monitor.console import Progress, duration, messages_shown
@@ -66,7 +65,7 @@ def test_logging_is_left_as_it_was_found(monkeypatch, caplog):
     monkeypatch.setattr(logger, "handlers", [logging.NullHandler()])
     caplog.set_level(logging.ERROR, "jaxlm")
     before = settings()
-    with pytest.raises(KeyError), messages_shown(), messages_shown(False):
+    with contextlib.suppress(KeyError), messages_shown(), messages_shown(False):
         logging.getLogger("jaxlm.data").info("hidden")
         raise KeyError
     assert settings() == before

@@ -5,18 +5,20 @@ import json
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 
 from jaxlm.cli import main
 from jaxlm.config import MeshConfig
 from jaxlm.config.flags import load_config
 from jaxlm.errors import InputError
+from jaxlm.extend import Objective
 from jaxlm.parallel.sharding import build_mesh, sharding
 from jaxlm.plan import planner
 from jaxlm.plan.hlo import collectives, seconds_outside_matmuls
 from jaxlm.plan.planner import Plan
 from jaxlm.plan.targets import OfflineTarget, named_target
-from jaxlm.training.estimates import estimate_memory, estimate_time
+from jaxlm.training.estimates import StepMemory, estimate_memory, estimate_time
 from tests.accelerators import candidate_of, faults
 from tests.support import config_file, small_config
 
@@ -66,6 +68,8 @@ def test_a_model_that_is_too_large_does_not_fit(plan, flags):
         ("--target h100-16 --mesh.data 1 --mesh.tensor 16", "must fit within each of the 2 slices or nodes"),
         ("--target v5e-8 --train.attention cudnn --search", "does not run on a TPU"),
         ("--target a100-8 --train.attention pallas", "Hopper"),
+        ("--target v5e-8 --objective.name jaxlm.extend.Objective", "define loss(self, model, batch)"),
+        ("--target v5e-8 --model.block jaxlm.extend.Linear --search", "must be a subclass of jaxlm.extend.Block"),
         ("--target v6e-256 --train.batch_size 6 --search", "no mesh of 256 devices"),
     ],
 )
@@ -79,6 +83,36 @@ def test_the_local_devices_are_compiled_for(plan, tmp_path):
     matrices, scales = 2 * 257 * 32 + 2 * (2 * 32 * 32 + 2 * 32 * 16 + 3 * 32 * 48), 5 * 32
     assert found["weights_bytes"] == 4 * (matrices // 8 + scales)
     assert found["collectives"]["all-gather"]["largest_bytes"] >= 4 * 257 * 32
+
+
+def test_a_custom_block_is_estimated_from_its_declared_weights():
+    flags = "--train.micro_batch_size 1 --train.remat matmuls --train.scan_layers true"
+    plain = candidate_of("llama_1b", "h100-1", flags)
+    gated = candidate_of("llama_1b", "h100-1", f"{flags} --model.block examples.custom_block.GatedBlock")
+    gates, scales, tokens = 22 * 2048 * 2048, 22 * 2048, 2048
+    extra = StepMemory(*np.subtract(estimate_memory(gated), estimate_memory(plain)))
+    assert (extra.weights, extra.optimizer) == (4 * (gates + scales), 8 * (gates + scales))
+    # A bfloat16 copy, its gradient and a float32 accumulator; and the gate's output in each layer.
+    assert extra.activations == pytest.approx(8 * (gates + scales) + 22 * tokens * 2048 * 2, rel=0.05)
+    seconds = estimate_time(gated).products - estimate_time(plain).products
+    assert seconds == pytest.approx(1.03 * 6 * gates * 512 * tokens / (0.6 * 989e12))
+
+
+class WithScratch(Objective):
+    """Needs 16 MiB that no estimate knows about."""
+
+    def loss(self, model, batch):
+        logprobs = model.token_logprobs(batch)
+        return -logprobs.sum(), {"median": jnp.sort(jnp.sin(logprobs[0, 0] * jnp.arange(2**22)))[2**21]}
+
+
+def test_a_custom_block_and_objective_are_compiled(plan, tmp_path):
+    arguments = f"--config {config_file(small_config(), tmp_path / 'config.py')} --json"
+    arguments += " --model.block examples.custom_block.GatedBlock --objective.name tests.plan.test_planner.WithScratch"
+    found = plan(arguments)
+    assert found["compiled"]
+    assert found["peak_bytes"] > 2**24 > found["arithmetic_peak_bytes"]
+    assert plan(f"{arguments} --target v5e-8 --search")["fits"]
 
 
 def test_the_gpu_limit_is_the_share_that_jax_takes(monkeypatch):

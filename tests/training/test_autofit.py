@@ -11,7 +11,7 @@ from jaxlm.config.loading import config_to_json
 from jaxlm.errors import OutOfMemoryError
 from jaxlm.plan.targets import named_target
 from jaxlm.training import autofit as autofit_module
-from jaxlm.training import setup as run
+from jaxlm.training import setup
 from jaxlm.training.autofit import autofit, peak_bytes
 from jaxlm.training.estimates import Candidate, estimate_memory
 from jaxlm.training.state import Program
@@ -31,12 +31,12 @@ def on_an_h100(monkeypatch):
 
     def choose(gibibytes, changes=None, saved=None, excess=1.0):
         def compile_step(program):
-            choose.compiles += 1
+            choose.compiled.append(program.config.train)
             return types.SimpleNamespace(peak=int(excess * estimate_memory(Candidate.of(program, target)).peak))
 
         monkeypatch.setattr(autofit_module, "compile_step", compile_step)
         monkeypatch.setattr(autofit_module, "peak_bytes", lambda step: step.peak)
-        shipped, choose.compiles = candidate_of("llama_1b", "h100-1"), 0
+        shipped, choose.compiled = candidate_of("llama_1b", "h100-1"), []
         config = override(shipped.config, {"train.micro_batch_size": None, "train.remat": "auto"})
         config = override(config, {"train.scan_layers": None})
         metadata = saved and {"config": config_to_json(override(config, saved.pop("config"))), **saved}
@@ -50,13 +50,13 @@ def on_an_h100(monkeypatch):
 def test_less_memory_gets_smaller_settings_and_each_takes_one_compile(on_an_h100):
     assert on_an_h100(59) == (8, "none", False)
     assert on_an_h100(32) == (2, "none", False)
-    assert on_an_h100.compiles == 1
+    assert len(on_an_h100.compiled) == 1
     assert on_an_h100(22)[:2] == (1, "full")
 
 
 def test_the_compiler_has_the_last_word(on_an_h100):
     assert on_an_h100(59, excess=1.7)[0] < 8
-    assert on_an_h100.compiles == 2
+    assert len(on_an_h100.compiled) == 2
     assert on_an_h100(59, excess=1.48)[0] < 8  # it would fit, with 2% to spare
 
 
@@ -76,6 +76,13 @@ def test_earlier_settings_are_kept_while_they_fit_on_the_same_devices(on_an_h100
     assert on_an_h100(25, saved={"config": released})[0] < 4
 
 
+@pytest.mark.parametrize("saved", [None, {"train.micro_batch_size": 1, "train.remat": "full"}])
+def test_when_nothing_fits_no_settings_are_compiled_twice(on_an_h100, saved):
+    with pytest.raises(OutOfMemoryError, match="it still needs"):
+        on_an_h100(22, saved=saved and {"config": saved}, excess=10)
+    assert len(on_an_h100.compiled) == len(set(on_an_h100.compiled)) > 2
+
+
 def test_processes_choose_for_the_one_with_least_and_share_a_hosts_cpus(monkeypatch):
     monkeypatch.setattr(autofit_module, "all_gather_object", lambda own: [["a", 90], ["a", 100], ["b", 60]])
     assert autofit_module._common_limit(small_program(), 90) == 45
@@ -83,14 +90,14 @@ def test_processes_choose_for_the_one_with_least_and_share_a_hosts_cpus(monkeypa
 
 
 def test_the_noise_scale_gets_two_micro_batches(config):
-    assert run.prepare_run(override(config, {"log.noise_scale": True})).program.micro_batches >= 2
+    assert setup.prepare_run(override(config, {"log.noise_scale": True})).program.micro_batches >= 2
 
 
 def test_a_run_that_was_short_of_memory_resumes_exactly_with_plenty(config, tmp_path, monkeypatch, capsys):
-    roomy = run.prepare_run(config)
+    roomy = setup.prepare_run(config)
     assert (roomy.program.micro_batch_size, roomy.program.config.train.remat) == (8, "none")
     with monkeypatch.context() as short:
-        short.setattr(run, "memory_limit", lambda devices: peak_bytes(roomy.train_step) * 2 // 3)
+        short.setattr(setup, "memory_limit", lambda devices: peak_bytes(roomy.train_step) * 2 // 3)
         fit(config, {"out_dir": str(tmp_path / "unbroken")})
         fit(config, {"train.stop_at": 3})
     chosen = json.loads(Path(config.out_dir, "config.json").read_text())["train"]
@@ -105,5 +112,5 @@ def test_a_run_that_was_short_of_memory_resumes_exactly_with_plenty(config, tmp_
 def test_a_float32_run_on_a_t4_stays_float32(config, monkeypatch):
     fit(config, {"train.stop_at": 1})
     monkeypatch.setattr("jaxlm.training.state.default_precision", lambda device: "fp16-mixed")
-    assert run.prepare_run(config).program.precision == "float32"
-    assert run.precision_on(config, None) == "fp16-mixed"
+    assert setup.prepare_run(config).program.precision == "float32"
+    assert setup.precision_on(config, None) == "fp16-mixed"
