@@ -20,6 +20,13 @@ SECRET = "hf_n0b0dyMaySeeThis"
 _JAXLM = "import sys, jaxlm.cli, jaxlm.launch.tpu as l; l._POLL_SECONDS = 2; sys.exit(jaxlm.cli.main())"
 
 
+def own_optimizer(folder):
+    """Writes a module of the user's that imports another. Returns its import path, and the other's file."""
+    (folder / "my_optimizer.py").write_text("from my_helper import adam as make\n")
+    (folder / "my_helper.py").write_text("from optax import adam\n")
+    return "my_optimizer.make", folder / "my_helper.py"
+
+
 def program(name):
     path = shutil.which(name, path=f"{os.environ['PATH']}:/usr/sbin")
     return path or pytest.fail(f"{name} is missing; .ci/services installs it")

@@ -14,6 +14,7 @@ from tests.launch.launching import (
     is_alive,
     is_listening,
     launches,  # noqa: F401
+    own_optimizer,
     program,
     wait_for,
 )
@@ -58,7 +59,11 @@ def hosts(launches, ssh):  # noqa: F811
 
 def test_two_workers_train(hosts, config):
     training = ["--config", config_file(config, hosts.folder / "config.py")]
-    output = hosts.finish(hosts.hosts("node1 slots=1\nnode2 slots=1", training=training, really_train=True))
+    name, helper = own_optimizer(hosts.folder)
+    launch = hosts.hosts("node1 slots=1\nnode2 slots=1", training=[*training, "--optim.name", name], really_train=True)
+    wait_for(lambda: "my_helper" in launch.output() or launch.poll() is not None)
+    helper.unlink()
+    output = hosts.finish(launch)
     assert "in 2 processes" in output
     rows = [row for row in read_jsonl(hosts.folder / "run/metrics.jsonl") if "loss" in row]
     assert [row["step"] for row in rows] == [1, 2, 3, 4, 5, 6]

@@ -10,7 +10,7 @@ import subprocess
 import pytest
 
 from jaxlm.config.fields import override
-from tests.launch.launching import AWKWARD, SECRET, free_port, launches, program, wait_for  # noqa: F401
+from tests.launch.launching import AWKWARD, SECRET, free_port, launches, own_optimizer, program, wait_for  # noqa: F401
 from tests.support import config_file, read_jsonl
 
 pytestmark = pytest.mark.services
@@ -106,7 +106,7 @@ def submit(launches, slurm):  # noqa: F811
 
 
 def test_a_job_trains_is_signalled_requeues_and_finishes(submit, slurm, config):
-    # However fast the machine, the first stay cannot finish, and the second does so three steps on.
+    # However fast the machine, the job cannot finish before its requeue, and does so three steps after it.
     endless = override(config, {"resume": "never", "allow_changes": True, "train.steps": 10**6})
     path = config_file(endless, submit.folder / "config.py")
     with path.open("a") as file:
@@ -115,7 +115,9 @@ def test_a_job_trains_is_signalled_requeues_and_finishes(submit, slurm, config):
             "if saved := [int(os.path.basename(path)) for path in glob.glob('*run/checkpoints/[0-9]*')]:\n"
             "    config = override(config, {'train.steps': min(saved) + 3})\n"
         )
-    job = submit.submit("--nodes 2 --gpus_per_node 1", "--config", path, really_train=True)
+    name, helper = own_optimizer(submit.folder)
+    job = submit.submit("--nodes 2 --gpus_per_node 1", "--config", path, "--optim.name", name, really_train=True)
+    helper.unlink()
     wait_for(lambda: "step 2/" in job.output() or job["JobState"] == "FAILED")
     slurm("scancel", "--batch", "--signal=USR1", job.id)
     assert (job.end(), job["Restarts"]) == ("COMPLETED", "1")

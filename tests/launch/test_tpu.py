@@ -18,7 +18,7 @@ from jaxlm.config.user_code import UserCode
 from jaxlm.launch import tpu_supervisor
 from jaxlm.launch.tpu_pod import _IDLE_WATCH
 from tests.launch.cloud import serving_cloud
-from tests.launch.launching import AWKWARD, SECRET, launches, program, wait_for  # noqa: F401
+from tests.launch.launching import AWKWARD, SECRET, launches, own_optimizer, program, wait_for  # noqa: F401
 from tests.support import ROOT, config_file
 
 pytestmark = pytest.mark.services
@@ -68,6 +68,7 @@ def test_create_train_preempt_recreate_resume_and_delete(cloud, config, text_fil
     cloud.bucket.fails = preempt_at_the_last_save
     path = config_file(config, cloud.launches.folder / "config.py")
     command = ["tpu", *POD, "--accelerator", "v6e-16", "--spot", "--", "--config", path]
+    command += ["--optim.name", own_optimizer(cloud.launches.folder)[0]]
     output = cloud.launches.run(*command, really_train=True)
 
     for line in ("pod is WAITING_FOR_RESOURCES", "pod was preempted", "2 of 2 workers started", "step 6/6"):
