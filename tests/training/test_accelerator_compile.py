@@ -14,7 +14,7 @@ from tests.accelerators import between_nodes, candidate_of, faults
 from tests.support import run_jaxlm
 
 PACKED = "--model.layers 2 --data.documents isolated --model.window 512 --mesh.data 2 --mesh.tensor 2"
-ARITHMETIC_ERROR = 0.25
+ESTIMATE_ERROR = 0.25
 SHIPPED = {
     "llama_1b": ("h100-1", "h100-8", "v5e-8", "v5p-128", "v6e-256"),
     "llama_8b": ("h100-8", "v5p-128", "v6e-256"),
@@ -26,11 +26,11 @@ def case(name, target, flags, *marks):
     return pytest.param(name, target, flags, marks=[compiler, *marks], id=f"{name} on {target}")
 
 
-def assert_fits(sketch, step):
-    peak, expected = peak_bytes(step), estimate_memory(sketch).peak
-    print(f"peak: {peak / 2**30:.1f} GiB, and {expected / 2**30:.1f} by arithmetic")
-    assert peak < sketch.target.limit
-    assert expected == pytest.approx(peak, rel=ARITHMETIC_ERROR)
+def assert_fits(candidate, step):
+    peak, expected = peak_bytes(step), estimate_memory(candidate).peak
+    print(f"peak: {peak / 2**30:.1f} GiB, and {expected / 2**30:.1f} estimated")
+    assert peak < candidate.target.limit
+    assert expected == pytest.approx(peak, rel=ESTIMATE_ERROR)
 
 
 @pytest.mark.parametrize(
@@ -42,11 +42,11 @@ def assert_fits(sketch, step):
     ],
 )
 def test_a_step_fits_and_holds_nothing_whole(name, target, flags):
-    sketch = candidate_of(name, target, flags)
-    step = compile_step(sketch.on_devices())
+    candidate = candidate_of(name, target, flags)
+    step = compile_step(candidate.on_devices())
     text = step.as_text()
-    assert_fits(sketch, step)
-    assert list(faults(sketch, text, step.memory_analysis().argument_size_in_bytes)) == []
+    assert_fits(candidate, step)
+    assert list(faults(candidate, text, step.memory_analysis().argument_size_in_bytes)) == []
     if target.startswith("h100"):
         assert {"Backward" in line for line in text.splitlines() if "__cudnn$fmha" in line} == {False, True}
     else:
@@ -56,14 +56,14 @@ def test_a_step_fits_and_holds_nothing_whole(name, target, flags):
 
 @pytest.mark.gpu_compiler
 def test_llama_1b_on_one_h100_spends_little_outside_matmuls():
-    sketch = candidate_of("llama_1b", "h100-1")
-    step = compile_step(sketch.on_devices(), COST_OPTIONS)
-    text, rate = step.as_text(), sketch.target.chip.memory_rate
-    microseconds = 1e6 * sum(seconds_outside_matmuls(text, rate).values()) / sketch.tokens_per_step
+    candidate = candidate_of("llama_1b", "h100-1")
+    step = compile_step(candidate.on_devices(), COST_OPTIONS)
+    text, rate = step.as_text(), candidate.target.chip.memory_rate
+    microseconds = 1e6 * sum(seconds_outside_matmuls(text, rate).values()) / candidate.tokens_per_step
     print(f"{microseconds:.2f} µs a token, by XLA's cost model")
     # The norms alone read and write each token's width twice in a layer, so less would mean that the reading failed.
     assert 1e6 * 22 * 4 * 2 * 2048 / rate < microseconds <= 2.0
-    assert_fits(sketch, step)
+    assert_fits(candidate, step)
     assert " conditional(" not in text
     assert all("known_trip_count" in line for line in text.splitlines() if " while(" in line)  # or the host waits
     # Four matmuls a layer: forward, backward, and into the float32 sums.
@@ -92,25 +92,25 @@ def overlapped_gathers(text):
     ["--model.layers 3 --train.micro_batch_size 8", pytest.param("", marks=pytest.mark.full_size, id="as shipped")],
 )
 def test_16_h100s_overlap_their_gathers_and_reduce_between_nodes_once(flags):
-    sketch = candidate_of("llama_1b", "h100-16", flags)
-    text = compile_step(sketch.on_devices()).as_text()
-    assert sketch.micro_batches > 1
+    candidate = candidate_of("llama_1b", "h100-16", flags)
+    text = compile_step(candidate.on_devices()).as_text()
+    assert candidate.micro_batches > 1
     between = between_nodes(text, 8)
     assert {(each.opcode.removesuffix("-start"), each.runs) for each in between} == {("all-reduce", 1)}
     # A start's shape names its input and its output.
     sent = sum(sum(array_bytes(each.shape)) / (2 if each.opcode.endswith("-start") else 1) for each in between)
-    assert sent == pytest.approx(4 * sketch.sizes.trained, rel=0.01)
+    assert sent == pytest.approx(4 * candidate.sizes.trained, rel=0.01)
     assert np.mean([overlaps for _, overlaps in overlapped_gathers(text)]) > 0.8
 
 
 @pytest.mark.gpu_compiler
 @pytest.mark.full_size
 def test_scanned_layers_are_gathered_ahead_when_a_step_accumulates():
-    sketch = candidate_of(
+    candidate = candidate_of(
         "llama_1b", "h100-8", "--train.scan_layers true --train.remat matmuls --train.micro_batch_size 4"
     )
-    step = compile_step(sketch.on_devices())
-    assert_fits(sketch, step)  # which it would not, with the activations of two micro-batches
+    step = compile_step(candidate.on_devices())
+    assert_fits(candidate, step)  # which it would not, with the activations of two micro-batches
     text = step.as_text()
     assert all("known_trip_count" in line for line in text.splitlines() if " while(" in line)
     in_layer_loops = [overlaps for runs, overlaps in overlapped_gathers(text) if runs == 16 * 21]
@@ -122,10 +122,10 @@ def test_scanned_layers_are_gathered_ahead_when_a_step_accumulates():
 @pytest.mark.gpu_compiler
 @pytest.mark.parametrize("flags", ["--model.layers 2", pytest.param("", marks=pytest.mark.full_size, id="as shipped")])
 def test_mistral_7b_lora_fits_one_h100(flags):
-    sketch = candidate_of("mistral_7b_lora", "h100-1", flags, preset="mistral-7b-v0.3")
-    step = compile_step(sketch.on_devices())
+    candidate = candidate_of("mistral_7b_lora", "h100-1", flags, preset="mistral-7b-v0.3")
+    step = compile_step(candidate.on_devices())
     assert "__cudnn$fmha" in step.as_text()
-    assert_fits(sketch, step)
+    assert_fits(candidate, step)
 
 
 @pytest.mark.gpu_compiler

@@ -12,14 +12,14 @@ from jaxlm.training.step import lower_step
 from tests.accelerators import candidate_of
 
 
-def lowered_for_tpus(sketch, monkeypatch):
+def lowered_for_tpus(candidate, monkeypatch):
     """Pallas reads the generation from the abstract device, and JAX would lower for the devices at hand."""
-    device = AbstractDevice(device_kind=sketch.device.device_kind, num_cores=1, platform="tpu")
-    sizes, names = sketch.mesh.axis_sizes, sketch.mesh.axis_names
+    device = AbstractDevice(device_kind=candidate.device.device_kind, num_cores=1, platform="tpu")
+    sizes, names = candidate.mesh.axis_sizes, candidate.mesh.axis_names
     mesh = AbstractMesh(sizes, names, (AxisType.Auto,) * len(names), abstract_device=device)
     lower = functools.partialmethod(jax.stages.Traced.lower, lowering_platforms=("tpu",))
     monkeypatch.setattr(jax.stages.Traced, "lower", lower)
-    return lower_step(dataclasses.replace(sketch, mesh=mesh)).as_text()
+    return lower_step(dataclasses.replace(candidate, mesh=mesh)).as_text()
 
 
 @pytest.mark.parametrize(
@@ -36,8 +36,10 @@ def lowered_for_tpus(sketch, monkeypatch):
     ],
 )
 def test_the_step_holds_the_splash_kernels_forward_and_backward(name, target, flags, monkeypatch):
-    sketch = candidate_of(name, target, f"--model.layers 2 {flags}")
-    text = lowered_for_tpus(sketch, monkeypatch)
-    assert f"mhlo.num_partitions = {sketch.target.count} " in text
+    candidate = candidate_of(name, target, f"--model.layers 2 {flags}")
+    text = lowered_for_tpus(candidate, monkeypatch)
+    assert f"mhlo.num_partitions = {candidate.target.count} " in text
     kernels = re.findall(r'@tpu_custom_call.*kernel_name = "splash_mha_(fwd|dkv|dq)_(segmented)?', text)
-    assert set(kernels) == {(phase, "segmented" if sketch.execution.packed else "") for phase in ("fwd", "dkv", "dq")}
+    assert set(kernels) == {
+        (phase, "segmented" if candidate.execution.packed else "") for phase in ("fwd", "dkv", "dq")
+    }
