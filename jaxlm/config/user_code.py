@@ -57,7 +57,7 @@ _launched = UserCode()  # what this process got from its launcher
 _recorders: list[dict[str, str]] = []
 
 
-# Finding the code.
+# Finding the code to send.
 
 
 def import_paths(config: Config) -> dict[str, str]:
@@ -121,7 +121,7 @@ def with_named_modules(code: UserCode, config: Config) -> UserCode:
 
 def _check(paths: str) -> None:
     """The child process of `with_named_modules`. It also sees imports that no import statement names."""
-    problems, before = [], set(sys.modules)
+    problems, before = list[str](), set(sys.modules)
     for setting, path in json.loads(paths).items():
         try:
             import_object(setting, path)
@@ -260,7 +260,9 @@ def use_user_code(code: UserCode) -> None:
     sys.meta_path.insert(0, _Importer())
 
 
-class _Importer(importlib.abc.MetaPathFinder, importlib.abc.SourceLoader):
+class _Importer(importlib.abc.MetaPathFinder, importlib.abc.ExecutionLoader):
+    """Imports the modules that the launcher sent. It comes before Python's own finders."""
+
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
         return importlib.util.spec_from_loader(name, self) if name in _launched.modules else None
 
@@ -270,8 +272,8 @@ class _Importer(importlib.abc.MetaPathFinder, importlib.abc.SourceLoader):
     def get_source(self, name: str) -> str:
         return _launched.modules[name].source
 
-    def get_code(self, name: str) -> Any:
-        return compile(self.get_source(name), self.get_filename(name), "exec", dont_inherit=True)
+    def is_package(self, name: str) -> bool:
+        return _launched.modules[name].is_package
 
     def get_data(self, path: str) -> bytes:
         return Path(path).read_bytes()  # for `pkgutil.get_data`

@@ -85,7 +85,8 @@ def running_workers(
 ) -> Iterator[list["Worker"]]:
     """Starts a worker in each slot, and kills any that are left when the block ends."""
     workers: list[Worker] = []
-    with coordination_service(address, len(slots)) if len(slots) > 1 else contextlib.nullcontext({}) as cluster:
+    with contextlib.ExitStack() as stack:
+        cluster = stack.enter_context(coordination_service(address, len(slots))) if len(slots) > 1 else {}
         try:
             for rank, slot in enumerate(slots):
                 membership = {**cluster, "JAX_PROCESS_ID": str(rank)} if cluster else {}
