@@ -9,7 +9,6 @@ from pathlib import Path
 
 import jax
 import numpy as np
-from etils import epath
 
 from jaxlm import Config
 from jaxlm.checkpoint.manager import Restored
@@ -70,7 +69,7 @@ def main() -> None:
     options = parser.parse_args()
     count = options.rows
     with tempfile.TemporaryDirectory() as scratch:
-        folder, logged = epath.Path(scratch), list(rows(5000))
+        folder, logged = scratch, list(rows(5000))
         records = Records(folder)
 
         def track(new: list[Row]) -> None:

@@ -4,11 +4,12 @@ After an upgrade of a dependency, this is the file to check. Each function impor
 importing this module does not import JAX.
 """
 
+import functools
 import logging
 import os
 import shlex
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from importlib import metadata
 from typing import Any
 
@@ -162,8 +163,34 @@ def backend_error(platform: str) -> str | None:
     return xla_bridge._backend_errors.get(platform)
 
 
+def offline_gpus(name: str, target_config: str, nodes: int, gpus_per_node: int) -> Sequence[Any]:
+    """Devices to compile for without a driver. `target_config` is XLA's GpuTargetConfigProto, as text."""
+    from jax.experimental import topologies
+
+    topology = f"{nodes}x1x{gpus_per_node}"
+    return topologies.get_topology_desc(name, "cuda", target_config=target_config, topology=topology).devices
+
+
+def offline_tpus(generation: str, grid: Sequence[int], wraps: Sequence[bool]) -> Sequence[Any]:
+    """The devices of one slice, to compile for without a TPU. The keywords are libtpu's own."""
+    from jax.experimental import topologies
+
+    # libtpu would ask a cloud metadata server which machine this is, and complains if nobody tells it.
+    os.environ["TPU_SKIP_MDS_QUERY"] = "1"
+    os.environ.setdefault("TPU_ACCELERATOR_TYPE", "v5litepod-8")
+    os.environ.setdefault("TPU_WORKER_HOSTNAMES", "localhost")
+    return topologies.get_topology_desc(
+        f"{generation}:{'x'.join(map(str, grid))}",
+        "tpu",
+        chip_config_name="megacore" if generation == "v5p" else "default",
+        chips_per_host_bounds=(2, 2, 1) if max(grid) > 1 else (1, 1, 1),
+        wrap=(*wraps, False)[:3],
+        num_slices=1,
+    ).devices
+
+
 def is_compile_only(device: Any) -> bool:
-    """Whether the device only describes hardware to compile for, as those of `jax.experimental.topologies` do."""
+    """Whether the device only describes hardware to compile for, as those of `offline_gpus` do."""
     return bool(device.client.runtime_type == "compile_only_runtime")
 
 
@@ -178,3 +205,56 @@ def settings_to_embed_constants() -> dict[str, int]:
 def is_cudnn_forward(primitive: Any, *_: Any, **__: Any) -> bool:
     """A remat policy that saves the outputs of cuDNN attention. JAX gives its log-sum-exp no `checkpoint_name`."""
     return bool(primitive.name == "dot_product_attention_fwd_wrapper")
+
+
+# --- Orbax, TensorStore and epath ---
+
+
+def merge_ocdbt_indexes(tree: os.PathLike[str]) -> None:
+    """Writes the index of a saved tree from the indexes of its processes, as Orbax does at the end of a save."""
+    from orbax.checkpoint._src.asyncio_utils import run_sync
+    from orbax.checkpoint._src.serialization.ocdbt_utils import merge_ocdbt_per_process_files
+    from orbax.checkpoint._src.serialization.tensorstore_utils import get_ts_context
+
+    run_sync(merge_ocdbt_per_process_files(tree, get_ts_context(), use_zarr3=True))
+
+
+def ocdbt_value_ends(tree: str) -> Iterator[tuple[str, int]]:
+    """For each value that a saved tree keeps outside its index: the file, and the offset at which the value ends."""
+    import tensorstore as ts
+    from orbax.checkpoint._src.serialization.tensorstore_utils import build_kvstore_tspec, get_ts_context
+
+    store: Any = ts.KvStore.open(build_kvstore_tspec(tree), context=get_ts_context()).result().base
+    nodes = [ts.ocdbt.dump(store).result()["versions"][-1]["root"]]
+    while nodes:
+        node = nodes.pop()
+        if "location" in node:
+            nodes += ts.ocdbt.dump(store, node["location"]).result()["entries"]
+        elif "indirect_value" in node:
+            _, base, name, offset, length = node["indirect_value"].split(":")
+            yield f"{base}{name}", int(offset) + int(length)
+
+
+@functools.cache
+def make_epath_use_gcsfs() -> None:
+    """Makes epath reach gs:// with the same kind of client as `storage`, and never through TensorFlow.
+
+    epath chooses once and remembers. The settings that it chooses by are changed only for that moment.
+    """
+    from unittest import mock
+
+    import fsspec
+    from etils.epath import backend, gpath
+    from fsspec.registry import _registry
+    from gcsfs.core import GCSFileSystem
+
+    options = fsspec.config.conf.get("gcs", {}) | {"use_listings_cache": False}
+    with (
+        mock.patch.object(gpath, "_epath_use_tf", return_value=False),
+        mock.patch.dict(_registry, gcs=GCSFileSystem),
+        mock.patch.dict(fsspec.config.conf, gcs=options),
+    ):
+        gpath._is_tf_installed.cache_clear()
+        gpath._is_tf_installed()
+        backend.fsspec_backend._get_filesystem.cache_clear()
+        backend.fsspec_backend.fs("gs://")

@@ -1,4 +1,7 @@
-"""Local paths, gs:// and hf:// alike. A path is never a pattern, and an error is never taken for a missing file."""
+"""The storage layer: reading and writing files at local paths and at gs:// and hf:// URLs.
+
+Paths are plain strings. A path is never treated as a glob, and an I/O error is never mistaken for a missing file.
+"""
 
 import contextlib
 import errno
@@ -20,10 +23,13 @@ T = TypeVar("T")
 DRAFT = ".draft"
 LOCK_FILE = "run.lock"
 RETRY_PAUSES = (0.5, 2.0, 8.0)  # seconds. In a bucket, each try includes about 35 s of gcsfs's own retries
-_PASSING = {errno.EIO, errno.ESTALE, errno.EAGAIN, errno.EBUSY, errno.ENOTCONN, errno.EHOSTDOWN, errno.EHOSTUNREACH}
-_EPATH_ROOTS = ("/gs/", "/s3/", "/az/", "/hf/")  # which epath takes for URLs, unless they start with two slashes
+_TRANSIENT = {errno.EIO, errno.ESTALE, errno.EAGAIN, errno.EBUSY, errno.ENOTCONN, errno.EHOSTDOWN, errno.EHOSTUNREACH}
+_EPATH_ROOTS = ("/gs/", "/s3/", "/az/", "/hf/")  # Orbax would take these for URLs, unless they start with two slashes
 _THREADS = 16
 _LOCK_READ_SECONDS = 5
+
+
+# --- Paths and clients ---
 
 
 def is_remote(path: str | os.PathLike[str]) -> bool:
@@ -31,41 +37,20 @@ def is_remote(path: str | os.PathLike[str]) -> bool:
 
 
 def full_path(path: str | os.PathLike[str]) -> str:
-    """A URL, or an absolute path. Any name from a user goes through here before it is used."""
+    """A URL, or an absolute path. Every path from a user goes through here before it is used."""
     if not is_remote(path):
         local = os.path.abspath(os.path.expanduser(path))
         return f"/{local}" if f"{local}/".startswith(_EPATH_ROOTS) else local
     if not os.fspath(path).startswith(("gs://", "hf://")):
         raise InputError(f"cannot open {path}: use a local path, gs:// or hf://")
-    _choose_client(os.fspath(path).partition("://")[0])
     return os.fspath(path).rstrip("/")
-
-
-def _choose_client(protocol: str) -> None:
-    """For the whole process, so that it reaches Orbax too."""
-    import fsspec
-    from etils.epath import gpath
-
-    if os.environ.get("EPATH_USE_TF") != "0":  # or epath would go through TensorFlow wherever that is installed
-        os.environ["EPATH_USE_TF"] = "0"
-        gpath._is_tf_installed.cache_clear()
-    if protocol == "gs":
-        from gcsfs.core import GCSFileSystem  # the default class is experimental, and may write in place over gRPC
-
-        for name in ("gs", "gcs"):
-            fsspec.register_implementation(name, GCSFileSystem, clobber=True)
-        # Other hosts write to the same bucket, so a remembered listing would be wrong.
-        fsspec.config.conf.setdefault("gcs", {})["use_listings_cache"] = False
 
 
 @contextlib.contextmanager
 def remote(path: str) -> Iterator[Any]:
     """The fsspec file system of a URL. An error that outlasts its retries becomes a `StorageError`."""
-    import fsspec
-
-    _choose_client(protocol := path.partition("://")[0])
     try:
-        yield fsspec.filesystem(protocol)
+        yield _filesystem(path.partition("://")[0])
     except (FileNotFoundError, JaxlmError):
         raise
     except Exception as error:  # each client has kinds of its own
@@ -74,8 +59,19 @@ def remote(path: str) -> Iterator[Any]:
 
 
 def accessing(path: str | os.PathLike[str]) -> contextlib.AbstractContextManager[Any]:
-    """Around other libraries' calls on a path: as `remote`, if it is a URL."""
+    """Like `remote` for a URL. For a local path it yields None and converts no error."""
     return remote(os.fspath(path)) if is_remote(path) else contextlib.nullcontext()
+
+
+def _filesystem(protocol: str) -> Any:
+    if protocol != "gs":
+        import fsspec
+
+        return fsspec.filesystem(protocol)
+    from gcsfs.core import GCSFileSystem  # fsspec's default class is experimental, and may write in place over gRPC
+
+    # Other hosts write to the same bucket, so a cached listing would be stale. fsspec reuses the instance.
+    return GCSFileSystem(use_listings_cache=False)
 
 
 def _retried(path: str, read: Callable[[], T]) -> T:
@@ -83,20 +79,23 @@ def _retried(path: str, read: Callable[[], T]) -> T:
         try:
             return read()
         except Exception as error:
-            if not _may_pass(path, error):
+            if not _is_transient(path, error):
                 raise
         time.sleep(pause)
     return read()
 
 
-def _may_pass(path: str, error: Exception) -> bool:
+def _is_transient(path: str, error: Exception) -> bool:
     if isinstance(error, ConnectionError | TimeoutError):
         return True
     if path.startswith("gs://"):
         from gcsfs.retry import is_retriable
 
         return is_retriable(error)
-    return isinstance(error, OSError) and error.errno in _PASSING
+    return isinstance(error, OSError) and error.errno in _TRANSIENT
+
+
+# --- Reading ---
 
 
 def read_bytes(path: str, start: int = 0, stop: int | None = None) -> bytes:
@@ -133,7 +132,7 @@ def _is_folder(path: str) -> bool | None:
 
 
 def names_in(folder: str) -> list[str]:
-    """Sorted. A folder that does not exist has none."""
+    """The sorted names of a folder's entries. A folder that does not exist has none."""
     with contextlib.suppress(FileNotFoundError, NotADirectoryError), accessing(folder) as filesystem:
         paths = _retried(folder, lambda: filesystem.ls(folder, detail=False) if filesystem else os.listdir(folder))
         return sorted(os.path.basename(path) for path in paths if path != folder.partition("://")[2])
@@ -141,7 +140,7 @@ def names_in(folder: str) -> list[str]:
 
 
 def files_under(path: str) -> list[str]:
-    """At any depth, sorted, by their full paths. In a bucket it is one listing."""
+    """The sorted full paths of the files at any depth. In a bucket this takes one listing."""
     if is_remote(path):
         with remote(path) as filesystem:
             return sorted(map(filesystem.unstrip_protocol, _retried(path, lambda: filesystem.find(path))))
@@ -150,14 +149,17 @@ def files_under(path: str) -> list[str]:
 
 
 def in_parallel(action: Callable[[Any], T], items: Iterable[Any]) -> list[T]:
-    """For many small requests."""
+    """Maps `action` over `items` in threads, to hide the latency of many small requests."""
     with ThreadPoolExecutor(_THREADS) as pool:
         return list(pool.map(action, items))
 
 
+# --- Writing ---
+
+
 @contextlib.contextmanager
 def writing(path: str) -> Iterator[IO[bytes]]:
-    """A file that appears whole or not at all, whatever is killed and whoever else writes it."""
+    """Writes a file atomically: it appears whole or not at all, even after a kill or with another writer."""
     require_held(path)
     if is_remote(path):
         with tempfile.NamedTemporaryFile() as upload:
@@ -175,7 +177,7 @@ def writing(path: str) -> Iterator[IO[bytes]]:
             os.fsync(file.fileno())
         os.replace(draft, path)
     except FileNotFoundError:
-        if os.path.exists(draft) or not os.path.exists(path):  # otherwise a quicker writer has cleared the draft
+        if os.path.exists(draft) or not os.path.exists(path):  # otherwise a faster writer has removed the draft
             raise
     finally:
         with contextlib.suppress(FileNotFoundError):
@@ -184,7 +186,7 @@ def writing(path: str) -> Iterator[IO[bytes]]:
 
 @contextlib.contextmanager
 def naming(path: str) -> Iterator[None]:
-    """Around writes to an open file, whose error on a full disk would name none."""
+    """Adds the path to a full-disk error, which a write to an open file raises without one."""
     try:
         yield
     except OSError as error:
@@ -199,7 +201,7 @@ def write_bytes(path: str, content: bytes) -> None:
 
 
 def remove(path: str) -> None:
-    """A file or a folder, if it is there. Not with fsspec's `rm`, which takes a pattern."""
+    """Deletes a file or a folder, if it exists. fsspec's `rm` would treat the path as a glob."""
     require_held(path)
 
     def remove_object(name: str) -> None:
@@ -215,11 +217,14 @@ def remove(path: str) -> None:
             os.remove(path)
 
 
+# --- Writing only while the run holds its folder's lock ---
+
+
 class FolderLost(InputError):
     def __init__(self, folder: str) -> None:
         super().__init__(
-            f"{folder} or its {LOCK_FILE} was removed, moved or taken by another run, so this run stops and writes no "
-            "more there; if it was moved, resume with --out_dir at its new place"
+            f"{folder} or its {LOCK_FILE} was removed, moved or taken by another run, so this run has stopped "
+            "writing to it; if it was moved, resume with --out_dir set to its new location"
         )
 
 
@@ -230,7 +235,7 @@ class _Claim:
     is_lost: bool = False
 
     def check(self) -> None:
-        """An outage proves nothing, and is for the write that follows to report."""
+        """An outage does not prove that the lock is lost. The write that follows will report it."""
         path = f"{self.folder}/{LOCK_FILE}"
         try:
             with accessing(path) as bucket:
@@ -254,7 +259,7 @@ def guarding(folder: str, token: str) -> Iterator[None]:
 
 
 def require_held(path: str | os.PathLike[str], rereads: bool = True) -> None:
-    """Raises if `path` is in a guarded folder that is lost. Unless it `rereads` the lock file, it costs nothing."""
+    """Raises if `path` is in a guarded folder whose lock is lost. With `rereads` false, it does no I/O."""
     for claim in list(_claims):
         if f"{os.fspath(path)}/".startswith(f"{claim.folder}/"):
             if rereads and not claim.is_lost:

@@ -3,6 +3,7 @@
 import os
 import shutil
 import signal
+import sys
 import tempfile
 import threading
 from pathlib import Path
@@ -75,3 +76,11 @@ def use_devices(monkeypatch):
 
     devices = jax.devices()
     return lambda count: monkeypatch.setattr(jax, "devices", lambda *backend: devices[:count])
+
+
+@pytest.fixture(scope="session", autouse=True)
+def shared_compile_cache(request):
+    """Tests that call no `fit` share compiled programs too. Those for absent accelerators could not be loaded."""
+    markers = {marker.name for test in request.session.items for marker in test.iter_markers()}
+    if "jax" in sys.modules and not markers & {"gpu_compiler", "tpu_compiler"}:
+        sys.modules["jax"].config.update("jax_compilation_cache_dir", str(_COMPILED))

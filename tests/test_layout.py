@@ -8,7 +8,7 @@ from tests.support import ROOT
 
 LAYERS = [
     *("errors", "_compat", "storage", "config", "data", "parallel", "kernels", "model"),
-    *("checkpoint", "huggingface", "monitor", "recovery", "inference", "training", "plan", "launch", "cli"),
+    *("checkpoint", "formats", "monitor", "recovery", "inference", "training", "plan", "launch", "cli"),
 ]
 
 

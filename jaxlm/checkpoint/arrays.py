@@ -1,7 +1,10 @@
-"""Trees of arrays through Orbax: under any path, with damage told from other errors, and with no noise."""
+"""The adapter to Orbax: saves and loads trees of arrays under any path, and tells damage from a failed read.
+
+This is the only module that uses Orbax, TensorStore or epath.
+"""
 
 import contextlib
-import functools
+import gc
 import hashlib
 import inspect
 import logging
@@ -9,137 +12,193 @@ import os
 import re
 import sys
 import tempfile
+import threading
+import time
+import traceback
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, ClassVar, Self, TypeVar
 
 import jax
-from etils.epath import gpath
+from etils import epath
 
-from jaxlm import storage
+from jaxlm import _compat, storage
 from jaxlm.config.sections import default_cache_dir
 from jaxlm.storage import exists, is_remote, names_in
 
 T = TypeVar("T")
 
-_INDEX = "manifest.ocdbt"  # of a whole tree, merged from each process's own
+_INDEX = "manifest.ocdbt"  # of a whole tree, merged from each process's own index
 _SHARDS = "ocdbt.process_"
 # Orbax rewrites `gs:/` anywhere in a path. TensorStore wants UTF-8, splits at a backslash, and reserves `.__lock`.
-_MISREAD = re.compile(r"gs:/|^//|[\\\ud800-\udfff]|\.__lock/")
+_UNSAFE_PATH = re.compile(r"gs:/|^//|[\\\ud800-\udfff]|\.__lock/")
 # TensorStore's errors are all `ValueError`s, which start with a status. These are about the bytes that it did read.
 _BAD_CONTENT = ("DATA_LOSS", "OUT_OF_RANGE", "NOT_FOUND", "INVALID_ARGUMENT", "FAILED_PRECONDITION")
-
-# Orbax swallows some of these, and then fails as if the file were missing or empty.
-_failed_reads: list[Exception] = []
-
-
-@contextlib.contextmanager
-def _quietly() -> Iterator[None]:
-    for name in ("absl", "asyncio"):
-        logging.getLogger(name).addFilter(_is_news)
-    earlier = len(_failed_reads)
-    try:
-        yield
-    except Exception:
-        # Orbax abandons the rest of its work, and Python complains of that when it collects the garbage.
-        warnings.filterwarnings("ignore", "coroutine '.*' was never awaited")
-        if getattr(sys.unraisablehook, "func", None) is not _report_unless_orbax:
-            sys.unraisablehook = functools.partial(_report_unless_orbax, sys.unraisablehook)
-        if _failed_reads[earlier:]:
-            raise _failed_reads[earlier] from None
-        raise
+_ORBAX_TASK = re.compile(r"/orbax/|exception=ValueError\(.[A-Z_]+: ")  # as asyncio describes one, or TensorStore's
+_LOGGERS = ("absl", "asyncio")
+_DRAIN_SECONDS = 0.05
 
 
-def _is_news(record: logging.LogRecord) -> bool:
-    """Each of Orbax's threads and tasks logs the error that it then raises, some long afterwards."""
-    is_orbax = "/orbax/" in record.pathname or (record.name == "asyncio" and "/orbax/" in record.getMessage())
-    return not (is_orbax and record.levelno >= logging.ERROR)
-
-
-def _report_unless_orbax(report: Callable[[Any], object], unraisable: Any) -> None:
-    if not (inspect.iscoroutine(unraisable.object) and "/orbax/" in unraisable.object.cr_code.co_filename):
-        report(unraisable)
-
-
-@_quietly()
 def save(path: str, contents: Mapping[str, Any]) -> Callable[[], None]:
-    """Returns once the arrays are off the devices. The result waits until they are written."""
+    """Returns once the arrays are copied off the devices. Call the result to wait until they are written."""
     from orbax.checkpoint import v1 as ocp
 
     folder, name = os.path.split(path)
-    if not is_remote(folder) and _MISREAD.search(f"{folder}/"):
+    if not is_remote(folder) and _UNSAFE_PATH.search(f"{folder}/"):
         folder = _link_to(folder)
-    with _context():
-        return _quietly()(ocp.save_checkpointables_async(f"{folder}/{name}", dict(contents)).result)
+    with contextlib.ExitStack() as stack:
+        with stack.enter_context(_operation(path)):
+            response = ocp.save_checkpointables_async(f"{folder}/{name}", dict(contents))
+        operation = stack.pop_all()  # it goes on in Orbax's threads
+
+    def wait() -> None:
+        with operation:
+            response.result()
+
+    return wait
 
 
-@_quietly()
 def load(path: str, wanted: dict[str, Any]) -> dict[str, Any]:
-    """This process's shards. It waits for no other, which may have failed."""
+    """Reads this process's shards. It waits for no other process, since that one may have failed."""
     from orbax.checkpoint import v1 as ocp
 
-    with _context(alone=True), _merged(path, wanted) as merged:
-        return ocp.load_checkpointables(merged, wanted)
+    with _reading(path, wanted) as readable:
+        return ocp.load_checkpointables(readable, wanted)
 
 
-@_quietly()
 def confirm(path: str, names: Mapping[str, Iterable[str]]) -> None:
-    """Raises unless the arrays, by tree, open, and each file that holds their shards is as long as its index says.
+    """Raises unless the named arrays of each tree open, and each file of shards is as long as its index says.
 
-    It reads the indexes and one byte of each such file.
+    It reads only the indexes and one byte of each such file.
     """
-    import tensorstore as ts
     from orbax.checkpoint import v1 as ocp
-    from orbax.checkpoint._src.serialization.tensorstore_utils import build_kvstore_tspec, get_ts_context
 
-    ends: dict[str, int] = {}
-    with _context(alone=True), _merged(path, names) as merged:
+    lengths: dict[str, int] = {}
+    with _reading(path, names) as readable:
         for tree in filter(names.get, names):
-            if missing := set(names[tree]) - set(ocp.metadata(merged, tree).metadata):
+            if missing := set(names[tree]) - set(ocp.metadata(readable, tree).metadata):
                 raise ValueError(f"{tree} lacks {min(missing)}")
-            spec = build_kvstore_tspec(f"{merged}/{tree}")
-            store: Any = ts.KvStore.open(spec, context=get_ts_context()).result().base
-            nodes = [ts.ocdbt.dump(store).result()["versions"][-1]["root"]]
-            while nodes:
-                entry = nodes.pop()
-                if "location" in entry:
-                    nodes += ts.ocdbt.dump(store, entry["location"]).result()["entries"]
-                elif "indirect_value" in entry:
-                    _, base, name, offset, length = entry["indirect_value"].split(":")
-                    file = f"{tree}/{base}{name}"
-                    ends[file] = max(ends.get(file, 0), int(offset) + int(length))
+            for file, end in _compat.ocdbt_value_ends(f"{readable}/{tree}"):
+                lengths[f"{tree}/{file}"] = max(lengths.get(f"{tree}/{file}", 0), end)
 
     def check_length(file: str) -> None:
-        if not storage.read_bytes(f"{path}/{file}", ends[file] - 1, ends[file]):
-            raise ValueError(f"{file} is cut short")
+        if not storage.read_bytes(f"{path}/{file}", lengths[file] - 1, lengths[file]):
+            raise ValueError(f"{file} is truncated")
 
-    storage.in_parallel(check_length, ends)
+    storage.in_parallel(check_length, lengths)
+
+
+# --- Errors ---
 
 
 def blames_content(error: BaseException) -> bool:
     """Whether an error says that what was read is wrong or missing, and not that the read failed."""
-    error = _root(error)
+    error = _root_cause(error)
     if status := re.match(r"([A-Z_]+): ", str(error)):
         return status[1] in _BAD_CONTENT and not re.search(r"os_error_code='(?!2')", str(error))
     return isinstance(error, FileNotFoundError | ValueError | LookupError | TypeError | AssertionError)
 
 
 def reason(error: BaseException) -> str:
-    """In one line, without TensorStore's specs and source locations."""
-    error = _root(error)
+    """The cause of an error in one line, without TensorStore's specs and source locations."""
+    error = _root_cause(error)
     if code := re.search(r"os_error_code='(\d+)'", str(error)):
         return os.strerror(int(code[1]))
     text = " ".join(re.split(r" \[[\w ]+='", str(error))[0].split())
     return (text if len(text) < 400 else f"{text[:150]} ... {text[-200:]}") or type(error).__name__
 
 
-def _root(error: BaseException) -> BaseException:
-    return _root(error.__cause__) if error.__cause__ else error
+def _root_cause(error: BaseException) -> BaseException:
+    return _root_cause(error.__cause__) if error.__cause__ else error
 
 
-class _LiteralPath(gpath.PosixGPath):
-    """Goes through `storage`. To epath, `lr[3e-4]` is a pattern, and a file that it cannot reach does not exist."""
+@contextlib.contextmanager
+def _operation(path: str) -> Iterator[Any]:
+    """Around one save or load. Yields Orbax's context for it, and makes a failure raise one error and print nothing."""
+    from orbax.checkpoint import v1 as ocp
+
+    class OwnPath(_StoragePath):
+        failed_reads: ClassVar[list[Exception]] = []
+
+    if path.startswith("gs://"):
+        _compat.make_epath_use_gcsfs()  # Orbax makes some paths without its `path_class`
+    context = ocp.Context()
+    context.file.path_class = OwnPath
+    with _silencer:
+        try:
+            yield context
+        except Exception as error:
+            _silencer.drain([error, *OwnPath.failed_reads])
+            if OwnPath.failed_reads:  # Orbax swallows some of these, then fails as if the file were missing or empty
+                raise OwnPath.failed_reads[0] from None
+            raise
+
+
+class _Silencer:
+    """Hides the tracebacks that Orbax prints besides the error that it raises, while any thread is inside it.
+
+    Each of Orbax's threads logs that error. Orbax also abandons its other tasks, and Python reports each of those.
+    """
+
+    def __init__(self) -> None:
+        self._lock, self._users, self._hidden = threading.Lock(), 0, 0
+
+    def __enter__(self) -> None:
+        with self._lock:
+            self._users += 1
+            if self._users == 1:
+                self._outer_hook, sys.unraisablehook = sys.unraisablehook, self._report_unraisable
+                for name in _LOGGERS:
+                    logging.getLogger(name).addFilter(self._keeps_record)
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._users -= 1
+            if self._users == 0:
+                sys.unraisablehook = self._outer_hook
+                for name in _LOGGERS:
+                    logging.getLogger(name).removeFilter(self._keeps_record)
+
+    def drain(self, errors: list[BaseException]) -> None:
+        """Collects the tasks that these errors left behind, until no more of them end."""
+        with self._lock, warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "coroutine '.*' was never awaited")
+            for error in errors:  # the frames of their tracebacks keep the tasks alive
+                traceback.clear_frames(error.__traceback__)
+                errors += [cause for cause in (error.__cause__, error.__context__) if cause and cause not in errors]
+            seen = None
+            while seen != self._hidden:
+                seen = self._hidden
+                time.sleep(_DRAIN_SECONDS)
+                gc.collect()
+
+    def _keeps_record(self, record: logging.LogRecord) -> bool:
+        is_orbax = "/orbax/" in record.pathname or (
+            record.name == "asyncio" and _ORBAX_TASK.search(record.getMessage())
+        )
+        return not (is_orbax and record.levelno >= logging.ERROR)
+
+    def _report_unraisable(self, unraisable: Any) -> None:
+        is_orbax = inspect.iscoroutine(unraisable.object) and "/orbax/" in unraisable.object.cr_code.co_filename
+        if is_orbax or str(unraisable.exc_value) == "Event loop is closed":  # a TensorStore read that ended too late
+            self._hidden += 1
+        else:
+            self._outer_hook(unraisable)
+
+
+_silencer = _Silencer()
+
+
+# --- Paths ---
+
+_EpathPath: Any = type(epath.Path())
+
+
+class _StoragePath(_EpathPath):
+    """An epath that goes through `storage`. epath reads `lr[3e-4]` as a glob, and an I/O error as a missing file."""
+
+    failed_reads: ClassVar[list[Exception]]
 
     def exists(self) -> bool:
         return self._read(exists)
@@ -161,7 +220,8 @@ class _LiteralPath(gpath.PosixGPath):
         try:
             return read(str(self))
         except Exception as error:
-            _failed_reads.extend([] if isinstance(error, FileNotFoundError) else [error])
+            if not isinstance(error, FileNotFoundError):
+                self.failed_reads.append(error)
             raise
 
     def write_bytes(self, data: Any) -> int:
@@ -185,20 +245,8 @@ class _LiteralPath(gpath.PosixGPath):
         return super().rename(target)
 
 
-def _context(alone: bool = False) -> Any:
-    from orbax.checkpoint import v1 as ocp
-
-    context = ocp.Context()
-    context.file.path_class = _LiteralPath
-    if alone:
-        context.multiprocessing.active_processes = {jax.process_index()}
-        context.multiprocessing.primary_host = jax.process_index()
-        context.pytree.loading.partial_load = True  # a caller may take the arrays a few at a time
-    return context
-
-
 def _link_to(folder: str) -> str:
-    """Another name for a folder, which is the same on every host."""
+    """A symbolic link to a folder, with a name that is safe for Orbax and the same on every host."""
     link = default_cache_dir() / "links" / hashlib.sha256(os.fsencode(folder)).hexdigest()[:32]
     for place in (Path(folder), link.parent):
         place.mkdir(parents=True, exist_ok=True)
@@ -208,27 +256,33 @@ def _link_to(folder: str) -> str:
 
 
 @contextlib.contextmanager
-def _merged(path: str, trees: Iterable[str]) -> Iterator[str]:
-    """A path at which Orbax can read the trees. Under a name that it took for a pattern, it once merged no index.
+def _reading(path: str, trees: Iterable[str]) -> Iterator[str]:
+    """Sets Orbax up to read in this process alone. Yields the path at which it can read the trees.
 
-    On a disk they are merged among links in a temporary folder. A bucket has no links, and gains the missing index.
+    Some older checkpoints have no merged index, because Orbax took their name for a glob. On a disk the index is merged
+    in a temporary folder of links, so that the checkpoint stays unchanged. A bucket has no links, and gains the index.
     """
-    from orbax.checkpoint._src.asyncio_utils import run_sync
-    from orbax.checkpoint._src.serialization.ocdbt_utils import merge_ocdbt_per_process_files
-    from orbax.checkpoint._src.serialization.tensorstore_utils import get_ts_context
-
-    unmerged = [tree for tree in trees if exists(f"{path}/{tree}/{_SHARDS}0") and not exists(f"{path}/{tree}/{_INDEX}")]
-    with contextlib.ExitStack() as stack:
-        if not is_remote(path) and (unmerged or _MISREAD.search(f"{path}/")):
-            links = stack.enter_context(tempfile.TemporaryDirectory())
-            for name in names_in(path):
-                if name in unmerged:
-                    os.mkdir(f"{links}/{name}")
-                    for inner in set(names_in(f"{path}/{name}")) - {"d"}:  # where the index's nodes go
-                        os.symlink(f"{path}/{name}/{inner}", f"{links}/{name}/{inner}")
-                else:
-                    os.symlink(f"{path}/{name}", f"{links}/{name}")
-            path = links
+    with _operation(path) as context, contextlib.ExitStack() as stack:
+        context.multiprocessing.active_processes = {jax.process_index()}
+        context.multiprocessing.primary_host = jax.process_index()
+        context.pytree.loading.partial_load = True  # a caller may take the arrays a few at a time
+        stack.enter_context(context)
+        folders = {tree: f"{path}/{tree}" for tree in trees}
+        unmerged = [tree for tree, at in folders.items() if exists(f"{at}/{_SHARDS}0") and not exists(f"{at}/{_INDEX}")]
+        if not is_remote(path) and (unmerged or _UNSAFE_PATH.search(f"{path}/")):
+            path = _link_contents(path, stack.enter_context(tempfile.TemporaryDirectory()), unmerged)
         for tree in unmerged:
-            run_sync(merge_ocdbt_per_process_files(_LiteralPath(path, tree), get_ts_context(), use_zarr3=True))
+            _compat.merge_ocdbt_indexes(context.file.path_class(path, tree))
         yield path
+
+
+def _link_contents(path: str, links: str, unmerged: list[str]) -> str:
+    """Fills the folder `links` with links into a checkpoint. Unmerged trees get real folders, to hold a new index."""
+    for name in names_in(path):
+        if name in unmerged:
+            os.mkdir(f"{links}/{name}")
+            for inner in set(names_in(f"{path}/{name}")) - {"d"}:  # where the index's nodes go
+                os.symlink(f"{path}/{name}/{inner}", f"{links}/{name}/{inner}")
+        else:
+            os.symlink(f"{path}/{name}", f"{links}/{name}")
+    return links

@@ -1,4 +1,4 @@
-"""What one checkpoint holds, and reading it back.
+"""The checkpoint format: what the folder of step N holds, and reading it back with every checksum verified.
 
 N/<tree>/              an Orbax tree of arrays by dotted name, such as `params` and `optimizer`
 N/about/manifest.json  the format version, the caller's metadata, and a checksum of everything else
@@ -30,7 +30,7 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 FORMAT = 1
-# A bucket cannot rename a folder, so Orbax writes a checkpoint in place there, and this file last.
+# A bucket cannot rename a folder, so there Orbax writes a checkpoint in place, and writes this file last.
 COMMIT_FILE = "commit_success.txt"
 _ABOUT = "about"
 _MANIFEST = "manifest.json"
@@ -57,6 +57,7 @@ class Checkpoint:
         self._manifest = manifest
 
     def files(self) -> dict[str, bytes]:
+        """The small files, such as the tokenizer's, by name."""
         files = {}
         for name, digest in self._manifest["files"].items():
             files[name] = self._read(f"{_ABOUT}/{name}")
@@ -65,28 +66,28 @@ class Checkpoint:
         return files
 
     def confirm(self) -> None:
-        """Raises unless it opens, and no file is missing or cut short. It works alone, and reads no array."""
+        """Raises unless it opens and no file is missing or truncated. It is not a collective, and reads no array."""
         self.files()
         self._retrying(lambda: arrays.confirm(self.path, self._manifest["arrays"]), lambda failure: [failure])
 
     def digest(self, tree: str) -> str:
-        """Of one tree's arrays, from the checksums that loading verifies."""
+        """A hash of one tree's arrays, from the checksums that loading verifies."""
         return _digest(_canonical(self._manifest["arrays"][tree]))
 
     def load(self, **abstract: Any) -> dict[str, Any]:
         """The named trees, verified, with the structures, dtypes and shardings of the given ones.
 
-        If any process cannot read its shards, all raise.
+        It is a collective: if any process cannot read its shards, all raise.
         """
         records = self._manifest["arrays"]
         for tree, likes in abstract.items():
             for name, like in named(likes).items():
                 if records[tree].get(name, {}).get("shape") != list(like.shape):
                     raise InputError(
-                        f"{self.path} holds no {tree} {name} of shape {like.shape}, so it is of another optimizer, "
-                        "precision or model; to keep only its weights, start a new run with --init_from"
+                        f"{self.path} holds no {tree} {name} of shape {like.shape}, so it was saved with another "
+                        "optimizer, precision or model; to keep only its weights, start a new run with --init_from"
                     )
-        # Read as saved, since that is what the checksums describe.
+        # Read in the saved dtypes, since the checksums are of those bits.
         wanted = {
             tree: {name: like.update(dtype=records[tree][name]["dtype"]) for name, like in named(likes).items()}
             for tree, likes in abstract.items()
@@ -103,8 +104,8 @@ class Checkpoint:
             for tree, likes in abstract.items()
         }
 
-    def _retrying(self, read: Callable[[], T], everyones: Callable[[Any], list[Any]]) -> T:
-        """It is damage only if two tries in a row blame the content, while the storage answers."""
+    def _retrying(self, read: Callable[[], T], gather: Callable[[Any], list[Any]]) -> T:
+        """Retries failed reads. Reports damage only if two tries in a row blame the content while the storage works."""
         pauses, suspected = list(storage.RETRY_PAUSES), None
         while True:
             results, failure = [], None
@@ -113,8 +114,8 @@ class Checkpoint:
             except Exception as error:  # Orbax and TensorStore raise many kinds, bare Exception among them
                 if is_out_of_memory(error):
                     raise OutOfMemoryError(f"{self.path} does not fit in memory; load it on more devices") from None
-                failure = [arrays.blames_content(error) and self._is_in_reach(), arrays.reason(error)]
-            if not (failures := list(filter(None, everyones(failure)))):
+                failure = [arrays.blames_content(error) and self._is_reachable(), arrays.reason(error)]
+            if not (failures := list(filter(None, gather(failure)))):
                 return results[0]
             is_content, cause = min(failures)
             if is_content and suspected:
@@ -126,8 +127,8 @@ class Checkpoint:
                 log.warning(f"cannot read {self.path}: {cause}; trying again")
                 time.sleep(pauses.pop(0))
 
-    def _is_in_reach(self) -> bool:
-        """On a disk that is no longer mounted, every file is missing."""
+    def _is_reachable(self) -> bool:
+        """A disk that is no longer mounted makes every file look missing."""
         with contextlib.suppress(OSError, StorageError):
             return exists(f"{self.path}/{_ABOUT}/{_MANIFEST}")
         return False
@@ -158,7 +159,7 @@ def checkpointables(
 
 
 def sealed(manifest: Mapping[str, Any]) -> bytes:
-    """As JSON, with a checksum of itself."""
+    """The manifest as JSON, with a checksum of itself."""
     return json.dumps({**manifest, "sha256": _digest(_canonical(manifest))}, indent=1).encode()
 
 
@@ -191,6 +192,7 @@ class _Files:
 
 
 def named(tree: Any) -> dict[str, Any]:
+    """The leaves of a tree, by dotted name."""
     return {array_name(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
 
 
@@ -210,19 +212,19 @@ def _digest(content: bytes) -> str:
 
 
 def checksums(tree: Any) -> Any:
-    """An int in the place of each array. Any change to a single element changes it."""
+    """The tree with each array replaced by its checksum, an int. Any change to a single element changes that."""
     arrays, structure = jax.tree.flatten(tree)
     return jax.tree.unflatten(structure, checksum_vector(arrays).tolist())
 
 
-# That pass makes float sums more accurate. On a CPU it would cost a scratch copy of each array, and ten times the time.
+# The disabled pass makes float sums more accurate. On a CPU it would copy each array, and take ten times as long.
 @functools.partial(jax.jit, compiler_options={"xla_disable_hlo_passes": "tree_reduction_rewriter"})
 def checksum_vector(arrays: list[jax.Array]) -> jax.Array:
     return jnp.array([_checksum(x) for x in arrays], jnp.uint32)
 
 
 def _checksum(x: jax.Array) -> jax.Array:
-    """The wrapping sum of a hash of each element's bits and global index: integer sums have no order."""
+    """The wrapping sum of a hash of each element's bits and global index: an integer sum is the same in any order."""
     bits = jax.lax.bitcast_convert_type(x, jnp.dtype(f"uint{8 * x.dtype.itemsize}")).astype(jnp.uint32)
     return hash_with_index(bits).sum(dtype=jnp.uint32)
 

@@ -16,7 +16,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from etils import epath
 
 from jaxlm.checkpoint.format import Checkpoint, is_checkpoint
 from jaxlm.checkpoint.series import CheckpointSeries
@@ -42,7 +41,7 @@ from jaxlm.formats.safetensors_files import INDEX_FILE, Arrays, TensorFiles, ope
 from jaxlm.model.lora import A, adapted_kernels, is_adapter, merge, model_to_train, trained_names, with_adapters
 from jaxlm.model.transformer import Transformer
 from jaxlm.model.weights import Params, declared
-from jaxlm.storage import full_path
+from jaxlm.storage import exists, full_path
 
 log = logging.getLogger(__name__)
 
@@ -354,13 +353,13 @@ def _open(name: str, version: int, base: str | None, advice: str, adapters: tupl
 
 
 def _find(name: str, version: int) -> Checkpoint | ModelFolder:
-    path = epath.Path(full_path(name))
+    path = full_path(name)
     series = CheckpointSeries(f"{path}/checkpoints")
     if is_checkpoint(path):
         return Checkpoint(path)
     if steps := series.steps():
         return Checkpoint(series.path(steps[-1]))
-    if (path / "metrics.jsonl").exists():
+    if exists(f"{path}/metrics.jsonl"):
         raise InputError(f"the run {name} has saved no checkpoint yet")
     return ModelFolder(name, [*SMALL_FILES, INDEX_FILE, ADAPTER_CONFIG], version)
 

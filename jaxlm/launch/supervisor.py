@@ -10,8 +10,6 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple, NoReturn
 
-from etils import epath
-
 from jaxlm.config import Config
 from jaxlm.config.sections import default_cache_dir
 from jaxlm.config.user_code import UserCode
@@ -71,7 +69,7 @@ class Supervisor:
     ) -> None:
         self._job, self._config, self._policy, self._address = job, job.config, policy, address
         self._folder = full_path(job.config.out_dir)
-        self._records = Records(epath.Path(self._folder))
+        self._records = Records(self._folder)
         self._logs = logs or logs_folder(job.config)
         self._slots = list(slots)  # those not yet dropped; the layout uses the first ones
         mesh = job.config.mesh  # assume one device for each worker, until a worker reports its mesh

@@ -12,6 +12,7 @@ import platform
 import re
 import uuid
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -139,7 +140,16 @@ def _compile(lowered: jax.stages.Lowered, required: Options, optional: Options) 
 # and `compile_with` keeps the executables itself: either all processes load one, or all compile it.
 
 _ID_BYTES = _DIGEST_BYTES = 32
-_cache_folders: list[str | None] = []  # holds one entry while `use_compile_cache` is open; None means disabled
+
+
+@dataclass
+class _Cache:
+    users: int = 0  # two streams of generated text can enter and leave in any order
+    folder: str | None = None  # None while the cache is off
+    undo: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
+
+
+_cache = _Cache()
 
 
 @contextlib.contextmanager
@@ -148,19 +158,20 @@ def use_compile_cache() -> Iterator[None]:
 
     JAX's own settings, such as JAX_COMPILATION_CACHE_DIR and JAX_ENABLE_COMPILATION_CACHE, take precedence.
     """
-    if _cache_folders:
-        yield
-        return
-    settings = jax.config.values
-    folder = settings["jax_compilation_cache_dir"] or str(default_cache_dir() / "compiled")
-    _cache_folders.append(folder if settings["jax_enable_compilation_cache"] else None)
+    if not _cache.users:
+        folder = jax.config.values["jax_compilation_cache_dir"] or str(default_cache_dir() / "compiled")
+        _cache.folder = folder if jax.config.values["jax_enable_compilation_cache"] else None
+        _cache.undo.enter_context(jax_config(**_cache_settings(folder)))
+        reset_cache()  # or JAX would keep to the settings of its first compilation
+    _cache.users += 1
     try:
-        with jax_config(**_cache_settings(folder)):
-            reset_cache()  # or JAX would keep to the settings of its first compilation
-            yield
+        yield
     finally:
-        reset_cache()
-        _cache_folders.pop()
+        _cache.users -= 1
+        if not _cache.users:
+            _cache.folder = None
+            _cache.undo.close()
+            reset_cache()
 
 
 def _cache_settings(folder: str) -> dict[str, Any]:
@@ -183,8 +194,7 @@ def _load_or_compile(
 ) -> jax.stages.Compiled:
     """Loads only if every process of the mesh has an intact copy, and all copies come from the same compilation."""
     gather = all_gather_object if mesh.is_multi_process else lambda value: [value]
-    folder = _cache_folders[0] if _cache_folders else None
-    path = folder and storage.full_path(f"{folder}/multi-process/{_cache_key(lowered, mesh, options)}")
+    path = _cache.folder and storage.full_path(f"{_cache.folder}/multi-process/{_cache_key(lowered, mesh, options)}")
     stored_id, executable = _read_entry(path) if path else (None, b"")
     stored_ids, (new_id, *_) = zip(*gather([stored_id, uuid.uuid4().hex]), strict=True)
     if stored_id and len(set(stored_ids)) == 1:

@@ -7,8 +7,7 @@ import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from jax.experimental import topologies
-
+from jaxlm import _compat
 from jaxlm.errors import InputError
 from jaxlm.parallel.devices import CUDA_PLUGINS
 from jaxlm.training.estimates import CHIPS, TPU_GRIDS, Target
@@ -27,23 +26,9 @@ class OfflineTarget(Target):
 
     def devices(self) -> Sequence[Any]:
         family = self.name.partition("-")[0]
-        if not self.grid:
-            nodes = f"{self.slices}x1x{self.count // self.slices}"
-            return topologies.get_topology_desc(
-                family, "cuda", target_config=_gpu_config(family), topology=nodes
-            ).devices
-        # libtpu would ask a cloud metadata server which machine this is, and complains if nobody tells it.
-        os.environ["TPU_SKIP_MDS_QUERY"] = "1"
-        os.environ.setdefault("TPU_ACCELERATOR_TYPE", "v5litepod-8")
-        os.environ.setdefault("TPU_WORKER_HOSTNAMES", "localhost")
-        return topologies.get_topology_desc(
-            f"{family}:{'x'.join(map(str, self.grid))}",
-            "tpu",
-            chip_config_name="megacore" if family == "v5p" else "default",
-            chips_per_host_bounds=(2, 2, 1) if self.count > 1 else (1, 1, 1),
-            wrap=(*self.rings, False)[:3],
-            num_slices=1,
-        ).devices
+        if self.grid:
+            return _compat.offline_tpus(family, self.grid, self.rings)
+        return _compat.offline_gpus(family, _gpu_config(family), self.slices, self.count // self.slices)
 
 
 def named_target(name: str) -> OfflineTarget:

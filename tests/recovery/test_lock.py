@@ -130,17 +130,21 @@ def test_checkpoints_in_a_bucket_take_any_name_and_one_client(bucket, tmp_path):
     bucket.write("lr3/checkpoints/1/commit_success.txt", b"Another run's, which the name would match as a pattern")
     code = """if True:
         import fsspec, gcsfs
+        from etils.epath import backend
         from tests.checkpoint.test_checkpoint import *
         series = CheckpointSeries("gs://bucket/lr[3e-4]/checkpoints", keep=2)
         save(series, 1, 2, 3)
         series.rewind(2)
         storage.remove(f"{series.path(2)}/tree/manifest.ocdbt")  # as if it had never been merged
-        for path in (series.path(2), series.folder / "set-aside/3"):
+        for path in (series.path(2), f"{series.folder}/set-aside/3"):
             assert_trees_equal(load(path)[0], TREE)
         assert series.steps() == [2]
-        assert type(fsspec.filesystem("gcs")) is gcsfs.core.GCSFileSystem
+        with storage.remote("gs://bucket") as ours:
+            for client in (ours, backend.fsspec_backend.fs("gs://bucket")):
+                assert type(client) is gcsfs.core.GCSFileSystem and not client.dircache.use_listings_cache
+        assert fsspec.registry.get("gcs") is not gcsfs.core.GCSFileSystem and os.environ["EPATH_USE_TF"] == "1"
     """
     environment = os.environ | {"PYTHONPATH": str(tmp_path), "EPATH_USE_TF": "1"}
     subprocess.run([sys.executable, "-c", code], cwd=ROOT, env=environment, check=True)
     assert "lr3/checkpoints/1/commit_success.txt" in bucket.names()
-    assert not any("uploadType=resumable" in request.path for request in bucket.requests)  # see `_LiteralPath`
+    assert not any("uploadType=resumable" in request.path for request in bucket.requests)  # see `_StoragePath`
