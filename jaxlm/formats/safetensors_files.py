@@ -19,7 +19,7 @@ from jaxlm.data.model_folder import ModelFolder
 from jaxlm.errors import InputError, StorageError
 from jaxlm.formats.families import Family
 from jaxlm.formats.hf_config import write_json
-from jaxlm.model.transformer import Transformer
+from jaxlm.model.transformer import Transformer, block_groups
 from jaxlm.model.weights import Params, Role, declared, is_stacked
 from jaxlm.parallel.distributed import all_gather_object
 from jaxlm.parallel.rendezvous import name_processes
@@ -70,6 +70,7 @@ class TensorGroup(NamedTuple):
 def tensor_groups(family: Family, config: ModelConfig) -> Iterator[TensorGroup]:
     """Applies the family's tensor rules to every weight that the model declares."""
     params = declared(Transformer(config))
+    layers = {group: numbers for group, (_, numbers) in block_groups(config).items()}
     # Keep this order. It decides which file each tensor is exported to, and so the fingerprint of the export.
     for name in sorted(params, key=lambda name: (".q." not in name, name)):
         param, module = params[name], name.rpartition(".")[0] or name
@@ -82,7 +83,7 @@ def tensor_groups(family: Family, config: ModelConfig) -> Iterator[TensorGroup]:
         rows = [shape[0] for shape in shapes]
         tensor = f"{rule.module}.{'bias' if name.endswith('.bias') else 'weight'}"
         yield TensorGroup(
-            tensors=[tensor.format(layer) for layer in range(param.shape[0])] if is_stacked(param) else [tensor],
+            tensors=[tensor.format(layer) for layer in layers[name.split(".")[0]]] if is_stacked(param) else [tensor],
             shape=(sum(rows), *shapes[0][1:]),
             weights=weights,
             rows=rows,

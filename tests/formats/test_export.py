@@ -78,6 +78,16 @@ def test_the_function_refuses_a_job_of_several_processes(folder, tmp_path, monke
         jaxlm.export(folder, tmp_path / "out")
 
 
+def test_the_function_says_that_it_needs_the_cpu_backend(folder, tmp_path, monkeypatch):
+    def without_cpu(backend):
+        raise RuntimeError(f"Unknown backend {backend}")
+
+    monkeypatch.setattr(jax, "local_devices", without_cpu)
+    with pytest.raises(InputError, match="add cpu to JAX_PLATFORMS"):
+        jaxlm.export(folder, tmp_path / "out")
+    assert list(tmp_path.iterdir()) == [folder]
+
+
 def test_the_function_works_under_the_callers_mesh(folder, tmp_path):
     adapter, mesh = write_adapter(tmp_path / "adapter", folder), jax.make_mesh((8,), ("rows",))
     with jax.set_mesh(mesh):
