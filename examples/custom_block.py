@@ -1,6 +1,6 @@
 """A custom block: attention's output passes through a learned gate, and LayerScale scales the MLP's.
 
-jaxlm train --config tiny --model.block examples.custom_block.GatedBlock
+jaxlm train --config tiny --model.block examples.custom_block.GatedBlock --out_dir runs/gated
 """
 
 import jax

@@ -14,6 +14,7 @@ import optax
 from jaxlm.config import OptimConfig
 from jaxlm.data.batch import Batch
 from jaxlm.errors import InputError, in_a_line, refuse
+from jaxlm.model.lora import model_to_train
 from jaxlm.model.weights import Params, declared
 from jaxlm.parallel.sharding import jit_on
 from jaxlm.training.diagnostics import check_metric_names
@@ -27,6 +28,8 @@ def check_step(program: Program) -> None:
     config = program.config
     if config.optim.is_imported:
         _check_imported_optimizer(config.optim)
+    if config.model.block:  # building the model checks the block, and any vocabulary size serves for that
+        model_to_train(dataclasses.replace(config.model, vocab_size=config.model.vocab_size or 256), config.lora)
     if config.optim.name == "muon" and config.model.block and config.model.vocab_size:
         refuse(
             f"optim.name=muon needs every matrix of a block to have two axes, but {name} has {len(weight.shape) - 1}"
