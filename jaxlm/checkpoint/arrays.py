@@ -41,7 +41,7 @@ _DRAIN_SECONDS = 0.05
 
 
 def save(path: str, contents: Mapping[str, Any]) -> Callable[[], None]:
-    """Returns once the arrays are copied off the devices. Call the result to wait until they are written."""
+    """Returns once the arrays are copied off the devices. Call the result once, to wait until they are written."""
     from orbax.checkpoint import v1 as ocp
 
     folder, name = os.path.split(path)
@@ -49,12 +49,12 @@ def save(path: str, contents: Mapping[str, Any]) -> Callable[[], None]:
         folder = _link_to(folder)
     with contextlib.ExitStack() as stack:
         with stack.enter_context(_operation(path)):
-            response = ocp.save_checkpointables_async(f"{folder}/{name}", dict(contents))
+            pending = [ocp.save_checkpointables_async(f"{folder}/{name}", dict(contents))]
         operation = stack.pop_all()  # it goes on in Orbax's threads
 
     def wait() -> None:
         with operation:
-            response.result()
+            pending.pop().result()  # no reference may remain, or a failed save's tasks could not be collected
 
     return wait
 

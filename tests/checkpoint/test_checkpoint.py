@@ -2,6 +2,7 @@ import builtins
 import errno
 import gc
 import json
+import logging
 import os
 import random
 import shutil
@@ -23,6 +24,7 @@ from jaxlm.checkpoint.series import CheckpointSeries, checkpoint_at
 from jaxlm.errors import InputError, StorageError
 from jaxlm.recovery.lock import locked
 from tests.support import ROOT, assert_trees_equal, snapshot
+from tests.training.storage_faults import fault
 
 VALUES = np.random.default_rng(0).standard_normal((512, 64), np.float32)
 TREE = {"a.b": VALUES, "nested": (VALUES[:8].astype(jnp.bfloat16), np.int32(7))}
@@ -257,3 +259,16 @@ def test_a_disk_that_takes_no_more_gives_one_message_and_is_left_no_fuller(serie
     result = subprocess.run([sys.executable, "-c", code, series.folder], cwd=ROOT, capture_output=True, text=True)
     assert result.stderr == f"cannot save {series.path(2)}; earlier checkpoints are intact: File too large\n"
     assert os.listdir(series.folder) == ["1"]
+
+
+@pytest.mark.parametrize("call", [0, 5])
+def test_a_failed_save_leaves_no_hook_and_nothing_to_warn_of_later(tmp_path, recwarn, call):
+    def hooks():
+        return sys.unraisablehook, logging.getLogger("asyncio").filters[:]
+
+    before, contents = hooks(), checkpoint_format.checkpointables({"tree": placed(TREE, 1)}, {}, FILES)
+    with fault(str(tmp_path), call, "EACCES"), pytest.raises(PermissionError):
+        arrays.save(f"{tmp_path}/1", contents)()
+    gc.collect()
+    assert hooks() == before
+    assert not [warning for warning in recwarn if "never awaited" in str(warning.message)]
