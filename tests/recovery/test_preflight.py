@@ -41,6 +41,7 @@ verdicts = {
     "same data": verdict(check_data, {"data fingerprint": "ab"}),
     "config": verdict(check_cluster, override(shared, {"seed": rank})),
     "data": verdict(check_data, {"bytes of data": 5, "data fingerprint": f"ab{rank}"}),
+    "code": verdict(check_cluster, override(shared, {"objective.name": "mine.Loss"})),
     "folder": verdict(hold, Config(out_dir="run")),
 }
 if rank:
@@ -60,6 +61,7 @@ def test_every_process_names_the_same_differences(tmp_path):
         workers = []
         for rank, host in enumerate(hosts):
             (host / "run").mkdir(parents=True)
+            (host / "mine.py").write_text(f"Loss = {rank}")
             environment = os.environ | cluster | {"JAX_PROCESS_ID": str(rank), "PYTHONPATH": str(ROOT)}
             command = [sys.executable, "-c", CHECKS, tmp_path / "shared"]
             workers.append(subprocess.Popen(command, cwd=host, env=environment, stdout=subprocess.PIPE))
@@ -70,9 +72,10 @@ def test_every_process_names_the_same_differences(tmp_path):
     assert first["config"].splitlines()[1:-1] == ["  seed: 0 on process 0; 1 on process 1"]
     assert first["data"].splitlines()[1:-1] == ["  data fingerprint: ab0 on process 0; ab1 on process 1"]
     assert re.search(r"optax: \S+ on process 0; 0.1 on process 1", first["version"])
+    assert re.search(r"the code of mine: \w+ on process 0; \w+ on process 1", first["code"])
     assert "out_dir is not shared" in first["folder"]
     assert "by process 1 " in first["folder"]
-    assert not [path for path in tmp_path.rglob("*") if path.is_file()]
+    assert not [path for path in tmp_path.rglob("*") if path.is_file() and path.name != "mine.py"]
 
 
 @pytest.mark.smoke
