@@ -1,6 +1,6 @@
 """Data files with their sizes and versions: listing them, streaming them, and caching remote ones on the local disk.
 
-A cache key depends on each file's size and version, which `jaxlm.storage` does not report. All reads go through it.
+A cache key depends on each file's size and version, which are looked up here. Bytes are read with `jaxlm.storage`.
 """
 
 import contextlib
@@ -46,7 +46,7 @@ class File(NamedTuple):
 
     def open(self, on_read: OnRead | None = None) -> io.BufferedReader:
         """Opens a stream, which calls `on_read` with the size of each block that it fetches."""
-        return io.BufferedReader(_RangeReader(self, on_read), 2**23 if is_remote(self.path) else 2**18)
+        return _BufferedReader(_RangeReader(self, on_read), 2**23 if is_remote(self.path) else 2**18)
 
 
 def file_at(path: str) -> File | None:
@@ -186,6 +186,12 @@ class _EncodedObject(File):
         if on_read:
             on_read(self.size)
         return io.BufferedReader(io.BytesIO(content), 2**23)
+
+
+class _BufferedReader(io.BufferedReader):
+    def read1(self, size: int = -1) -> bytes:
+        """Fills the buffer. The standard `read1` bypasses it, so a text stream would make a request for every 8 KB."""
+        return self.read(size) if size >= 0 else super().read1(size)
 
 
 class _RangeReader(io.RawIOBase):

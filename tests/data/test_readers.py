@@ -504,6 +504,14 @@ def test_a_file_that_changes_while_it_is_read_stops(tmp_path, name, change):
         [list(blocks_of(row)) for row in source.rows(source.files, on_read)]
 
 
+@pytest.mark.parametrize("name", ["a.jsonl", "a.csv"])
+def test_lines_are_fetched_in_large_blocks(tmp_path, name):
+    path, sizes = written(tmp_path, name, ["word " * 200] * 2000), []
+    assert len(rows(path, on_read=sizes.append)) == 2000
+    assert sum(sizes) == path.stat().st_size
+    assert len(sizes) < 12  # of 2 MB; in a bucket, each is a request
+
+
 def test_no_fields_means_every_column(tmp_path):
     tables = [written(tmp_path, name, ["a"]) for name in ("a.csv", "a.tsv", "a.arrow")]
     for path in [*tables, write_parquet(tmp_path / "a.parquet", ["a"], id=[0])]:

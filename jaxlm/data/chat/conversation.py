@@ -33,7 +33,7 @@ from jaxlm.data.records import DEPTH_LIMIT, BadRow, Record, empty_row, is_too_de
 from jaxlm.errors import InputError
 
 MAX_MESSAGES = 2000  # the time to find the loss mask grows with the square of the number of messages
-TOO_DEEP = f"the row nests lists and objects over the limit of {DEPTH_LIMIT} deep"
+TOO_DEEP = f"the row has lists and objects nested over the limit of {DEPTH_LIMIT} deep"
 
 _ROW_FIELDS = frozenset([*CHAT_FIELDS, *NEWER_CHAT_FIELDS])
 _PAIRS: tuple[tuple[str, str], ...] = (("prompt", "completion"), ("instruction", "output"))
@@ -151,7 +151,11 @@ def _standard_row(row: Fields) -> Fields:
     changes = {"tools": row["functions"]} if "functions" in row and not row.get("tools") else {}
     if _first_role(row.get("prompt")):
         changes["prompt"] = from_json(row["prompt"], "the list of messages in 'prompt'")
-    if _first_role(row.get("completion")) in ("assistant", "gpt", "model"):  # others are a dialogue that it wrote
+    if _first_role(row.get("completion")) in (
+        "assistant",
+        "gpt",
+        "model",
+    ):  # other text is a dialogue that the model wrote
         changes["completion"] = from_json(row["completion"], "the list of messages in 'completion'")
     elif is_message(row.get("completion")):
         changes["completion"] = [row["completion"]]
@@ -164,7 +168,7 @@ def _template_variables(row: Fields) -> Fields:
         raise InputError(f"the field 'chat_template_kwargs' holds {type(variables).__name__}, not an object")
     variables = renamed(variables, {})
     if reserved := variables.keys() & _RESERVED_VARIABLES:
-        raise InputError(f"the field 'chat_template_kwargs' may not set {min(reserved)}; remove that")
+        raise InputError(f"the field 'chat_template_kwargs' may not set {min(reserved)}; remove that key")
     return variables | {"documents": row["documents"]} if _has_documents(row) else variables
 
 

@@ -173,7 +173,8 @@ class Masker:
                 raise InputError("cannot find the assistant's tokens: the tokenizer splits the stop token")
             # A token that joins the header's last space to the answer's first word is the assistant's.
             shared = min(len(prompt), len(whole) - 1)
-            given = np.append(prompt[:shared] == whole[:shared], False).argmin()
+            differences = (prompt[:shared] != whole[:shared]).nonzero()[0]
+            given = differences[0] if len(differences) else shared
             has_loss[origin + given : end], origin = True, end - 1
         return ids, has_loss
 

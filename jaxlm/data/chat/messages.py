@@ -158,7 +158,7 @@ def _from_other_tools(message: Fields, label: str) -> Fields:
         role = message["role"] = _OTHER_ROLES[role]
     flags = loss_flags(message, _TURN_SWITCHES, label)
     if _SHAREGPT_ROLES.get(role, role) != "assistant":
-        # Tables fill the others in for every turn, whoever speaks.
+        # Tables often set `weight`, `label` and `masked` on every message, whatever its role.
         for name in sorted(flags.keys() - {"weight", "label", "masked"}):
             if flags[name]:
                 raise InputError(

@@ -32,6 +32,7 @@ MAX_CHARACTERS = 2**28  # that one rendering stores, passes on and writes
 _BUILT_IN = {path.stem: path for path in sorted(Path(__file__).parent.glob("*.jinja"))}
 _NAME_ONE = f"set data.chat_template to {', '.join(_BUILT_IN)}, a .jinja file, or a chat model's folder or Hub id"
 _ANSWER = "The answer."
+_DICT_ATTRIBUTES = frozenset(dir(dict))
 _ITEM = 64  # the characters that one item of a list counts as
 # Filters and methods whose result may be as large as the product of their operands.
 _MULTIPLYING = ("center", "ljust", "rjust", "zfill", "expandtabs", "indent", "tojson", "join", "batch", "slice")
@@ -152,6 +153,12 @@ class _Sandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):
         self.filters |= {"tojson": _to_json, "charged": _charged}
         for name in self.filters.keys() & {*_MULTIPLYING, "replace", "format"}:
             self.filters[name] = _charged_ahead(name, self.filters[name])
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        """A fast path for `message.role`. Jinja finds a key only after an attribute lookup has raised."""
+        if type(obj) is dict and attribute in obj and attribute not in _DICT_ATTRIBUTES:
+            return obj[attribute]
+        return super().getattr(obj, attribute)
 
     def call(self, context: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         method = getattr(function, "__wrapped__", function)  # the sandbox wraps `format`
