@@ -76,7 +76,7 @@ def parsed(arguments):
         return options, load_config(str(shipped_configs()[shipped]), flags)
     values, problems = parse_flags(flags)
     assert not problems
-    assert all(field.startswith("model.") and "model" in options for field in values)
+    assert "resume" in values or all(field.startswith("model.") and "model" in options for field in values)
     return options, parsed(["train", *rest[rest.index("--") + 1 :]])[1] if "--" in rest else None
 
 
@@ -114,6 +114,7 @@ def test_settings_exist(page):
     text, fields = page.read_text(), flatten(Config())
     if page.name == "migrating.md":  # only the last column is about jaxlm
         text = re.sub(r"(?m)^\|.*\|(?=.*\|$)", "", text)
+    text = text.replace("`model.output_head", "")  # an attribute of what an objective gets
     sections = "|".join({name.partition(".")[0] for name in fields if "." in name})
     named = re.findall(rf"(?:`|--)((?:{sections})\.\w+)(?![\w(*])", BLOCK.sub("", text))
     assert {name for name in named if not re.search(r"\.(py|md|json|jsonl|txt|safetensors)$", name)} <= fields.keys()
@@ -140,7 +141,7 @@ SMALL_RUN = "--train.steps 2 --train.stop_at none --train.batch_size 2 --train.m
 SMALL_RUN += " --train.remat none --eval.at_start false --eval.batches 1 --data.holdout 0.05"
 SMALL_MODEL = "--model.layers 1 --model.width 16 --model.heads 2 --model.kv_heads 2 --model.mlp_width 16"
 SMALL_MODEL += " --model.vocab_size 512"
-NEEDS_MORE = re.compile(r"://|\$|^\w+=|--tasks|--help|--target|--resume|\b(launch|srun|mpirun)\b")
+NEEDS_MORE = re.compile(r"://|\$|^\w+=|--tasks|--help|--target|--resume|my_block|\b(launch|srun|mpirun)\b")
 
 
 def can_run_here(line, config):
@@ -210,7 +211,8 @@ def provide(arguments, options, config):
 def test_the_commands_that_can_run_here_do(tmp_path, monkeypatch, use_devices):
     use_devices(1)
     monkeypatch.chdir(tmp_path)
-    shutil.copytree(ROOT / "configs", "configs")
+    for folder in ("configs", "examples"):
+        shutil.copytree(ROOT / folder, folder)
     monkeypatch.delattr("jaxlm.data.model_folder.ModelFolder._download")
     library = find_source("builtin").files[:5]
     monkeypatch.setattr("jaxlm.data.listing._standard_library", lambda: library)
