@@ -73,7 +73,7 @@ def test_eval_reports_text_and_token_files_alike(folder, nats, tmp_path, capsys,
 def test_eval_counts_the_rows_that_it_skips(folder, tmp_path, capsys):
     data = write_rows(tmp_path / "data.jsonl", [{"text": "a"}, {"text": None}])
     assert main(["eval", str(folder), "--data", data, "--seq_len", "16", "--bad_rows", "skip"]) == 0
-    assert "skipped 1 bad rows" in capsys.readouterr().err
+    assert "1 bad row was skipped" in capsys.readouterr().err
 
 
 def test_rows_longer_than_the_context_are_refused(folder, text_file, capsys):
