@@ -143,14 +143,6 @@ class Program:
         share = self.config.train.batch_size // row_shards(self.mesh)
         return next(rows for rows in range(min(limit or share, share), 0, -1) if share % rows == 0)
 
-    # OLD NAMES
-    devices = device_summary
-    workload = attention_workload
-    sums_in_matmuls = accumulates_in_matmuls
-    pipelines_layers = prefetches_weights
-    rows_at_once = global_micro_batch_size
-    rows_within = largest_micro_batch
-
 
 def precision_on(config: Config, device: Any, before: str | None = None) -> str:
     """Resolves `train.precision=auto`. A run saved in float32 (`before`) has no loss scale, so it avoids float16."""
