@@ -176,9 +176,8 @@ from jaxlm.config.flags import load_config
 from jaxlm.data import cache as token_cache
 from jaxlm.data.dataset import open_dataset
 from jaxlm.data.prepare import ProcessGroup, find_sources
-from jaxlm.parallel.mesh import build_mesh
-from jaxlm.parallel.processes import all_gather_object, join_cluster
-from jaxlm.parallel.sharding import local_rows, shard_rows
+from jaxlm.parallel.distributed import all_gather_object, join_cluster
+from jaxlm.parallel.sharding import build_mesh, local_rows, shard_rows
 
 token_cache.PART_SIZE, written = 1500, []
 sys.addaudithook(lambda event, a: event == "os.rename" and a[1].endswith((".bin", ".model")) and written.append(a[1]))
