@@ -49,7 +49,7 @@ class CheckpointManager:
         self._series = CheckpointSeries(f"{self._folder}/checkpoints", config.checkpoint.keep)
         self._snapshot_folder = SnapshotFolder(f"{self._folder}/snapshots")
         self._damage: dict[str, str] = {}  # causes by path; an exception would keep the loaded arrays alive
-        self._saved_step, self._saved_at = 0, time.monotonic()  # of the newest checkpoint
+        self._saved_step = 0  # of the newest checkpoint
 
         own = next(self._own(), None)
         self.own_metadata, self.has_own = own.metadata if own else None, bool(own or self._damage)
@@ -69,6 +69,7 @@ class CheckpointManager:
             raise Interrupted(f"the hosts do not yet see the same files in {self._folder}")
 
     def __enter__(self) -> Self:
+        self._saved_at = time.monotonic()  # preparing the data and compiling do not count towards `every_seconds`
         return self
 
     def __exit__(self, *exception: Any) -> None:
@@ -113,7 +114,7 @@ class CheckpointManager:
         return True
 
     def restore(self, abstract: Mapping[str, Any], before: int | None = None) -> tuple[dict[str, Any], Restored]:
-        """The trees of the newest state that loads, or of the newest `before` a step. None of them, for step 0."""
+        """Loads the newest intact state, or the newest `before` a step. If there is none, the trees are empty."""
         began_at = time.time()
         for saved in self._to_resume() if before is None else self._to_roll_back(before):
             is_snapshot = isinstance(saved, Snapshot)
@@ -141,7 +142,8 @@ class CheckpointManager:
                         if path.startswith(f"{folder}/") and exists(path):
                             set_aside(path, folder)
                 written = self._snapshot_folder.steps()
-                for step in set(written) - set([step for step in written if step <= restored.step][-_SNAPSHOTS_KEPT:]):
+                kept = [step for step in written if step <= restored.step][-_SNAPSHOTS_KEPT:]
+                for step in set(written) - set(kept):
                     self._snapshot_folder.remove(step)
                 self._snapshot_folder.forget_survivors()
             self._series.rewind(restored.step)
@@ -149,10 +151,10 @@ class CheckpointManager:
         self._saved_step = max(self._series.steps(), default=0) if restored.source == "snapshot" else restored.step
         return damaged
 
-    def discard_after(self, step: float) -> None:
+    def discard_after(self, step: int) -> None:
         """For a run that gives up: sets the later checkpoints aside, and writes out the earlier snapshots."""
-        self._series.rewind(int(step))
-        self.snapshots.rewind(int(step))
+        self._series.rewind(step)
+        self.snapshots.rewind(step)
         self.write_snapshots()
 
     def _to_resume(self) -> Iterator[Saved]:

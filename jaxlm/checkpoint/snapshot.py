@@ -202,8 +202,7 @@ class Snapshot:
         """One part for each column that this process holds."""
         arrays = named(trees)
         held = _shards_by_device(arrays)
-        devices = {column: device for (_, column), device in np.ndenumerate(replica_grid(mesh)) if device in held}
-        parts = []
+        devices, parts = _own_columns(mesh), []
         for device in devices.values():
             for shard in held[device].values():
                 shard.data.copy_to_host_async()
@@ -264,9 +263,10 @@ class Snapshot:
         return get(last)
 
 
-def _own_columns(mesh: Mesh) -> set[int]:
+def _own_columns(mesh: Mesh) -> dict[int, Any]:
+    """A local device for each column that this process holds."""
     local = set(mesh.local_devices)
-    return {column for (_, column), device in np.ndenumerate(replica_grid(mesh)) if device in local}
+    return {column: device for (_, column), device in np.ndenumerate(replica_grid(mesh)) if device in local}
 
 
 def _box(index: Sequence[slice], shape: Sequence[int]) -> Box:

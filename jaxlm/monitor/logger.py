@@ -211,15 +211,15 @@ class Callbacks:
     def __init__(self, functions: Sequence[Callback]) -> None:
         self._functions, self._errors = functions, list[Exception]()
         self.any_process_has_one = any(all_gather_object(bool(functions)))
+        self.want_to_stop = False  # it stays true, since a rollback may come before the save
 
-    def __call__(self, row: Row) -> bool:
-        """Whether to stop."""
+    def __call__(self, row: Row) -> None:
         try:
-            results = [bool(function(dict(row))) for function in self._functions]
+            for function in self._functions:
+                self.want_to_stop |= bool(function(dict(row)))
         except Exception as error:
             self._errors.append(error)
-            return True
-        return any(results)
+            self.want_to_stop = True
 
     def raise_if_failed(self) -> None:
         if self._errors:

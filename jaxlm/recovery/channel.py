@@ -84,10 +84,3 @@ def handling(numbers: Iterable[int], handler: Callable[[int], None]) -> Iterator
     finally:
         for number, earlier in before.items():
             signal.signal(number, signal.SIG_DFL if earlier is None else earlier)
-
-
-def take_back(numbers: Iterable[int]) -> None:
-    """Installs Python's handlers again, after native code has replaced them without its knowledge."""
-    if threading.current_thread() is threading.main_thread():
-        for number in numbers:
-            signal.signal(number, signal.getsignal(number))

@@ -43,19 +43,20 @@ class Consensus:
     def __init__(self, mesh: Mesh) -> None:
         self._mesh = mesh
         self._standing = Vote()  # the part of the last vote that holds until the next
-        self._interval, self._steps_since, self._voted_at = 1, 0, -np.inf
+        self._interval, self._steps_since = 1, 0
+        self._polled_at = collections.deque[float](maxlen=_MOST_STEPS_BETWEEN_VOTES + 1)
 
-    def poll(self, vote: Vote) -> Callable[[], Vote]:
+    def poll(self, vote: Vote, is_skipped: bool = False) -> Callable[[], Vote]:
         """Call it at each step. It queues a vote if one is due; calling the result waits only for that vote."""
         if jax.process_count() == 1:
             return lambda: vote
+        self._polled_at.append(time.monotonic())
+        if is_skipped:  # its time says nothing of how long a step takes
+            self._polled_at.clear()
         self._steps_since += 1
         if self._steps_since < self._interval:
             return lambda: self._standing
-        now = time.monotonic()
-        affordable = int(_SECONDS_BETWEEN_VOTES * self._steps_since / (now - self._voted_at))
-        self._steps_since, self._voted_at = 0, now
-        votes = self._queue(vote, min(affordable, _MOST_STEPS_BETWEEN_VOTES))
+        self._steps_since, votes = 0, self._queue(vote, self._own_interval())
 
         def tally() -> Vote:
             agreed, self._interval = _tally(votes)
@@ -68,6 +69,13 @@ class Consensus:
         """Votes now, during work between two steps. That may take long, so the next step votes too."""
         self._interval = 1
         return _tally(self._queue(vote))[0] if jax.process_count() > 1 else vote
+
+    def _own_interval(self) -> int:
+        """Timed over several steps. The host runs ahead of an accelerator, so one step can seem to take no time."""
+        if len(self._polled_at) <= _MOST_STEPS_BETWEEN_VOTES:
+            return 1
+        step_seconds = (self._polled_at[-1] - self._polled_at[0]) / _MOST_STEPS_BETWEEN_VOTES
+        return min(int(_SECONDS_BETWEEN_VOTES / step_seconds), _MOST_STEPS_BETWEEN_VOTES)
 
     def _queue(self, vote: Vote, interval: int = 1) -> jax.Array:
         row = np.array([*astuple(vote), interval], np.uint32)

@@ -62,6 +62,7 @@ class Trainer:
         self.last_step = min(run.steps, self.config.train.stop_at or run.steps)
         self.frozen: Params = {}  # LoRA's base weights
         self.vote = Vote()  # what the processes last agreed on
+        self.unchecked = collections.deque[tuple[int, Any]]()  # steps that the devices may still be on, with metrics
 
     def train(self) -> Row:
         with self.logger, self.profiler, self.checkpoints:
@@ -74,7 +75,7 @@ class Trainer:
                     while rollback := self.take_steps():
                         self.roll_back(rollback)
             except Diverged as error:  # the next start must begin from the last good state
-                self.checkpoints.discard_after(min(self.spikes.last_good_step + 1, self.state.step))
+                self.checkpoints.discard_after(int(min(self.spikes.last_good_step + 1, self.state.step)))
                 self.logger.log_event("diverged", step=self.state.step, cause=str(error))
                 self.leave_cluster()
                 raise
@@ -91,20 +92,22 @@ class Trainer:
         run, state, timers, config, mesh = self.run, self.state, self.timers, self.config, self.run.program.mesh
         steps = range(state.step + 1, self.last_step + 1)
         batches = run.dataset.batches(steps, local_rows(mesh, config.train.batch_size))
-        unchecked: collections.deque[tuple[int, Any]] = collections.deque()  # steps that the devices may still be on
         self.vote = Vote()
-        rollback = self.save_and_validate()  # at step 0, or where a fault cut that short
+        self.unchecked.clear()
+        if rollback := self.save_and_validate():  # at step 0, or where a fault cut that short
+            return rollback
+
         for step in steps:
-            if rollback or self.vote.stop:
+            if self.vote.stop:
                 break
             self.profiler.before(step, state.arrays)
             with timers("data"):
                 batch = shard_rows(mesh, next(batches), config.train.batch_size)
             with timers("protection"):
-                if self.spikes.may_skip(step) and (rollback := self.check_losses(unchecked, step - 1)):
-                    break
+                if self.spikes.may_skip(step) and (rollback := self.check_losses(up_to=step - 1)):
+                    return rollback
                 skips = self.skips(step)
-                tally = self.consensus.poll(self.own_vote())  # queued before the step, so the devices do not wait
+                tally = self.consensus.poll(self.own_vote(), skips)  # before the step, so the devices do not wait
 
             lr, metrics = learning_rate(config.optim, step, run.steps), None
             diagnose = step == 1 or step % config.log.every == 0
@@ -112,7 +115,7 @@ class Trainer:
                 if not skips:
                     inputs = (batch, np.float32(lr), step_seed(run.program, step), np.bool_(diagnose))
                     state.arrays, metrics = run.train_step(state.arrays, self.frozen, *inputs)
-                    unchecked.append((step, metrics))
+                    self.unchecked.append((step, metrics))
                     self.logger.count_step()
                 state.step, state.tokens = step, state.tokens + run.program.tokens_per_step
 
@@ -120,23 +123,31 @@ class Trainer:
                 logs = diagnose or self.save_is_due() or run.validation.is_due(step)
                 compares = self.save_is_due() or step % _STEPS_BETWEEN_REPLICA_CHECKS == 0
                 snapshots = self.checkpoints.snapshots.is_due(step, self.vote.snapshot_interval)
-                # Otherwise the host stays a step behind, so that the devices always have the next one queued.
-                if rollback := self.check_losses(unchecked, step if logs or compares or snapshots else step - 1):
-                    break
+                # Those need this step's result. Otherwise the host stays a step behind, and the devices stay busy.
+                if rollback := self.check_losses(up_to=step if logs or compares or snapshots else step - 1):
+                    return rollback
 
             if logs:
-                skipped = int(state.arrays.counters["skipped_steps"]) + self.spikes.skipped_up_to(step)
-                columns = metrics and to_metrics(jax.device_get(metrics), self.logger.latest_values)
-                self.logger.begin_row(step, state.tokens, lr, columns, skipped)
+                self.log_step(lr, metrics)
             with timers("protection"):
-                rollback = (self.compare_replicas() if compares else None) or (self.snapshot() if snapshots else None)
-            rollback = rollback or self.save_and_validate()
-        return rollback
+                if compares and (rollback := self.compare_replicas()):
+                    return rollback
+                if snapshots and (rollback := self.snapshot()):
+                    return rollback
+            if rollback := self.save_and_validate():
+                return rollback
+        return None
 
-    def check_losses(self, unchecked: collections.deque[tuple[int, Any]], up_to: int) -> Rollback | None:
-        """Waits for the devices to finish those steps."""
-        while unchecked and unchecked[0][0] <= up_to:
-            step, metrics = unchecked.popleft()
+    def log_step(self, lr: float, metrics: dict[str, Any] | None) -> None:
+        state = self.state
+        skipped = int(state.arrays.counters["skipped_steps"]) + self.spikes.skipped_up_to(state.step)
+        columns = to_metrics(jax.device_get(metrics), self.logger.latest_values) if metrics else None
+        self.logger.begin_row(state.step, state.tokens, lr, columns, skipped)
+
+    def check_losses(self, up_to: int) -> Rollback | None:
+        """Shows the spike detector each step's loss, and so waits for the devices to finish those steps."""
+        while self.unchecked and self.unchecked[0][0] <= up_to:
+            step, metrics = self.unchecked.popleft()
             loss, norm, overflowed = jax.device_get([metrics.get(name) for name in ("loss", "grad_norm", "overflowed")])
             self.watchdog.step_done(step)
             if rollback := self.spikes.observe(step, float(loss), bool(np.isfinite(norm)), bool(overflowed)):
@@ -144,7 +155,7 @@ class Trainer:
         return None
 
     def skips(self, step: int) -> bool:
-        """Whether a rollback has ruled out this step's batch, or one just before it that is as bad."""
+        """Whether to skip this step's batch: a rollback ruled it out, or it follows those and is just as bad."""
         was_probing, validation = self.spikes.is_probing, self.run.validation
         skips = self.spikes.skips(step, lambda: validation.batch_loss(self.state.arrays.params, self.frozen, step))
         if was_probing and (not self.spikes.is_probing or step == self.run.steps):
@@ -154,9 +165,10 @@ class Trainer:
     def own_vote(self) -> Vote:
         """Clocks and signals differ between processes, so none acts on its own until all have agreed."""
         max_time = self.config.train.max_time
+        is_out_of_time = max_time is not None and time.time() - self.timers.launched_at > max_time
         return Vote(
             interrupt=self.watchdog.is_told_to_stop,
-            pause=max_time is not None and time.time() - self.timers.launched_at > max_time,
+            pause=is_out_of_time or self.callbacks.want_to_stop,
             save=self.checkpoints.is_overdue,
             snapshot_interval=self.checkpoints.snapshots.interval(self.timers.mean("step")),
         )
@@ -166,7 +178,7 @@ class Trainer:
         return self.checkpoints.is_due(step, is_wanted=step == self.last_step or self.vote.stop or self.vote.save)
 
     def save_and_validate(self) -> Rollback | None:
-        """In that order, so that no step is lost if a long validation is cut short."""
+        """Saves first, so that no step is lost if a long validation is cut short. Then the callbacks get the row."""
         validation, step, scores = self.run.validation, self.state.step, {}
         validates = self.logger.has_open_row and validation.is_due(step)
         try:
@@ -181,10 +193,12 @@ class Trainer:
                 self.logger.log_sample(step, validation.sample(self.weights, prompt))
         if row and self.callbacks.any_process_has_one:
             with self.timers("eval"):
-                self.vote |= self.consensus.agree(Vote(pause=self.callbacks(row)))
-        if self.save_is_due() and (mismatch := self.compare_replicas()):  # told to stop since the save above
-            return mismatch
-        self.save_if_due()
+                self.callbacks(row)
+                self.vote |= self.consensus.agree(Vote(pause=self.callbacks.want_to_stop))
+        if self.save_is_due():  # told to stop since the save above
+            if rollback := self.compare_replicas():
+                return rollback
+            self.save_if_due()
         return None
 
     def save_if_due(self) -> None:
@@ -223,7 +237,8 @@ class Trainer:
         self.logger.log_rollback(rollback.cause, reached, restored, skipped)
 
     def resume(self) -> None:
-        fault, compiling = self.watchdog.supervisor and self.watchdog.supervisor.fault, self.timers.seconds()["compile"]
+        fault = self.watchdog.supervisor and self.watchdog.supervisor.fault  # if this start is a restart
+        compiling = self.timers.seconds()["compile"]
         restored = self.restore(lost_work=bool(fault))
         self.logger.log_start(restored, self.run.program.kernel)
         if fault:

@@ -20,9 +20,8 @@ import importlib.metadata, json, os, sys
 from jaxlm import Config
 from jaxlm.config.fields import override
 from jaxlm.errors import InputError
-from jaxlm.parallel.processes import barrier, join_cluster
-from jaxlm.recovery.preflight import hold_run_folder
-from jaxlm.recovery.preflight import check_cluster, check_data
+from jaxlm.parallel.distributed import barrier, join_cluster
+from jaxlm.recovery.preflight import check_cluster, check_data, hold_run_folder
 
 def verdict(check, argument):
     try:

@@ -5,13 +5,14 @@ import subprocess
 import sys
 from pathlib import Path
 
+import jax
 import pytest
 
 import jaxlm
 from jaxlm.config.fields import override
 from jaxlm.errors import InputError
 from tests.support import ROOT, config_file, finish, read_jsonl
-from tests.training.runs import assert_same_run, events, history
+from tests.training.runs import assert_same_run, before_step, events, flip_a_bit, history
 from tests.training.test_processes import cluster_of_two
 
 
@@ -39,6 +40,17 @@ def test_an_exception_in_a_callback_reaches_the_caller_after_the_run_has_saved(c
         jaxlm.fit(config, [lambda row: not 1 / (row["step"] - 3)])
     assert os.listdir(f"{config.out_dir}/checkpoints") == ["3"]
     assert jaxlm.fit(config)["step"] == 6
+
+
+@pytest.mark.slow
+def test_a_rollback_before_the_save_does_not_cancel_a_callback_s_stop(config, use_devices, monkeypatch):
+    use_devices(2)
+    config = override(config, {"mesh.data": 2, "recovery.snapshot_every": 2})
+    before_step(monkeypatch, 3, lambda state: flip_a_bit(state, jax.devices()[1]))
+    answers = iter([False, False, False, True])  # for steps 0 to 3, and never again
+    assert jaxlm.fit(config, [lambda row: next(answers, False)])["step"] == 3
+    assert [(event["from_step"], event["step"]) for event in events(config.out_dir, "rolled_back")] == [(3, 2)]
+    assert os.listdir(f"{config.out_dir}/checkpoints") == ["3"]
 
 
 @pytest.mark.parametrize("callbacks", [print, ["print"], None])

@@ -33,7 +33,7 @@ def cluster_of_two():
 @pytest.mark.exhaustive
 def test_a_process_may_come_later_than_a_collective_would_wait():
     code = (
-        "import jax, time; from jaxlm.parallel.processes import join_cluster, all_reduce_max; join_cluster()\n"
+        "import jax, time; from jaxlm.parallel.distributed import join_cluster, all_reduce_max; join_cluster()\n"
         "rank = jax.process_index(); time.sleep(33 * rank); assert all_reduce_max(rank) == 1"
     )
     environment = os.environ | cluster_of_two()

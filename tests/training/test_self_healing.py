@@ -24,6 +24,8 @@ from jaxlm.errors import Diverged, InputError, Interrupted
 from jaxlm.inference.scoring import Scorer
 from jaxlm.monitor.records import Records
 from jaxlm.recovery.lock import locked
+from jaxlm.training.loop import Trainer
+from jaxlm.training.objectives import Objective
 from tests.support import ROOT, config_file, lora_config, read_jsonl, saved_arrays, snapshot
 from tests.training.runs import assert_same_run, before_step, events, fit, flip_a_bit, history, wrap_step
 
@@ -95,6 +97,22 @@ def test_the_same_batches_are_skipped_whatever_the_rollback_starts_from(longer, 
     assert_same_run(tmp_path / "paused", longer.out_dir, 70)
 
 
+class ShiftedLoss(Objective):
+    """Cross-entropy and 100 more. Beside it, the plain cross-entropy of any batch looks abnormally low."""
+
+    def loss(self, model, batch):
+        return ((100 - model.token_logprobs(batch)) * batch.weights).sum(), {}
+
+
+@pytest.mark.slow
+def test_skipping_ends_with_the_bad_batches_under_a_loss_on_another_scale(longer, monkeypatch):
+    poison(monkeypatch, range(41, 53))
+    last = fit(longer, {"objective.name": f"{__name__}.ShiftedLoss"})
+    assert [(event["first"], event["last"]) for event in events(longer.out_dir, "skipped")] == [(40, 52)]
+    assert (last["step"], last["skipped_steps"]) == (70, 13)
+    assert last["loss"] == pytest.approx(100 + last["val_loss"], abs=0.5)
+
+
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [({"recovery.max_rollbacks": 0}, "after 0 rollbacks"), ({}, "were all skipped")],
@@ -134,6 +152,17 @@ def test_a_corrupted_replica_is_named_and_undone(config, tmp_path, use_devices, 
     assert (event["from_step"], event["step"], event["skipped"]) == (4, 2, None)
     assert "(process 0, device 3)" in event["cause"]
     assert_same_run(config.out_dir, tmp_path / "unbroken", 6)
+
+
+@pytest.mark.slow
+def test_a_state_whose_replicas_differ_is_never_held_as_a_snapshot(config, use_devices, monkeypatch):
+    """A dying run writes out whatever it holds. Here it dies just as it begins to roll back."""
+    use_devices(2)
+    before_step(monkeypatch, 3, lambda state: flip_a_bit(state, jax.devices()[1]))
+    monkeypatch.setattr(Trainer, "roll_back", lambda self, rollback: crash(self))
+    with pytest.raises(RuntimeError, match="a crash"):
+        fit(config, {"mesh.data": 2, "recovery.snapshot_every": 1})
+    assert sorted(os.listdir(f"{config.out_dir}/snapshots")) == ["1", "2"]
 
 
 @pytest.mark.slow
