@@ -36,7 +36,6 @@ _UNSAFE_PATH = re.compile(r"gs:/|^//|[\\\ud800-\udfff]|\.__lock/")
 # TensorStore's errors are all `ValueError`s, which start with a status. These are about the bytes that it did read.
 _BAD_CONTENT = ("DATA_LOSS", "OUT_OF_RANGE", "NOT_FOUND", "INVALID_ARGUMENT", "FAILED_PRECONDITION")
 _ORBAX_TASK = re.compile(r"/orbax/|exception=ValueError\(.[A-Z_]+: ")  # as asyncio describes one, or TensorStore's
-_LOGGERS = ("absl", "asyncio")
 _DRAIN_SECONDS = 0.05
 
 
@@ -143,27 +142,31 @@ class _Silencer:
 
     def __init__(self) -> None:
         self._lock, self._users, self._hidden = threading.Lock(), 0, 0
+        self._undo = contextlib.ExitStack()
 
     def __enter__(self) -> None:
         with self._lock:
             self._users += 1
-            if self._users == 1:
-                self._outer_hook, sys.unraisablehook = sys.unraisablehook, self._report_unraisable
-                for name in _LOGGERS:
-                    logging.getLogger(name).addFilter(self._keeps_record)
+            if self._users > 1:
+                return
+            self._outer_hook, sys.unraisablehook = sys.unraisablehook, self._report_unraisable
+            self._undo.callback(setattr, sys, "unraisablehook", self._outer_hook)
+            for logger in map(logging.getLogger, ("absl", "asyncio")):
+                logger.addFilter(self._keeps_record)
+                self._undo.callback(logger.removeFilter, self._keeps_record)
+            # Orbax's threads drop some tasks before the error reaches the caller.
+            warnings.filterwarnings("ignore", "coroutine '.*' was never awaited")
+            self._undo.callback(_remove_warning_filter, warnings.filters[0])
 
     def __exit__(self, *_: object) -> None:
         with self._lock:
             self._users -= 1
             if self._users == 0:
-                sys.unraisablehook = self._outer_hook
-                for name in _LOGGERS:
-                    logging.getLogger(name).removeFilter(self._keeps_record)
+                self._undo.close()
 
     def drain(self, errors: list[BaseException]) -> None:
         """Collects the tasks that these errors left behind, until no more of them end."""
-        with self._lock, warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "coroutine '.*' was never awaited")
+        with self._lock:
             for error in errors:  # the frames of their tracebacks keep the tasks alive
                 traceback.clear_frames(error.__traceback__)
                 errors += [cause for cause in (error.__cause__, error.__context__) if cause and cause not in errors]
@@ -188,6 +191,11 @@ class _Silencer:
 
 
 _silencer = _Silencer()
+
+
+def _remove_warning_filter(added: object) -> None:
+    """`catch_warnings` would also undo the filters that other threads add during a background save."""
+    warnings.filters[:] = [each for each in warnings.filters if each is not added]  # type: ignore[index]
 
 
 # --- Paths ---

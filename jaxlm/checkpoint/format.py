@@ -17,10 +17,12 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import Mesh
 
 from jaxlm import storage
 from jaxlm.checkpoint import arrays
 from jaxlm.errors import DamageError, InputError, OutOfMemoryError, StorageError
+from jaxlm.parallel.compiling import with_compile_cache
 from jaxlm.parallel.devices import is_out_of_memory
 from jaxlm.parallel.distributed import all_gather_object
 from jaxlm.storage import exists, full_path, is_remote, read_bytes
@@ -217,9 +219,24 @@ def checksums(tree: Any) -> Any:
     return jax.tree.unflatten(structure, checksum_vector(arrays).tolist())
 
 
+def checksum_vector(arrays: list[jax.Array]) -> jax.Array:
+    """A collective if the arrays span processes."""
+    shardings = [x.sharding for x in arrays if getattr(x, "committed", False)]
+    if not shardings:
+        return _checksum_vector(arrays)
+    mesh = getattr(shardings[0], "mesh", None) or Mesh(list(shardings[0].device_set), "device")
+    return _checksum_program(mesh)(arrays)
+
+
+@functools.cache
+def _checksum_program(mesh: Mesh) -> Callable[[list[jax.Array]], jax.Array]:
+    """Each device has a program of its own for its shards, which a restart should not compile again."""
+    return with_compile_cache(_checksum_vector, mesh)
+
+
 # The disabled pass makes float sums more accurate. On a CPU it would copy each array, and take ten times as long.
 @functools.partial(jax.jit, compiler_options={"xla_disable_hlo_passes": "tree_reduction_rewriter"})
-def checksum_vector(arrays: list[jax.Array]) -> jax.Array:
+def _checksum_vector(arrays: list[jax.Array]) -> jax.Array:
     return jnp.array([_checksum(x) for x in arrays], jnp.uint32)
 
 

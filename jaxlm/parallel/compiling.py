@@ -92,14 +92,18 @@ def offline_options(mesh: Mesh) -> Options:
 def compile_with(lowered: jax.stages.Lowered, mesh: Mesh, required: Options, optional: Options) -> jax.stages.Compiled:
     """Compiles a program for `mesh`, or loads it from the compile cache. It is a collective if `mesh` spans hosts."""
     compile = functools.partial(_compile, lowered, required, optional)
-    if jax.process_count() == 1 or (mesh.is_multi_process and not _spans_all_processes(mesh)):
+    processes = len({device.process_index for device in mesh.devices.flat})
+    if jax.process_count() == 1 or 1 < processes < jax.process_count():  # a collective needs every process
         return compile()
     return _load_or_compile(lowered, mesh, optional | required, compile)
 
 
 def with_compile_cache(jitted: Any, mesh: Mesh) -> Any:
-    """Makes a jitted function compile through `compile_with` in a multi-process run. No argument may be static."""
-    if not _spans_all_processes(mesh):
+    """Makes a jitted function compile through `compile_with` in a multi-process run. No argument may be static.
+
+    A call with new shapes, dtypes or shardings is then a collective, so these must be the same in every process.
+    """
+    if jax.process_count() == 1:
         return jitted
     programs: dict[Any, jax.stages.Compiled] = {}
 
@@ -107,17 +111,15 @@ def with_compile_cache(jitted: Any, mesh: Mesh) -> Any:
         leaves, structure = jax.tree.flatten(arguments)
         if any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):
             return jitted(*arguments)
-        signature = (structure, *((jax.typeof(leaf), getattr(leaf, "sharding", None)) for leaf in leaves))
+        # One process may pass a NumPy array where another passes an uncommitted JAX array. Neither may compile alone.
+        shardings = [leaf.sharding if getattr(leaf, "committed", False) else None for leaf in leaves]
+        signature = (structure, *map(jax.typeof, leaves), *shardings)
         if signature not in programs:
             programs[signature] = compile_with(jitted.lower(*arguments), mesh, {}, {})
         return programs[signature](*arguments)
 
-    call.lower = jitted.lower  # type: ignore[attr-defined]
+    call.lower, call.trace = jitted.lower, jitted.trace  # type: ignore[attr-defined]
     return call
-
-
-def _spans_all_processes(mesh: Mesh) -> bool:
-    return 1 < jax.process_count() == len({device.process_index for device in mesh.devices.flat})
 
 
 def _compile(lowered: jax.stages.Lowered, required: Options, optional: Options) -> jax.stages.Compiled:
@@ -145,7 +147,7 @@ _ID_BYTES = _DIGEST_BYTES = 32
 @dataclass
 class _Cache:
     users: int = 0  # two streams of generated text can enter and leave in any order
-    folder: str | None = None  # None while the cache is off
+    folder: str | None = None  # None unless this is a multi-process run with the cache on
     undo: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
 
 
@@ -160,7 +162,8 @@ def use_compile_cache() -> Iterator[None]:
     """
     if not _cache.users:
         folder = jax.config.values["jax_compilation_cache_dir"] or str(default_cache_dir() / "compiled")
-        _cache.folder = folder if jax.config.values["jax_enable_compilation_cache"] else None
+        is_on = jax.process_count() > 1 and jax.config.values["jax_enable_compilation_cache"]
+        _cache.folder = storage.full_path(f"{folder}/multi-process") if is_on else None
         _cache.undo.enter_context(jax_config(**_cache_settings(folder)))
         reset_cache()  # or JAX would keep to the settings of its first compilation
     _cache.users += 1
@@ -194,7 +197,7 @@ def _load_or_compile(
 ) -> jax.stages.Compiled:
     """Loads only if every process of the mesh has an intact copy, and all copies come from the same compilation."""
     gather = all_gather_object if mesh.is_multi_process else lambda value: [value]
-    path = _cache.folder and storage.full_path(f"{_cache.folder}/multi-process/{_cache_key(lowered, mesh, options)}")
+    path = _cache.folder and f"{_cache.folder}/{_cache_key(lowered, mesh, options)}"
     stored_id, executable = _read_entry(path) if path else (None, b"")
     stored_ids, (new_id, *_) = zip(*gather([stored_id, uuid.uuid4().hex]), strict=True)
     if stored_id and len(set(stored_ids)) == 1:

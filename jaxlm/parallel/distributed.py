@@ -15,7 +15,7 @@ import os
 import re
 import socket
 from collections.abc import Iterator
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
 import jax
 import jaxlib
@@ -35,6 +35,8 @@ _INSTALL_ADVICE = {
     "TPU": "Install jaxlm's extra `tpu`, and stop any other program that is using the chips.",
 }
 _collective_ids = itertools.count()
+
+_Membership = tuple[str, int, int]  # the coordinator's address, the process count and this rank
 
 
 # --- Ranks and collectives ---
@@ -79,12 +81,6 @@ def barrier(name: str) -> None:
 
 
 # --- Starting up ---
-
-
-class _Membership(NamedTuple):
-    coordinator: str
-    process_count: int
-    rank: int
 
 
 def join_cluster(allows_cpus: bool = False) -> None:
@@ -152,7 +148,7 @@ def _membership_from_variables() -> _Membership | None:
     address, count, rank = (os.environ[name] for name in _CLUSTER_VARIABLES)
     if not (count.isdecimal() and rank.isdecimal() and int(rank) < int(count)):
         raise InputError(f"JAX_PROCESS_ID ({rank}) must be a whole number below JAX_NUM_PROCESSES ({count})")
-    return _Membership(address, int(count), int(rank))
+    return address, int(count), int(rank)
 
 
 def _detected_membership(on_tpu: bool) -> _Membership | None:
@@ -162,7 +158,7 @@ def _detected_membership(on_tpu: bool) -> _Membership | None:
         return None
     if not (detected := _compat.detect_cluster()):
         raise InputError(f"JAX cannot detect where the other processes are; set {', '.join(_CLUSTER_VARIABLES)}")
-    return _Membership(*detected)
+    return detected
 
 
 def _on_tpu_pod() -> bool:

@@ -8,6 +8,7 @@ import random
 import shutil
 import subprocess
 import sys
+import warnings
 from pathlib import Path
 
 import jax
@@ -264,7 +265,7 @@ def test_a_disk_that_takes_no_more_gives_one_message_and_is_left_no_fuller(serie
 @pytest.mark.parametrize("call", [0, 5])
 def test_a_failed_save_leaves_no_hook_and_nothing_to_warn_of_later(tmp_path, recwarn, call):
     def hooks():
-        return sys.unraisablehook, logging.getLogger("asyncio").filters[:]
+        return sys.unraisablehook, logging.getLogger("asyncio").filters[:], warnings.filters[:]
 
     before, contents = hooks(), checkpoint_format.checkpointables({"tree": placed(TREE, 1)}, {}, FILES)
     with fault(str(tmp_path), call, "EACCES"), pytest.raises(PermissionError):

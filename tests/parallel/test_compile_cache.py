@@ -18,8 +18,9 @@ pytestmark = pytest.mark.slow
 # Its collectives do not depend on each other, which is what deadlocks when only one process loads it from a cache.
 WORKER = """
 import json, os, sys, time
-import jax, numpy as np
+import jax, jax.numpy as jnp, numpy as np
 from jax.experimental import serialize_executable
+from jaxlm.checkpoint.format import checksum_vector
 from jaxlm.parallel.compiling import use_compile_cache
 from jaxlm.parallel.distributed import join_cluster
 from jaxlm.parallel.sharding import jit_on
@@ -31,7 +32,8 @@ jax.monitoring.register_event_duration_secs_listener(
 )
 mesh = jax.sharding.Mesh(np.reshape(jax.devices(), (2, 2)), ("a", "b"))
 on = lambda *axes: jax.NamedSharding(mesh, jax.P(*axes))
-x = jax.make_array_from_callback((8, 8), on("a", "b"), lambda part: np.arange(64.0, dtype="f").reshape(8, 8)[part])
+whole = np.arange(64.0, dtype="f").reshape(8, 8)
+x = jax.make_array_from_callback((8, 8), on("a", "b"), lambda part: whole[part])
 
 def sums(x):
     return (x @ x.T).sum(), jax.lax.with_sharding_constraint(2 * x, on("b", "a")).sum(0), x.max(0), x.T @ x
@@ -44,7 +46,17 @@ with use_compile_cache(), use_compile_cache():
     report = {"total": total(sums, x), "loaded": "jit(sums)" not in compiled}
     # Pairs of programs whose text differs only in a large constant, or not at all.
     report["constants"] = [total(lambda x: (x[0, 1] * np.full(4096, n, "f")).sum(), x) for n in (1, 2)]
+    report["constants"] += [total(lambda x, c=jnp.full(4096, n, "f"): (x[0, 1] * c).sum(), x) for n in (3, 4)]
     report["arguments"] = [total(lambda pair: pair[n].sum(), (x, x + 1)) for n in (0, 1)]
+    # In the second call, only one process passes another kind of array.
+    scaled = jit_on(mesh, lambda x, scale: (x * scale).sum())
+    scaled.trace(x, np.float32(1))
+    scales = np.float32(1), (np, jnp)[jax.process_index()].float32(2)
+    report["scaled"] = [float(scaled(x, scale)) for scale in scales]
+    parts = [x, *(shard.data for shard in x.addressable_shards)]
+    report["checksums"] = [checksum_vector([part]).tolist() for part in parts]
+    report["checksum compiles"] = compiled.count("jit(_checksum_vector)")
+    report["expected"] = [checksum_vector([part]).tolist() for part in [whole, *map(np.asarray, parts[1:])]]
 print("\\n" + json.dumps(report))
 """
 
@@ -73,8 +85,11 @@ def loaded_by_two(*disks, second_runs=""):
     reports = [json.loads(result.stdout.splitlines()[-1]) for result in results]
     x = np.arange(64.0).reshape(8, 8)
     assert [report["total"] for report in reports] == [(x @ x.T).sum()] * 2
-    assert [report["constants"] for report in reports] == [[4096, 8192]] * 2
+    assert [report["constants"] for report in reports] == [[4096, 8192, 12288, 16384]] * 2
     assert [report["arguments"] for report in reports] == [[x.sum(), (x + 1).sum()]] * 2
+    assert [report["scaled"] for report in reports] == [[x.sum(), 2 * x.sum()]] * 2
+    assert [report["checksums"] for report in reports] == [report["expected"] for report in reports]
+    assert [report["checksum compiles"] for report in reports] == [0 if report["loaded"] else 3 for report in reports]
     return [report["loaded"] for report in reports]
 
 
@@ -104,3 +119,9 @@ def test_all_compile_if_one_cannot_load_or_has_another_compilation(tmp_path):
     assert loaded_by_two(first, earlier) == [False, False]
     turn_off = "jax.config.update('jax_enable_compilation_cache', False)"
     assert loaded_by_two(first, earlier, second_runs=turn_off) == [False, False]
+
+
+def test_a_process_that_cannot_make_its_cache_folder_still_joins_the_collectives(tmp_path):
+    (file := tmp_path / "file").touch()
+    assert loaded_by_two(tmp_path, file) == [False, False]
+    assert loaded_by_two(tmp_path, file) == [False, False]
