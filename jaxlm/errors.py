@@ -77,6 +77,10 @@ def gibibytes(size: float) -> str:
     return f"{size / 2**30:,.2f} GiB"
 
 
+def last_line(output: str) -> str:
+    return output.strip().rpartition("\n")[2]
+
+
 def in_a_line(error: BaseException) -> str:
     """Another library's exception as one short line, to quote in a message."""
     return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"

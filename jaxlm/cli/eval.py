@@ -7,9 +7,11 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any, get_args
 
+import jaxlm
 from jaxlm.cli.options import add_precision, model_parser, parse_with_changes
 from jaxlm.config.sections import TEXT_FIELDS, Format, rename_problems
 from jaxlm.errors import InputError, printable, refuse
+from jaxlm.monitor.console import messages_shown
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -48,10 +50,7 @@ def main(arguments: Sequence[str]) -> None:
         raise InputError("--tasks needs lm-evaluation-harness: pip install lm-eval")
 
     from jaxlm.data.sources import find_source, unused_renames
-    from jaxlm.formats.saved_model import open_model
     from jaxlm.inference.evaluation import evaluate
-    from jaxlm.inference.language_model import LanguageModel
-    from jaxlm.monitor.console import messages_shown
     from jaxlm.parallel.distributed import is_leader
 
     source = None
@@ -59,7 +58,7 @@ def main(arguments: Sequence[str]) -> None:
         if not options.tasks:
             source = find_source(options.data, fields, skips_bad_rows, options.rename, options.format, held_out=True)
             refuse(unused_renames("--rename", [source]))
-        model = LanguageModel(open_model(options.model, changes, options.base), options.precision)
+        model = jaxlm.load(options.model, precision=options.precision, base=options.base, **vars(changes))
     results: Mapping[str, Any]
     with messages_shown(is_leader()):
         if source:

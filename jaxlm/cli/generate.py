@@ -9,8 +9,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import jaxlm
 from jaxlm.cli.options import add_precision, model_parser, parse_with_changes
 from jaxlm.errors import InputError, printable
+from jaxlm.monitor.console import messages_shown
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -40,13 +42,10 @@ def main(arguments: Sequence[str]) -> None:
     prompts = options.prompt or read_prompts(options.prompts)
     sampling = {flag.dest: getattr(options, flag.dest) for flag in sampling_flags if flag.dest in options}
 
-    from jaxlm.formats.saved_model import open_model
-    from jaxlm.inference.language_model import LanguageModel
-    from jaxlm.monitor.console import messages_shown
     from jaxlm.parallel.distributed import is_leader
 
     with messages_shown():
-        model = LanguageModel(open_model(options.model, changes, options.base), options.precision)
+        model = jaxlm.load(options.model, precision=options.precision, base=options.base, **vars(changes))
     asked = [[{"role": "user", "content": prompt}] for prompt in prompts] if options.chat else prompts
     with messages_shown(is_leader()):
         pieces = _in_order(model.stream(asked, batch_size=options.batch_size, **sampling))

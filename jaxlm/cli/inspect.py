@@ -14,6 +14,7 @@ from jaxlm.data.prepare import find_sources
 from jaxlm.data.rows import ChatRows
 from jaxlm.data.tokenizer import Tokenizer
 from jaxlm.errors import printable
+from jaxlm.monitor.console import messages_shown
 from jaxlm.training.starting_point import resumed_model, starting_point, warn_of_other_tokens, with_resumed_reader
 
 _COLOUR, _BRACKETS = ("\x1b[1;32m", "\x1b[0m"), ("⟦", "⟧")
@@ -26,8 +27,6 @@ def main(arguments: Sequence[str]) -> None:
     options, config = parse_with_config(parser, arguments)
     if options.step < 1:
         parser.error("--step must be at least 1")
-
-    from jaxlm.monitor.console import messages_shown
 
     with messages_shown():
         config = with_resumed_reader(config)

@@ -14,11 +14,10 @@ from typing import Any
 
 from jaxlm.cli.options import config_parser, parse_with_config
 from jaxlm.config import Config
-from jaxlm.config.user_code import recording_config_files, use_user_code, with_named_modules
+from jaxlm.config.user_code import collect_user_code, use_user_code
 from jaxlm.errors import InputError, printable
 from jaxlm.launch import hosts, slurm, tpu
-from jaxlm.launch.local import local_slots
-from jaxlm.launch.remote import PORTABLE_VARIABLES, forwarded_variables
+from jaxlm.launch.slots import PORTABLE_VARIABLES, forwarded_variables
 from jaxlm.launch.supervisor import Job, RestartPolicy, Supervisor
 from jaxlm.launch.tpu_pod import Pod, PodRequest, accelerator_type
 from jaxlm.launch.workers import Address
@@ -39,7 +38,7 @@ def main(arguments: Sequence[str]) -> None:
 
 
 def _local(options: argparse.Namespace, training: Sequence[str]) -> None:
-    job, slots = _job(training), local_slots(options.processes)
+    job, slots = _job(training), hosts.local_slots(options.processes)
     is_one_slice = "TPU_VISIBLE_CHIPS" in slots[0].environment  # a TPU slice needs all of its chips
     policy = RestartPolicy(options.restarts, shrink_after=0) if is_one_slice else _policy(options)
     Supervisor(job, slots, policy).run()
@@ -100,9 +99,7 @@ def _tpu_action(pod: Pod, action: str, rank: int | None) -> None:
 
 def _job(training: Sequence[str]) -> Job:
     """Reads the config and the user's modules, once for the whole launch."""
-    with recording_config_files() as code:
-        config = _config(training)
-    code = with_named_modules(code, config)
+    config, code = collect_user_code(lambda: _config(training))
     if code.modules:
         log.info(f"Your modules that the workers get: {', '.join(sorted(code.modules))}")
     return Job(config, training, code)
@@ -111,8 +108,9 @@ def _job(training: Sequence[str]) -> Job:
 def _job_in_allocation(record_path: Path | None, training: Sequence[str]) -> Job:
     """The job as it was first launched, even if Slurm has queued or requeued it since."""
     if record := slurm.find_record(record_path, training):
-        use_user_code(record.user_code)
-        return Job(dataclasses.replace(_config(training), out_dir=record.out_dir), training, record.user_code)
+        out_dir, code = record
+        use_user_code(code)
+        return Job(dataclasses.replace(_config(training), out_dir=out_dir), training, code)
     job = _job(training)
     slurm.record_for_requeue(job)
     return job

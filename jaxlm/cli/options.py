@@ -6,15 +6,11 @@ import re
 from collections.abc import Sequence
 
 from jaxlm.config import Config, ModelConfig
-from jaxlm.config.fields import flatten
 from jaxlm.config.flags import flags_help, load_config, parse_flags
-from jaxlm.config.imports import import_not_allowed, is_import_path
-from jaxlm.config.loading import read_config_file, shipped_configs, with_changes
+from jaxlm.config.loading import read_config_file, read_json_config, shipped_configs, with_changes
+from jaxlm.config.user_code import import_not_allowed, import_paths
 from jaxlm.errors import InputError, printable, refuse
 from jaxlm.storage import exists, full_path
-
-# Import paths that are not taken from a run's saved config unless the user names them again.
-_NEED_PERMISSION = ("model.block", "objective.name")
 
 
 def config_parser(command: str, description: str | None) -> argparse.ArgumentParser:
@@ -52,14 +48,14 @@ def _saved_config(resume: str, flags: Sequence[str]) -> Config:
     else:  # it is a checkpoint inside its run
         run = re.sub(r"/checkpoints(/set-aside)?(/[\d-]+)?$", "", run)
     try:
-        saved = read_config_file(f"{run}/config.json")
+        saved = read_json_config(f"{run}/config.json")  # no module is imported from the run's folder
     except InputError as error:
         raise InputError(f"{error}\nThe run's saved config cannot be used, so give --config with --resume.") from None
     changes, problems = parse_flags(flags)
     config = with_changes(saved, changes, problems)
 
-    inherited = {name: value for name, value in flatten(config).items() if name not in changes}
-    if paths := {name: inherited[name] for name in _NEED_PERMISSION if is_import_path(inherited.get(name) or "")}:
+    allowed = (*changes, "optim.name")  # jaxlm 0.1.0 resumed with the saved optimizer, so that needs no permission
+    if paths := {name: path for name, path in import_paths(config).items() if name not in allowed}:
         raise import_not_allowed(f"the run {run}", paths, f"pass {f'{run}/config.json'!r} to jaxlm.fit")
     return config if "out_dir" in changes else dataclasses.replace(config, out_dir=run, resume=resume)
 

@@ -14,6 +14,7 @@ from jaxlm.data.sources import RecordSource
 from jaxlm.data.splits import some_of
 from jaxlm.data.tokenizer import ByteTokenizer, open_tokenizer
 from jaxlm.errors import InputError, printable
+from jaxlm.monitor.console import messages_shown
 from jaxlm.training.starting_point import resumed_model, starting_point, warn_of_other_tokens, with_resumed_reader
 
 _HEADINGS = ("source", "documents", "tokens", "trained tokens", "tokens/char", "share", "epochs")
@@ -31,7 +32,6 @@ def main(arguments: Sequence[str]) -> None:
     )
     options, config = parse_with_config(parser, arguments)
 
-    from jaxlm.monitor.console import messages_shown
     from jaxlm.training.setup import budget_in_steps
 
     with messages_shown():

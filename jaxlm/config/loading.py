@@ -9,10 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from jaxlm.config.fields import conform, flatten, override, settings, suggest_setting
-from jaxlm.config.imports import importing_from, search_for_modules_in
 from jaxlm.config.model import ModelConfig
 from jaxlm.config.sections import BUDGETS, Config, checked
-from jaxlm.config.user_code import is_config_file, run_config_file
+from jaxlm.config.user_code import is_config_file, run_config_file, search_for_modules_in
 from jaxlm.errors import InputError, did_you_mean, refuse
 from jaxlm.storage import exists, full_path, is_remote, names_in, read_bytes
 
@@ -62,9 +61,8 @@ def read_config_file(name: str) -> Config:
         raise InputError(f"no config file {name}{hint}")
     if suffix == ".json":
         search_for_modules_in(os.getcwd(), path.parent)  # the user's own modules come before any in a run folder
-        return _read_json(name)
-    with importing_from(path.parent, os.getcwd()):
-        return _run_python(path if is_file else shipped[name])
+        return read_json_config(name)
+    return _run_python(path if is_file else shipped[name], path.parent)
 
 
 def shipped_configs() -> dict[str, Path]:
@@ -89,9 +87,9 @@ def config_from_json(saved: Mapping[str, Any]) -> Config:
     return dataclasses.replace(config, model=config.model.resolved())
 
 
-def _run_python(path: Path) -> Config:
+def _run_python(path: Path, folder: Path) -> Config:
     try:
-        config = run_config_file(path).get("config")
+        config = run_config_file(path, folder, os.getcwd()).get("config")
     except Exception as error:
         lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
         place = f"{path}:{lines[-1]}" if lines else str(path)
@@ -102,7 +100,7 @@ def _run_python(path: Path) -> Config:
     return config
 
 
-def _read_json(name: str) -> Config:
+def read_json_config(name: str) -> Config:
     """Reads a run's config.json, or any JSON object with some of its sections and fields."""
     path = full_path(name)
     try:

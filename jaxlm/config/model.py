@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from typing import Any, Literal, Self
 
 from jaxlm.config.fields import Count, Natural, Positive, Section, Share
-from jaxlm.config.imports import import_not_allowed, is_import_path
 from jaxlm.config.presets import PRESETS
+from jaxlm.config.user_code import import_not_allowed, is_import_path
 from jaxlm.errors import did_you_mean, refuse
 
 # The fields that may change after training, because they leave the weights as they are.

@@ -25,8 +25,8 @@ from jaxlm.config.fields import (
     Share,
     conform_fields,
 )
-from jaxlm.config.imports import is_import_path
 from jaxlm.config.model import ModelConfig
+from jaxlm.config.user_code import is_import_path
 from jaxlm.errors import InputError, did_you_mean, refuse
 from jaxlm.storage import full_path, read_bytes
 
@@ -394,7 +394,7 @@ class RecoveryConfig(Section):
 
     snapshot_every: Natural | None = None
     """Steps between snapshots, which are copies of the training state in host memory. 0 turns them off. By default,
-    as often as costs under 3% of the time. A single process takes a tenth as many, since they cannot outlive it."""
+    they take 1.5% of the time in a cluster, and 0.2% in a single process, which uses them only to roll back."""
     rollback: bool = True
     """After a sustained loss spike or several steps with NaN or infinite values, roll back and skip those batches.
     Stop if the loss rises slowly and stays high."""

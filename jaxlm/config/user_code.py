@@ -1,7 +1,10 @@
-"""The user's own Python source, and how it travels from `jaxlm launch` to the workers.
+"""The user's own code: Python config files, and the block, objective or optimizer that a config names by import path.
 
-The launcher reads the source once. Each worker imports that copy from memory, under the original file names. So a host
-needs no shared folder, an edit cannot reach a restarted worker, and `__file__` still leads to the user's data files.
+Such a module may be beside the config file or in the working folder. Those folders go last on `sys.path`, so that a
+user's file cannot hide a library, and only once an import path is used.
+
+`jaxlm launch` reads the source once. Each worker imports that copy from memory, under the original file names. So a
+host needs no shared folder, an edit cannot reach a restarted worker, and `__file__` still leads to the user's data.
 """
 
 import ast
@@ -10,22 +13,27 @@ import importlib.abc
 import importlib.util
 import json
 import os
+import pkgutil
+import re
+import shlex
 import subprocess
 import sys
 import sysconfig
-import tempfile
 import types
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
-from jaxlm.config.imports import extend_import_path, import_object, is_import_path, user_folders
-from jaxlm.config.sections import Config
-from jaxlm.errors import InputError, in_a_line
+from jaxlm.config.fields import flatten
+from jaxlm.errors import InputError, in_a_line, last_line, refuse
 
-_DESCRIPTOR_VARIABLE = "JAXLM_USER_CODE_FD"
+if TYPE_CHECKING:
+    from jaxlm.config import Config
+
+DESCRIPTOR_VARIABLE = "JAXLM_USER_CODE_FD"  # a worker inherits its `UserCode` in this open file
+_IMPORT_SETTINGS = ("model.block", "objective.name", "optim.name")
 _NAMESPACE = "# a namespace package"
 _CHECK = "import sys; sys.path[:] = sys.argv[2:]; from jaxlm.config import user_code; user_code._check(sys.argv[1])"
 
@@ -53,21 +61,98 @@ class UserCode:
         return cls({name: Module(*module) for name, module in saved["modules"].items()}, saved["config_files"])
 
 
+user_folders: list[str] = []  # those of every config that this process has read
+_configs_read: dict[str, str] = {}  # their source, by the path that was given
 _launched = UserCode()  # what this process got from its launcher
-_recorders: list[dict[str, str]] = []
 
 
-# Finding the code to send.
+# Import paths.
 
 
-def import_paths(config: Config) -> dict[str, str]:
+def is_import_path(text: str) -> bool:
+    return bool(re.fullmatch(r"\w+([.:]\w+)+", text))
+
+
+def import_paths(config: "Config") -> dict[str, str]:
     """The config's fields that hold an import path."""
-    fields = {"optim.name": config.optim.name, "objective.name": config.objective.name}
-    fields["model.block"] = config.model.block or ""
-    return {setting: path for setting, path in fields.items() if is_import_path(path)}
+    values = flatten(config)
+    return {name: values[name] for name in _IMPORT_SETTINGS if is_import_path(values[name] or "")}
 
 
-def user_source_files(config: Config) -> dict[str, str]:
+def import_object(setting: str, path: str) -> Any:
+    """The object that `path` names. `setting` is the config field that holds the path, for the error message."""
+    sys.path[:] = _search_path()  # the folders stay, since a module may import its neighbours later
+    try:
+        return pkgutil.resolve_name(path)
+    except Exception as error:  # it is someone else's code, which can fail in any way
+        is_missing = isinstance(error, ModuleNotFoundError)
+        hint = "; install it, or put it beside the config or in the working folder" if is_missing else ""
+        raise InputError(f"{setting}: cannot import {path}: {in_a_line(error)}{hint}") from None
+
+
+def import_not_allowed(source: str, paths: Mapping[str, str], in_python: str) -> InputError:
+    """The error for import paths, by setting, that were read from `source` and that the user has not named again."""
+    flags = shlex.join(word for setting, path in paths.items() for word in (f"--{setting}", path))
+    return InputError(
+        f"{source} names custom code, {' and '.join(paths.values())}. Importing it runs it, so jaxlm needs your "
+        f"permission. If you trust the code, add:\n  {flags}\nIn Python, {in_python}."
+    )
+
+
+def search_for_modules_in(*folders: str | Path) -> None:
+    """Remembers folders for `import_object` to search. It leaves `sys.path` alone."""
+    for folder in map(os.path.abspath, folders):
+        if folder not in user_folders:
+            user_folders.append(folder)
+
+
+def _search_path() -> list[str]:
+    return [*sys.path, *(folder for folder in dict.fromkeys([*user_folders, os.getcwd()]) if folder not in sys.path)]
+
+
+# Config files.
+
+
+def is_config_file(path: Path) -> bool:
+    return str(path) in _launched.config_files or os.path.isfile(path)
+
+
+def run_config_file(path: Path, *folders: str | Path) -> dict[str, Any]:
+    """Runs a Python config file, which may import from `folders`, and returns its globals.
+
+    A launched worker runs the source that the launcher sent.
+    """
+    if (source := _launched.config_files.get(str(path))) is None:
+        source = importlib.util.decode_source(path.read_bytes())
+    _configs_read[str(path)] = source
+    module = sys.modules["<config>"] = types.ModuleType("<config>")  # dataclasses look their module up by name
+    module.__file__ = str(path)
+    search_for_modules_in(*folders)
+    added = [folder for folder in dict.fromkeys(map(os.path.abspath, folders)) if folder not in sys.path]
+    sys.path += added
+    try:
+        exec(compile(source, str(path), "exec", dont_inherit=True), vars(module))
+    finally:
+        for folder in added:  # the last occurrence, since the config may have inserted the folder itself
+            if places := [index for index, entry in enumerate(sys.path) if entry == folder]:
+                del sys.path[places[-1]]
+    return vars(module)
+
+
+# Finding the code that a launcher sends.
+
+
+def collect_user_code(load_config: Callable[[], "Config"]) -> tuple["Config", UserCode]:
+    """Loads a config, and collects its files, the user's modules that they import, and those that the config names."""
+    _configs_read.clear()
+    before = set(sys.modules)
+    config = load_config()
+    names = [*(set(sys.modules) - before), *_named_modules(config), *_try_imports(import_paths(config))]
+    names += [name for source in _configs_read.values() for name in _imports(source, "")]
+    return config, UserCode(_find_modules(names), dict(_configs_read))
+
+
+def user_source_files(config: "Config") -> dict[str, str]:
     """The source of the user's modules that the config names, and of those that they import, by module name.
 
     Nothing is imported. In a launched worker, this is the source that the launcher sent.
@@ -75,62 +160,46 @@ def user_source_files(config: Config) -> dict[str, str]:
     return {name: module.source for name, module in _find_modules(_named_modules(config)).items()}
 
 
-def required_libraries(config: Config) -> list[str]:
+def required_libraries(config: "Config") -> list[str]:
     """The third-party packages that the config names, or that the user's modules import at their top level."""
     found = _search(_named_modules(config), top_level_only=True)
     packages = {name for name, module in found.items() if module is None and "." not in name}
     return sorted(packages - {"jaxlm", *sys.stdlib_module_names})
 
 
-@contextlib.contextmanager
-def recording_config_files() -> Iterator[UserCode]:
-    """Collects the config files that are read inside the block, and the user's modules that they import."""
-    code, before = UserCode(), set(sys.modules)
-    _recorders.append(code.config_files)
-    try:
-        yield code
-    finally:
-        _recorders.pop()
-    imported = [name for source in code.config_files.values() for name in _imports(source, "")]
-    code.modules.update(_find_modules([*imported, *(set(sys.modules) - before)]))
+def _try_imports(paths: Mapping[str, str]) -> list[str]:
+    """Refuses an import path that does not import. Returns every module that was loaded, also through `importlib`.
 
-
-def with_named_modules(code: UserCode, config: Config) -> UserCode:
-    """Adds the user's modules that the config names. Refuses an import path that does not import.
-
-    The import is tried in a child process on the CPU, so that the user's code cannot open an accelerator.
+    It imports in a child process on the CPU, so that the user's code cannot open an accelerator.
     """
-    if not (paths := import_paths(config)):
-        return code
-    extend_import_path()
-    command = [sys.executable, "-c", _CHECK, json.dumps(paths), *sys.path]
+    if not paths:
+        return []
+    command = [sys.executable, "-c", _CHECK, json.dumps(paths), *_search_path()]
     environment = os.environ | {"JAX_PLATFORMS": "cpu"}
-    child = subprocess.run(command, env=environment, stdin=subprocess.DEVNULL, capture_output=True)
+    child = subprocess.run(
+        command, env=environment, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace"
+    )
     try:
-        answer = json.loads(child.stdout.rpartition(b"\x1e")[2])
-        problems, imported = answer["problems"], answer["imported"]
-    except (ValueError, LookupError, TypeError):
-        last_line = child.stderr.decode(errors="replace").strip().rpartition("\n")[2]
-        raise InputError(
-            f"importing {', '.join(paths.values())} ended Python with code {child.returncode}. {last_line}".strip()
-        ) from None
-    if problems:
-        raise InputError(*problems)
-    return UserCode(code.modules | _find_modules([*_named_modules(config), *imported]), code.config_files)
+        problems, imported = json.loads(child.stdout.rpartition("\x1e")[2].partition("\n")[0])
+    except (ValueError, TypeError):
+        ending = f"ended Python with code {child.returncode}. {last_line(child.stderr)}"
+        raise InputError(f"importing {', '.join(paths.values())} {ending}".strip()) from None
+    refuse(problems)
+    return list(imported)
 
 
 def _check(paths: str) -> None:
-    """The child process of `with_named_modules`. It also sees imports that no import statement names."""
+    """The child process of `_try_imports`."""
     problems, before = list[str](), set(sys.modules)
     for setting, path in json.loads(paths).items():
         try:
             import_object(setting, path)
         except InputError as error:
             problems += error.args
-    print("\x1e" + json.dumps({"problems": problems, "imported": list(set(sys.modules) - before)}))
+    print("\x1e" + json.dumps([problems, list(set(sys.modules) - before)]))
 
 
-def _named_modules(config: Config) -> list[str]:
+def _named_modules(config: "Config") -> list[str]:
     """As `module.attribute` is not a module, the search for it finds just `module`."""
     return [path.partition(":")[0] for path in import_paths(config).values()]
 
@@ -145,7 +214,6 @@ def _find_modules(names: Iterable[str]) -> dict[str, Module]:
 
 def _search(names: Iterable[str], top_level_only: bool = False) -> dict[str, Module | None]:
     """Follows import statements through the user's modules. A name that is not one of those maps to None."""
-    extend_import_path()
     found: dict[str, Module | None] = {}
     pending = list(names)
 
@@ -170,8 +238,8 @@ def _read_module(name: str, package: Module | None) -> Module | None:
         return _launched.modules[name]
     if name in ("", "jaxlm", *sys.builtin_module_names):
         return None
-    spec = PathFinder.find_spec(name.rpartition(".")[2], [os.path.dirname(package.path)] if package else None)
-    if spec is None:
+    folders = [os.path.dirname(package.path)] if package else _search_path()
+    if (spec := PathFinder.find_spec(name.rpartition(".")[2], folders)) is None:
         return None
     # A folder without an __init__.py is a namespace package, which has no origin.
     locations = [Path(location).absolute() for location in spec.submodule_search_locations or [spec.origin or ""]]
@@ -212,42 +280,12 @@ def _imports(source: str, package: str, top_level_only: bool = False) -> Iterato
                 yield from (f"{base}.{alias.name}" for alias in node.names)
 
 
-# Reading config files.
-
-
-def is_config_file(path: Path) -> bool:
-    return str(path) in _launched.config_files or os.path.isfile(path)
-
-
-def run_config_file(path: Path) -> dict[str, Any]:
-    """Runs a Python config file, and returns its globals. A launched worker runs the source that the launcher sent."""
-    if (source := _launched.config_files.get(str(path))) is None:
-        source = importlib.util.decode_source(path.read_bytes())
-    for recorder in _recorders:
-        recorder[str(path)] = source
-    module = sys.modules["<config>"] = types.ModuleType("<config>")  # dataclasses look their module up by name
-    module.__file__ = str(path)
-    exec(compile(source, str(path), "exec", dont_inherit=True), vars(module))
-    return vars(module)
-
-
-# Sending the code to a worker.
-
-
-def start_with_user_code(
-    command: Sequence[str], environment: Mapping[str, str], user_code: str, **options: Any
-) -> subprocess.Popen[bytes]:
-    """Starts a worker, which inherits `user_code` in an unnamed file. `options` are those of `Popen`."""
-    with tempfile.TemporaryFile() as file:
-        file.write(user_code.encode())
-        file.seek(0)
-        environment = {**environment, _DESCRIPTOR_VARIABLE: str(file.fileno())}
-        return subprocess.Popen(command, env=environment, pass_fds=[file.fileno()], **options)
+# Using the code that a launcher sent.
 
 
 def receive_user_code() -> None:
-    """The worker's end of `start_with_user_code`. Does nothing in any other process."""
-    if descriptor := os.environ.pop(_DESCRIPTOR_VARIABLE, None):
+    """In a launched worker, uses the code that it inherited. Does nothing in any other process."""
+    if descriptor := os.environ.pop(DESCRIPTOR_VARIABLE, None):
         with open(int(descriptor), "rb") as file:
             if text := file.read():
                 use_user_code(UserCode.from_json(text))

@@ -1,4 +1,4 @@
-"""`jaxlm launch hosts`: one worker for each GPU in a DeepSpeed hostfile, started over ssh."""
+"""The slots of `jaxlm launch local`, and of `jaxlm launch hosts`: one for each GPU in a DeepSpeed hostfile."""
 
 import glob
 import ipaddress
@@ -10,11 +10,10 @@ from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from jaxlm.errors import InputError, did_you_mean, refuse
-from jaxlm.launch.local import LocalSlot, local_slots
-from jaxlm.launch.remote import AGENT_MODULE, PORTABLE_VARIABLES, RemoteSlot, over_ssh
+from jaxlm.errors import InputError, did_you_mean, last_line, refuse
+from jaxlm.launch.slots import AGENT_MODULE, PORTABLE_VARIABLES, Slot, over_ssh
 from jaxlm.launch.workers import Address
-from jaxlm.parallel.devices import ASKED_VARIABLE
+from jaxlm.parallel.devices import ASKED_VARIABLE, tpu_chips, wanted_accelerator
 
 Hosts = dict[str, list[int]]  # the GPUs to use, by host
 
@@ -27,11 +26,27 @@ HOST_VARIABLES = (
 _PROBE = f"import os, {AGENT_MODULE}; print(os.environ['SSH_CONNECTION'])"
 _HOSTFILE_LINE = re.compile(r"(\w[\w.@-]*)\s+slots\s*=\s*([1-9][0-9]{0,3})", re.ASCII)
 _MAX_CHARACTERS, _MAX_SLOTS, _MAX_PROBLEMS_SHOWN = 2**22, 2**20, 20
+# How a host's chips are wired, by their generation and number.
+_TPU_GRIDS = {
+    **{(generation, 4): "2,2,1" for generation in ("v3", "v4", "v5e", "v5p", "v6e", "tpu7x")},
+    ("v5e", 8): "4,2,1",
+    ("v6e", 8): "2,4,1",
+}
+_FIRST_TPU_PORT = 8476
+
+
+def local_slots(count: int) -> list[Slot]:
+    """A single worker takes all of the machine's devices. Several take one each."""
+    if count == 1:
+        return [Slot("local:0")]
+    wanted, chips = wanted_accelerator(os.environ.get("JAX_PLATFORMS")), tpu_chips()
+    shares = _one_chip_each(count, chips) if chips and wanted and wanted.kind == "TPU" else [{}] * count
+    return [Slot(f"local:{n}", {"LOCAL_RANK": str(n), **share}) for n, share in enumerate(shares)]
 
 
 def ssh_slots(
     hosts: Hosts, ssh: Sequence[str], python: str, variables: Mapping[str, str], need_folder: bool
-) -> tuple[list[RemoteSlot], Address]:
+) -> tuple[list[Slot], Address]:
     """Checks that every host can run jaxlm. Returns the slots, and this machine's address as the hosts see it.
 
     With `need_folder`, a host must have the working folder.
@@ -50,26 +65,26 @@ def ssh_slots(
     with ThreadPoolExecutor(64) as pool:
         answers = dict(zip(hosts, pool.map(probe, hosts), strict=True))
     refuse(
-        f"cannot run jaxlm on {host}: {_last_line(answer.stderr)}"
+        f"cannot run jaxlm on {host}: {last_line(answer.stderr)}"
         for host, answer in answers.items()
         if answer.returncode
     )
-    client_addresses = (_last_line(answer.stdout).split()[0] for answer in answers.values())
+    client_addresses = (last_line(answer.stdout).split()[0] for answer in answers.values())
     here = min(client_addresses, key=lambda address: ipaddress.ip_address(address).is_loopback)
     slots = [
-        RemoteSlot(f"{host}:{gpu}", python_on(host, "-m", AGENT_MODULE), {**variables, **_on_gpu(gpu)})
+        Slot(f"{host}:{gpu}", {**variables, **_on_gpu(gpu)}, python_on(host, "-m", AGENT_MODULE))
         for host, gpus in hosts.items()
         for gpu in gpus
     ]
     return slots, Address(here, here)
 
 
-def localhost_slots(include: str | None, exclude: str | None) -> list[LocalSlot]:
+def localhost_slots(include: str | None, exclude: str | None) -> list[Slot]:
     """Without a hostfile: one worker on all of this machine's devices, or one on each selected GPU of `localhost`."""
     if include is None and exclude is None:
         return local_slots(1)
     hosts = filter_hosts({"localhost": list(range(len(glob.glob("/dev/nvidia[0-9]*"))))}, include, exclude)
-    return [LocalSlot(f"localhost:{gpu}", _on_gpu(gpu)) for gpu in hosts["localhost"]]
+    return [Slot(f"localhost:{gpu}", _on_gpu(gpu)) for gpu in hosts["localhost"]]
 
 
 def read_hostfile(path: Path) -> Hosts:
@@ -131,5 +146,20 @@ def _on_gpu(gpu: int) -> dict[str, str]:
     return {"LOCAL_RANK": str(gpu), ASKED_VARIABLE: "GPU"}
 
 
-def _last_line(text: str) -> str:
-    return text.strip().rpartition("\n")[2]
+def _one_chip_each(count: int, chips: Sequence[str]) -> list[dict[str, str]]:
+    """The variables by which libtpu gives each worker one chip, and still forms one slice of them."""
+    grid = _TPU_GRIDS.get((chips[0], len(chips)))
+    if not grid or count != len(chips):
+        counts = f"1 or {len(chips)}" if grid else "1"
+        raise InputError(f"--processes must be {counts} on this TPU host, not {count}")
+    ports = range(_FIRST_TPU_PORT, _FIRST_TPU_PORT + count)
+    shared = {
+        "TPU_PROCESS_BOUNDS": grid,
+        "TPU_CHIPS_PER_PROCESS_BOUNDS": "1,1,1",
+        "TPU_PROCESS_ADDRESSES": ",".join(f"localhost:{port}" for port in ports),
+        "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",
+    }
+    return [
+        shared | {"TPU_VISIBLE_CHIPS": str(n), "CLOUD_TPU_TASK_ID": str(n), "TPU_PROCESS_PORT": str(port)}
+        for n, port in enumerate(ports)
+    ]

@@ -12,12 +12,11 @@ import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import NamedTuple
 
 from jaxlm.config.sections import default_cache_dir
 from jaxlm.config.user_code import UserCode
 from jaxlm.errors import InputError, Interrupted, JaxlmError, in_a_line
-from jaxlm.launch.remote import AGENT_MODULE, RemoteSlot
+from jaxlm.launch.slots import AGENT_MODULE, Slot
 from jaxlm.launch.supervisor import Job, RestartPolicy, Supervisor, logs_folder
 from jaxlm.launch.workers import Address
 from jaxlm.recovery.channel import handling
@@ -45,13 +44,6 @@ class Allocation:
             raise InputError(
                 f"--time ({self.minutes} min) leaves no time to train before --save_seconds ({self.save_seconds})"
             )
-
-
-class JobRecord(NamedTuple):
-    """What must not change while a job is queued or requeued. A config file may name `out_dir` by the clock."""
-
-    out_dir: str
-    user_code: UserCode
 
 
 def submit(job: Job, allocation: Allocation, policy: RestartPolicy) -> str:
@@ -84,8 +76,11 @@ def batch_script(job: Job, allocation: Allocation, policy: RestartPolicy, record
     return "\n".join(["#!/bin/sh", *directives, f"cd {shlex.quote(os.getcwd())} && exec {shlex.join(command)}", ""])
 
 
-def find_record(path: Path | None, arguments: Sequence[str]) -> JobRecord | None:
-    """In a job: the record that `submit` wrote at `path`, or else the one that the job wrote before its requeue."""
+def find_record(path: Path | None, arguments: Sequence[str]) -> tuple[str, UserCode] | None:
+    """In a job: its `out_dir` and code, as `submit` recorded them at `path`, or else the job before its requeue.
+
+    Neither may change while the job is queued, and a config file may name `out_dir` by the clock.
+    """
     if not {"SLURM_JOB_ID", "SLURMD_NODENAME"} <= set(os.environ):
         raise InputError("--here works only in a batch script")
     if path is None:
@@ -96,7 +91,7 @@ def find_record(path: Path | None, arguments: Sequence[str]) -> JobRecord | None
             return None
     try:
         saved = json.loads(path.read_bytes())
-        return JobRecord(saved["out_dir"], UserCode.from_json(saved["user_code"]))
+        return saved["out_dir"], UserCode.from_json(saved["user_code"])
     except (OSError, ValueError, LookupError, TypeError) as error:
         raise InputError(
             f"cannot read {path}, which holds the code that this job was launched with ({in_a_line(error)}); "
@@ -156,7 +151,7 @@ def _digest(*texts: str) -> str:
     return hashlib.sha256(json.dumps(texts).encode()).hexdigest()[:12]
 
 
-def _slots() -> list[RemoteSlot]:
+def _slots() -> list[Slot]:
     """The steps overlap, and each sees all of its node's GPUs. NCCL needs that to use NVLink."""
     tasks = int(os.environ.get("SLURM_NTASKS_PER_NODE", 1))
     cpus = tasks * int(os.environ.get("SLURM_CPUS_PER_TASK", 1))
@@ -165,10 +160,10 @@ def _slots() -> list[RemoteSlot]:
     nodes = _slurm("scontrol", "show", "hostnames", os.environ["SLURM_JOB_NODELIST"]).split()
     network = _slingshot_arguments(len(nodes))
     return [
-        RemoteSlot(
+        Slot(
             f"{node}:{task}",
-            [*srun, f"--nodelist={node}", *network, sys.executable, "-m", AGENT_MODULE],
             {"LOCAL_RANK": str(task)} if tasks > 1 else {},
+            [*srun, f"--nodelist={node}", *network, sys.executable, "-m", AGENT_MODULE],
         )
         for node in nodes
         for task in range(tasks)

@@ -14,7 +14,8 @@ from jaxlm.config import Config
 from jaxlm.config.sections import default_cache_dir
 from jaxlm.config.user_code import UserCode
 from jaxlm.errors import DamageError, Diverged, InputError, Interrupted, JaxlmError, OutOfMemoryError, StorageError
-from jaxlm.launch.workers import Address, Exit, Slot, Worker, running_workers, watch
+from jaxlm.launch.slots import RemoteProcess, Slot
+from jaxlm.launch.workers import Address, Exit, Worker, running_workers, watch
 from jaxlm.monitor.records import Records
 from jaxlm.parallel.devices import WORKED_VARIABLE
 from jaxlm.parallel.rendezvous import allow_open_files
@@ -147,6 +148,8 @@ class Supervisor:
         with running_workers(slots, arguments, environment, user_code, self._address, self._logs) as workers:
             details = [{"rank": worker.rank, "pid": worker.process.pid, "slot": worker.slot.name} for worker in workers]
             self._records.add_events("worker_started", details)
+            if remote := [worker.process for worker in workers if isinstance(worker.process, RemoteProcess)]:
+                log.info(f"{sum(process.has_started() for process in remote)} of {len(remote)} workers started")
             watch(workers, self._config.recovery.stall_seconds, lambda: self._stop_requests)
         for worker in workers:
             if "mesh" in worker.reported:

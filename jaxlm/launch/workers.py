@@ -10,10 +10,11 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 from jaxlm._compat import start_coordination_service
 from jaxlm.errors import InputError, Interrupted, OutOfMemoryError
+from jaxlm.launch.slots import Process, Slot
 from jaxlm.monitor.console import say
 from jaxlm.parallel.rendezvous import ADDRESS_VARIABLE, host_rendezvous
 from jaxlm.recovery.channel import RESCUE, split_report
@@ -26,32 +27,6 @@ _SILENCE_MARGIN = 5  # lets the worker's own watchdog fire first and print stack
 _SILENCE_AT_RESCUE = 5
 _MAX_RESCUE_SECONDS = 900
 _INTERRUPTED_CODES = (Interrupted.exit_code, -signal.SIGTERM, -signal.SIGINT, -signal.SIGHUP)
-
-
-class Process(Protocol):
-    """A worker's process, on any host."""
-
-    @property
-    def pid(self) -> int: ...
-
-    def lines(self) -> Iterator[bytes]:
-        """Its standard output and error together. A worker exits when nothing reads them any more."""
-
-    def wait(self) -> int:
-        """Its exit code, or minus the signal that killed it."""
-
-    def send_signal(self, sig: int) -> None:
-        """Returns promptly and raises nothing, even if the worker or its host is gone."""
-
-
-class Slot(Protocol):
-    """A place where one worker can run. Each launch target is a list of slots."""
-
-    @property
-    def name(self) -> str: ...
-
-    def start(self, arguments: Sequence[str], environment: Mapping[str, str], user_code: str = "") -> Process:
-        """Starts `jaxlm train ARGUMENTS` with these variables added. `user_code` is from `UserCode.to_json`."""
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jaxlm.config import MeshConfig, ModelConfig
-from jaxlm.config.imports import import_object
+from jaxlm.config.user_code import import_object
 from jaxlm.errors import InputError, in_a_line, refuse
 from jaxlm.kernels.attention import AttentionSpec
 from jaxlm.model.layers import Block

@@ -11,7 +11,7 @@ import optax
 from jax.sharding import Mesh, PartitionSpec
 
 from jaxlm.config import OptimConfig
-from jaxlm.config.imports import import_object
+from jaxlm.config.user_code import import_object
 from jaxlm.errors import InputError, did_you_mean, refuse
 from jaxlm.model.weights import Params, is_matrix, is_stacked
 from jaxlm.parallel.sharding import sharding

@@ -52,7 +52,7 @@ def enter(folder, patch):
     devices = jax.devices()[:1]
     patch.setattr(jax, "devices", lambda *backend: devices)
     patch.setattr(sys, "path", [entry for entry in sys.path if entry])
-    patch.setattr("jaxlm.config.imports.user_folders", [])
+    patch.setattr("jaxlm.config.user_code.user_folders", [])
     patch.chdir(folder)
 
 
@@ -129,6 +129,16 @@ def test_a_run_resumes_with_its_paths_named_or_its_config_chosen(flags):
         Path(f"run/{name}.py").write_text(MARK)
     assert main(["train", *flags]) == 0
     assert (read_jsonl("run/metrics.jsonl")[-1]["step"], forget_imports()) == (3, ["marked_block", "marked_loss"])
+
+
+def test_resume_alone_imports_nothing_from_the_run_folder(capsys):
+    saved = json.loads(Path("run/config.json").read_text())
+    saved["optim"]["name"] = "stowaway.make"
+    Path("run/config.json").write_text(json.dumps(saved))
+    Path("run/stowaway.py").write_text(MARK)
+    assert main(["train", "--resume", "run", "--allow_changes", *BLOCK, *LOSS]) == 2
+    assert "cannot import stowaway.make" in capsys.readouterr().err
+    assert "run/stowaway" not in forget_imports()
 
 
 def test_a_config_without_the_code_does_not_take_it_from_the_run(refusal):

@@ -14,7 +14,7 @@ from jaxlm.config.loading import shipped_configs
 from jaxlm.errors import InputError
 from jaxlm.launch import slurm
 from jaxlm.launch.hosts import filter_hosts, localhost_slots, read_hostfile
-from jaxlm.launch.remote import RemoteSlot
+from jaxlm.launch.slots import Slot
 from jaxlm.launch.tpu_bundle import shared_files
 from tests.support import ROOT
 
@@ -79,7 +79,7 @@ def test_without_a_hostfile_the_devices_are_this_machines(monkeypatch):
 
 
 def test_the_code_of_a_command_that_reached_no_agent_is_not_the_workers():
-    process = RemoteSlot("far", ["sh", "-c", "echo no route; exit 2"]).start([], {})
+    process = Slot("far", agent=["sh", "-c", "echo no route; exit 2"]).start([], {})
     assert (list(process.lines()), process.wait(), process.has_started()) == ([b"no route\n"], 1, False)
 
 

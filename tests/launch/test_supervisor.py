@@ -12,9 +12,8 @@ import pytest
 from jaxlm.cli import main
 from jaxlm.config.fields import override
 from jaxlm.errors import InputError, Interrupted, JaxlmError, StorageError
-from jaxlm.launch import local, workers
-from jaxlm.launch.local import LocalSlot
-from jaxlm.launch.remote import RemoteSlot
+from jaxlm.launch import workers
+from jaxlm.launch.slots import Slot
 from jaxlm.launch.supervisor import Job, Layout, RestartPolicy, Supervisor, smaller_layout
 from jaxlm.recovery.lock import locked
 from tests.training.runs import events
@@ -34,7 +33,7 @@ signal.signal(signal.SIGUSR1, lambda *_: sys.exit(75))
 def supervise(config, monkeypatch):
     def run(script, count=2, changes=None, **policy):
         command = [sys.executable, "-S", "-c", PRELUDE + script]
-        slots = [LocalSlot(f"slot{n}", {"SLOT": str(n)}, command) for n in range(count)]
+        slots = [Slot(f"slot{n}", {"SLOT": str(n)}, command=command) for n in range(count)]
         Supervisor(Job(override(config, changes or {}), ["a b", "$(c)"]), slots, RestartPolicy(**policy)).run()
 
     run.pauses = []
@@ -76,7 +75,7 @@ def test_a_patient_supervisor_waits_to_lock_the_folder(supervise, config, monkey
 def test_logs_that_cannot_be_written_end_no_run(config, tmp_path, caplog):
     (tmp_path / "run/events.jsonl").mkdir(parents=True)
     (tmp_path / "run/logs").touch()
-    Supervisor(Job(config, []), [LocalSlot("slot", command=["echo", "hello"])]).run()
+    Supervisor(Job(config, []), [Slot("slot", command=["echo", "hello"])]).run()
     assert caplog.text.count("(training goes on)") == 2
 
 
@@ -88,7 +87,7 @@ def test_a_workers_escapes_are_shown_as_text(supervise, capsys):
 def test_a_supervisor_that_lost_its_folder_starts_nothing_there(config, tmp_path):
     command = ["sh", "-c", 'sleep 0.5; mv "$0" "$0-moved" && mkdir "$0"; echo gone; exit 1', config.out_dir]
     with pytest.raises(InputError, match="was removed, moved or taken"):
-        Supervisor(Job(config, []), [LocalSlot("slot", command=command)]).run()
+        Supervisor(Job(config, []), [Slot("slot", command=command)]).run()
     assert not list((tmp_path / "run").iterdir())
 
 
@@ -101,7 +100,7 @@ def test_workers_train_in_the_supervisors_folder_whatever_their_clock_says(confi
 
 
 def test_a_kill_for_want_of_memory_is_not_retried(supervise, tmp_path, monkeypatch):
-    monkeypatch.setattr(local, "_VMSTAT", counts := tmp_path / "vmstat")
+    monkeypatch.setattr("jaxlm.launch.slots._VMSTAT", counts := tmp_path / "vmstat")
     with pytest.raises(JaxlmError, match="ran out of memory") as raised:
         supervise(f"time.sleep(0.5); open({str(counts)!r}, 'w').write('oom_kill 1'); os.kill(os.getpid(), 9)", count=1)
     assert raised.value.exit_code == 4
@@ -172,7 +171,7 @@ def test_workers_are_told_once_their_devices_have_worked(supervise, tmp_path):
 
 def test_more_workers_than_the_soft_limit_of_open_files_allows(config):
     agent = r"read order; printf '\036jaxlm-agent pid 1\n'; sleep 2; printf '\036jaxlm-agent code 0\n'"
-    slots = [RemoteSlot(f"host{n}", ["sh", "-c", agent]) for n in range(40)]
+    slots = [Slot(f"host{n}", agent=["sh", "-c", agent]) for n in range(40)]
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (psutil.Process().num_fds() + 40, limits[1]))
     try:
@@ -185,7 +184,7 @@ def test_more_workers_than_the_soft_limit_of_open_files_allows(config):
 def test_a_hard_limit_that_is_too_low_starts_no_worker(config, tmp_path, monkeypatch):
     monkeypatch.setattr(resource, "getrlimit", lambda _: (1024, 1024))
     with pytest.raises(InputError, match=r"coordinating 256 processes takes 1,\d+ open files.* is 1,024"):
-        Supervisor(Job(config, []), [LocalSlot("slot", command=["true"])] * 256).run()
+        Supervisor(Job(config, []), [Slot("slot", command=["true"])] * 256).run()
     assert not (tmp_path / "run").exists()
 
 

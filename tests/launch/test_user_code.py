@@ -11,9 +11,7 @@ import pytest
 
 from jaxlm.cli import main
 from jaxlm.config.flags import load_config
-from jaxlm.config.imports import user_folders
-from jaxlm.config.user_code import UserCode, recording_config_files, user_source_files, with_named_modules
-from jaxlm.launch.remote import RemoteSlot
+from jaxlm.config.user_code import UserCode, collect_user_code, user_folders, user_source_files
 from jaxlm.launch.tpu import TpuLauncher
 from jaxlm.launch.tpu_bundle import run_digest
 from jaxlm.launch.tpu_pod import Pod
@@ -28,8 +26,7 @@ from jaxlm.config.fields import override
 from jaxlm.config.loading import read_config_file
 config = override(read_config_file("configs/base.py"), {"out_dir": f"{my_paths.ROOT}/runs/{time.time_ns()}"})
 if supervisor := os.environ.get("JAXLM_SUPERVISOR"):
-    from jaxlm.config.imports import import_object
-    from jaxlm.config.user_code import user_source_files
+    from jaxlm.config.user_code import import_object, user_source_files
     note = {"event": "ran", "value": import_object("optim.name", config.optim.name)(), "folder": os.getcwd()}
     note |= {"out_dir": json.loads(supervisor)["out_dir"], "sources": user_source_files(config)}
     notes = my_paths.ROOT / "notes.jsonl"
@@ -149,13 +146,6 @@ def test_so_does_a_batch_script_of_the_users_or_of_an_older_release(project):
     assert "reads your config and modules again" in project.run(*command, really_train=True)
 
 
-def test_a_supervisor_of_an_older_release_still_finds_its_agent(tmp_path):
-    agent = RemoteSlot("host", [sys.executable, "-m", "jaxlm.cluster.agent"])
-    process = agent.start(["--config", "nowhere"], {})
-    assert b"no config file nowhere" in b"".join(process.lines())
-    assert process.wait() == 2
-
-
 def test_a_pod_gets_the_modules_and_nothing_else_from_the_folder(here, monkeypatch):
     write(here, PROJECT)
     bundle = {}
@@ -225,12 +215,24 @@ def test_libraries_and_data_folders_stay_and_computed_imports_travel(here):
     write(here, dict.fromkeys(["vendor/vendored.py", "vendor/vendored-1.dist-info/METADATA", "computed.py"], ""))
     write(here, dict.fromkeys([".venv/lib/site-packages/in_venv.py", "src/in_src.py"], ""))
     sys.path += [str(here / folder) for folder in ("vendor", ".venv/lib/site-packages", "src")]
-    with recording_config_files() as code:
-        config = load_config("tiny", ["--optim.name", "mine:make"])
-    assert with_named_modules(code, config).modules.keys() == {"mine", "in_src", "computed"}
+    config, code = collect_user_code(lambda: load_config("tiny", ["--optim.name", "mine:make"]))
+    assert code.modules.keys() == {"mine", "in_src", "computed"}
     assert user_source_files(config).keys() == {"mine", "in_src"}
     assert user_source_files(load_config("tiny", ["--optim.name", "optax.lion"])) == {}
     assert "mine" not in sys.modules
+
+
+def test_what_a_module_prints_is_not_taken_for_a_failure_to_import(here):
+    write(here, {"chatty.py": "import atexit\nprint('hello', end='')\natexit.register(print, 'bye')\nmake = 1"})
+    _, code = collect_user_code(lambda: load_config("tiny", ["--optim.name", "chatty.make"]))
+    assert code.modules.keys() == {"chatty"}
+
+
+def test_looking_for_modules_leaves_the_import_path_alone(here):
+    write(here, PROJECT)
+    before = list(sys.path)
+    config, _ = collect_user_code(lambda: load_config("configs/base.py"))
+    assert ("sibling" in user_source_files(config), sys.path) == (True, before)
 
 
 def test_launching_keeps_the_users_code_off_the_accelerator(project):

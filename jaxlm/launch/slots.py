@@ -1,8 +1,9 @@
-"""Workers on other hosts. The supervisor runs this module there as an agent, through ssh or srun.
+"""Starts a worker process, on this machine or on another host. A slot is a place for one; a launch target lists slots.
 
-The two talk over the agent's standard input and output, so no port is opened and no shell sees an argument or a
-secret. The supervisor sends one line of JSON that describes the worker, then signal names and empty heartbeat lines.
-The agent sends the worker's output, between two marked lines that hold its pid and its exit code.
+On another host, the supervisor runs this module as an agent, through ssh or srun. The two talk over the agent's
+standard input and output, so no port is opened and no shell sees an argument or a secret. The supervisor sends one line
+of JSON that describes the worker, then signal names and empty heartbeat lines. The agent sends the worker's output,
+between two marked lines that hold its pid and its exit code.
 """
 
 import contextlib
@@ -14,17 +15,19 @@ import shlex
 import signal
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
+from pathlib import Path
 
-from jaxlm.errors import JaxlmError, refuse
-from jaxlm.launch.local import LocalSlot
+from jaxlm.config.user_code import DESCRIPTOR_VARIABLE
+from jaxlm.errors import JaxlmError, OutOfMemoryError, refuse
 from jaxlm.recovery.channel import handling
 
-AGENT_MODULE = "jaxlm.launch.remote"
+AGENT_MODULE = "jaxlm.launch.slots"
 # Forwarded to every remote worker, since they mean the same on any machine.
 PORTABLE_VARIABLES = (
     *("HF_TOKEN", "WANDB_API_KEY", "WANDB_BASE_URL", "WANDB_MODE", "MLFLOW_TRACKING_*"),
@@ -35,6 +38,26 @@ _SSH_OPTIONS = ("-T", "-oAddressFamily=inet", "-oBatchMode=yes", "-oConnectTimeo
 _MARK = b"\x1ejaxlm-agent "
 _HEARTBEAT_SECONDS, _HEARTBEAT_TIMEOUT = 10, 300
 _START_TIMEOUT, _EXIT_TIMEOUT = 60, 20
+_VMSTAT = Path("/proc/vmstat")
+_OOM_WINDOW_SECONDS = 30  # Linux counts an out-of-memory kill before the killed process has exited
+
+
+@dataclass(frozen=True)
+class Slot:
+    """A place where one worker can run."""
+
+    name: str
+    environment: Mapping[str, str] = field(default_factory=dict, repr=False)  # may hold secrets
+    agent: Sequence[str] = ()  # the command that starts the agent, if the slot is on another host
+    command: Sequence[str] = (sys.executable, "-m", "jaxlm.train")  # the worker, if it is on this one
+
+    def start(self, arguments: Sequence[str], environment: Mapping[str, str], user_code: str = "") -> "Process":
+        """Starts `jaxlm train ARGUMENTS` with these variables added. `user_code` is from `UserCode.to_json`."""
+        environment = {**self.environment, **environment}
+        if not self.agent:
+            return LocalProcess([*self.command, *arguments], environment, user_code)
+        worker = {"arguments": arguments, "environment": environment, "user_code": user_code}
+        return RemoteProcess(self.agent, json.dumps(worker))
 
 
 def over_ssh(ssh: Sequence[str], host: str, folder: str, command: Sequence[str], need_folder: bool = True) -> list[str]:
@@ -54,19 +77,54 @@ def forwarded_variables(patterns: Sequence[str], named: Sequence[str]) -> dict[s
     return {name: os.environ[name] for name in wanted}
 
 
-@dataclass(frozen=True)
-class RemoteSlot:
-    name: str
-    command: Sequence[str]  # starts the agent on the host
-    environment: Mapping[str, str] = field(default_factory=dict, repr=False)  # may hold secrets
+class LocalProcess:
+    """Runs in its own session, so Ctrl-C reaches only the supervisor, and the worker's children can be killed."""
 
-    def start(self, arguments: Sequence[str], environment: Mapping[str, str], user_code: str = "") -> "RemoteProcess":
-        worker = {"arguments": arguments, "environment": {**self.environment, **environment}, "user_code": user_code}
-        return RemoteProcess(self.command, json.dumps(worker))
+    def __init__(self, command: Sequence[str], environment: Mapping[str, str], user_code: str) -> None:
+        with tempfile.TemporaryFile() as file:  # it has no name, and the worker inherits it
+            file.write(user_code.encode())
+            file.seek(0)
+            self._popen = subprocess.Popen(
+                command,
+                env={**os.environ, **environment, DESCRIPTOR_VARIABLE: str(file.fileno())},
+                pass_fds=[file.fileno()],
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                start_new_session=True,
+            )
+        self.pid = self._popen.pid
+
+    def lines(self) -> Iterator[bytes]:
+        """Its standard output and error together. A worker exits when nothing reads them any more."""
+        assert self._popen.stdout
+        with self._popen.stdout as output:
+            yield from output
+
+    def send_signal(self, sig: int) -> None:
+        """Returns promptly and raises nothing, even if the worker is gone."""
+        self._popen.send_signal(sig)
+
+    def wait(self) -> int:
+        """As `Popen.wait`, but a kill by Linux's OOM killer gives jaxlm's exit code for out of memory."""
+        counts = [_oom_kills()]
+        while self._popen.returncode is None:
+            since = time.monotonic()
+            while self._popen.poll() is None and time.monotonic() - since < _OOM_WINDOW_SECONDS:
+                time.sleep(0.01)
+            counts = [*counts[-2:], _oom_kills()]
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(self.pid, signal.SIGKILL)
+        is_oom = self._popen.returncode == -signal.SIGKILL and counts[-1] > counts[0]
+        return OutOfMemoryError.exit_code if is_oom else self._popen.returncode
+
+
+def _oom_kills() -> int:
+    lines = _VMSTAT.read_text().splitlines() if _VMSTAT.exists() else []
+    return sum(int(line.split()[1]) for line in lines if line.startswith("oom_kill "))
 
 
 class RemoteProcess:
-    """The supervisor's end of the connection."""
+    """The supervisor's end of the connection to an agent. It behaves as a `LocalProcess` does."""
 
     def __init__(self, command: Sequence[str], first_message: str) -> None:
         # In its own session, so that Ctrl-C does not close the connection before the worker has saved.
@@ -142,10 +200,13 @@ class RemoteProcess:
         self._answered.set()
 
 
+Process = LocalProcess | RemoteProcess
+
+
 def run_agent() -> None:
     """The host's end of the connection. Runs one worker, and kills it if the supervisor disappears."""
     inbox = open(0, "rb", buffering=0)  # noqa: SIM115  (a buffer would hide lines from `select`)
-    worker = LocalSlot("").start(**json.loads(inbox.readline()))
+    worker = Slot("").start(**json.loads(inbox.readline()))
 
     def send(line: bytes) -> None:
         with contextlib.suppress(OSError):
