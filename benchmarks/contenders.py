@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from jaxlm.config import Config
-from jaxlm.formats.families import family_for
+from jaxlm.formats.hf_config import family_for, write_config
 from jaxlm.model.transformer import Transformer
 from jaxlm.model.weights import count_parameters
 
@@ -75,7 +75,7 @@ def litgpt(python: str, config: Config, platform: str) -> list[Contender]:
 
 def pytorch(python: str, config: Config, platform: str) -> list[Contender]:
     model = dataclasses.replace(config.model, context_length=config.model.context_length or config.data.seq_len)
-    job = _job(config, platform) | {"peer": "transformers", "model": family_for(model).write_config(model)}
+    job = _job(config, platform) | {"peer": "transformers", "model": write_config(family_for(model), model)}
     command, rows = [python, HERE / "torch_worker.py"], micro_batch(config, platform)
     sizes = _dividing(config, 2 * rows, rows, rows // 2, *([4 * rows] if config.train.micro_batch_size else []))
     return [

@@ -16,8 +16,8 @@ from jaxlm.config import MeshConfig, ModelConfig
 from jaxlm.data.tokenizer import Tokenizer
 from jaxlm.data.tokenizer_files import GENERATION_FILE, PLAIN_CLASS, SETTINGS_FILE, SPEC_FILE
 from jaxlm.errors import InputError, refuse
-from jaxlm.formats.families import Family, family_for
-from jaxlm.formats.hf_config import Json, write_json
+from jaxlm.formats.families import Family, Json
+from jaxlm.formats.hf_config import family_for, write_config, write_json
 from jaxlm.formats.peft import write_adapter
 from jaxlm.formats.safetensors_files import write_weights
 from jaxlm.formats.saved_model import AdaptedModel, SavedModel, open_as_stored
@@ -50,18 +50,17 @@ def export_model(
     if jax.process_count() > 1:
         raise InputError(f"cannot export from a job of {jax.process_count()} processes; run `jaxlm export` after it")
     with jax.set_mesh(None):  # the caller may have set a mesh of its own
-        _EXPORTERS[format](saved, folder, dtype, overwrite)
+        if format == "peft":
+            _export_adapter(saved, folder, dtype, overwrite)
+        else:
+            family = family_for(saved.config)
+            with _atomic_folder(folder, overwrite) as draft:
+                write_config_files(draft, family, saved.config, saved.tokenizer, dtype)
+                write_weights(draft, family, saved.config, load_on_host(saved, dtype))
     return folder
 
 
-def _export_hf(saved: SavedModel, folder: Path, dtype: str, overwrite: bool) -> None:
-    family = family_for(saved.config)
-    with _atomic_folder(folder, overwrite) as draft:
-        write_config_files(draft, family, saved.config, saved.tokenizer, dtype)
-        write_weights(draft, family, saved.config, load_on_host(saved, dtype))
-
-
-def _export_peft(saved: SavedModel, folder: Path, dtype: str, overwrite: bool) -> None:
+def _export_adapter(saved: SavedModel, folder: Path, dtype: str, overwrite: bool) -> None:
     if not isinstance(saved, AdaptedModel):
         raise InputError(f"{saved.name} has no LoRA adapter; export it with --format hf")
     refuse(
@@ -77,9 +76,6 @@ def _export_peft(saved: SavedModel, folder: Path, dtype: str, overwrite: bool) -
         _write_tokenizer(draft, family, saved.config, saved.tokenizer)
 
 
-_EXPORTERS = {"hf": _export_hf, "peft": _export_peft}
-
-
 def load_on_host(saved: SavedModel, dtype: str) -> Params:
     """All the weights on one CPU device, with any adapter merged into them."""
     try:
@@ -93,7 +89,7 @@ def write_config_files(folder: Path, family: Family, config: ModelConfig, tokeni
     """Writes all of a Hugging Face folder but its weights."""
     generation = _generation_config(tokenizer)
     token_ids = {name: generation[name] for name in ("bos_token_id", "eos_token_id")}
-    write_json(folder / "config.json", family.write_config(config) | token_ids | {"torch_dtype": dtype})
+    write_json(folder / "config.json", write_config(family, config) | token_ids | {"torch_dtype": dtype})
     _write_tokenizer(folder, family, config, tokenizer)
 
 
@@ -125,8 +121,8 @@ def _argument_problems(model: Any, out: Any, format: Any, dtype: Any, overwrite:
             yield f"{name} must be a string or a path, not {value!r:.200}"
         elif name == "out" and is_remote(value):
             yield f"cannot export to {value}: give a local folder, and then upload it"
-    if format not in tuple(_EXPORTERS):
-        yield f"format must be {' or '.join(_EXPORTERS)}, not {format!r}"
+    if format not in ("hf", "peft"):
+        yield f"format must be hf or peft, not {format!r}"
     if not isinstance(dtype, str) or dtype not in ("float32", "bfloat16"):
         yield f"dtype must be the string float32 or bfloat16, not {dtype!r}"
     if not isinstance(overwrite, bool):

@@ -3,27 +3,13 @@
 To add a family, add its record to `FAMILIES`, and a variant to `tests/formats/test_parity.py`.
 """
 
-from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Literal
 
-from jaxlm.config import ModelConfig, presets
-from jaxlm.config.fields import typed
-from jaxlm.config.sections import READER_VERSION
-from jaxlm.errors import InputError, refuse
-from jaxlm.formats.hf_config import (
-    Activation,
-    AttentionBias,
-    ConfigPart,
-    Json,
-    Keys,
-    NeoxRope,
-    QwenSlidingWindow,
-    Rope,
-    Sizes,
-    SlidingWindow,
-    common_problems,
-)
+from jaxlm.config import presets
+from jaxlm.config.presets import Presets
+
+Json = dict[str, Any]
 
 
 class TensorRule:
@@ -42,118 +28,50 @@ class Family:
     """All that jaxlm knows about one `model_type`."""
 
     model_type: str
-    architecture: str
-    """The model's class in `transformers`."""
-    sizes: Sizes
-    parts: tuple[ConfigPart, ...]
-    """The rest of its `config.json`."""
-    defaults: Json
-    """What `transformers` assumes for a key that the file leaves out."""
-    fixed: Json = field(default_factory=dict)
-    """`ModelConfig` fields that every model of the family has, and that no key states."""
+    architecture: str  # the model's class in `transformers`
+    keys: dict[str, str]  # `ModelConfig` fields that are copied as they are, each with its key in `config.json`
+    defaults: Json  # what `transformers` assumes for a key that the file leaves out
+    fixed: Json = field(default_factory=dict)  # `ModelConfig` fields that no key states
+    activations: dict[str, str]  # each `hidden_act`, with its `model.activation`. The first synonym is written
+    has_attention_bias: bool = False  # one boolean for the biases of all four attention projections
+    # Which layers have the `sliding_window`. Qwen's needs `use_sliding_window`, and starts at `max_window_layers`.
+    window: Literal["all", "layer_types", "qwen"] | None = None
+    rope_theta_key: str = "rope_theta"
+    rope_fraction_key: str | None = None  # if RoPE can rotate only a part of each head
     tensors: tuple[TensorRule, ...]
-    peft_targets: tuple[str, ...] = ("q_proj", "v_proj")
-    """The modules that PEFT adapts if an adapter names no `target_modules`."""
-    presets: Mapping[str, Json] = field(default_factory=dict)
-    """Its published models. The table is in `config/presets.py`, since `ModelConfig` cannot import this module."""
-    heads_must_divide_width: bool = False
-    """Whether `transformers` insists on this even when `head_dim` is given."""
-    replaces_tokenizer: bool = False
-    """Whether `transformers` 5 builds the family's own tokenizer, whichever class the folder names."""
-
-    def read_config(self, file: Mapping[str, Any], version: int = READER_VERSION) -> ModelConfig:
-        """The resolved config that computes what `transformers` would. Raises each unsupported setting by name."""
-        file = self.defaults | dict(file)
-        refuse(self.sizes.problems(file, version))
-        problems = list(common_problems(file, self.sizes.read(file)["layers"], version))
-        refuse(problems + [problem for part in self.parts for problem in part.problems(file, version)])
-        model = self._translate(file)
-        refuse(model.problems())
-        return model.resolved()
-
-    def write_config(self, model: ModelConfig) -> Json:
-        """The `config.json` that comes closest to a resolved config. It is exact if the family `lacks` nothing."""
-        file: Json = {"architectures": [self.architecture], "model_type": self.model_type}
-        for part in (self.sizes, *self.parts):
-            file |= part.write(model)
-        return file
-
-    def lacks(self, model: ModelConfig) -> list[str]:
-        """The settings of a resolved config that would change if it were written and read back."""
-        read_back = vars(self._translate(self.defaults | self.write_config(model)).resolved())
-        return [f"model.{name}={value}" for name, value in vars(model).items() if read_back[name] != value]
+    peft_targets: tuple[str, ...] = ("q_proj", "v_proj")  # what PEFT adapts if `target_modules` is not given
+    presets: Presets  # its published models
+    heads_must_divide_width: bool = False  # whether `transformers` insists on this even when `head_dim` is given
+    replaces_tokenizer: bool = False  # whether `transformers` 5 ignores the tokenizer class that the folder names
 
     def rule_for(self, module: str) -> TensorRule:
         """The rule that holds a jaxlm module, such as `blocks.attention.q`."""
         return {held: rule for rule in self.tensors for held in rule.holds}[module]
 
-    def _translate(self, file: Json) -> ModelConfig:
-        fields = dict(self.fixed)
-        for part in (self.sizes, *self.parts):
-            fields |= part.read(file)
-        return typed(ModelConfig(**fields), "model.")
 
-
-def family_named(model_type: Any) -> Family:
-    """The family of a `config.json`."""
-    for family in FAMILIES:
-        if family.model_type == model_type:
-            return family
-    supported = ", ".join(family.model_type for family in FAMILIES)
-    raise InputError(f"model_type is {model_type}, which is not supported; jaxlm reads {supported}")
-
-
-def family_for(model: ModelConfig) -> Family:
-    """The first family that can describe a resolved config exactly."""
-    candidates = [family for family in FAMILIES if not (family.heads_must_divide_width and model.width % model.heads)]
-    nearest = min(candidates, key=lambda family: len(family.lacks(model)))
-    if lacking := nearest.lacks(model):
-        raise InputError(
-            "no model family in `transformers` has this combination of settings; "
-            f"the nearest, {nearest.model_type}, lacks {', '.join(lacking)}"
-        )
-    return nearest
-
-
-_SIZES = Sizes(
-    layers="num_hidden_layers",
-    width="hidden_size",
-    heads="num_attention_heads",
-    mlp_width="intermediate_size",
-    vocab_size="vocab_size",
-    context_length="max_position_embeddings",
-)
-
-# Llama's, which most families build on.
-_LLAMA_PARTS = (
-    Keys(kv_heads="num_key_value_heads", head_dim="head_dim"),
-    Keys(norm_eps="rms_norm_eps", tie_embeddings="tie_word_embeddings"),
-    Activation(silu="swiglu", swish="swiglu"),
-    Rope(),
-)
-_LLAMA_DEFAULTS = {"hidden_act": "silu", "max_position_embeddings": 2048, "rms_norm_eps": 1e-6}
-_LLAMA_TENSORS = (
-    TensorRule("model.embed_tokens", "embedding"),
-    TensorRule("model.layers.{}.input_layernorm", "blocks.attention_norm"),
-    TensorRule("model.layers.{}.self_attn.q_proj", "blocks.attention.q"),
-    TensorRule("model.layers.{}.self_attn.k_proj", "blocks.attention.k"),
-    TensorRule("model.layers.{}.self_attn.v_proj", "blocks.attention.v"),
-    TensorRule("model.layers.{}.self_attn.o_proj", "blocks.attention.o"),
-    TensorRule("model.layers.{}.post_attention_layernorm", "blocks.mlp_norm"),
-    TensorRule("model.layers.{}.mlp.gate_proj", "blocks.mlp.gate"),
-    TensorRule("model.layers.{}.mlp.up_proj", "blocks.mlp.up"),
-    TensorRule("model.layers.{}.mlp.down_proj", "blocks.mlp.down"),
-    TensorRule("model.norm", "norm"),
-    TensorRule("lm_head", "head"),
-)
+_KEYS = {"kv_heads": "num_key_value_heads", "head_dim": "head_dim", "norm_eps": "rms_norm_eps"}
 
 LLAMA = Family(
     model_type="llama",
     architecture="LlamaForCausalLM",
-    sizes=_SIZES,
-    parts=(*_LLAMA_PARTS, AttentionBias(), Keys(mlp_bias="mlp_bias")),
-    defaults=_LLAMA_DEFAULTS,
-    tensors=_LLAMA_TENSORS,
+    keys=_KEYS | {"mlp_bias": "mlp_bias"},
+    defaults={"hidden_act": "silu", "max_position_embeddings": 2048, "rms_norm_eps": 1e-6},
+    activations={"silu": "swiglu", "swish": "swiglu"},
+    has_attention_bias=True,
+    tensors=(
+        TensorRule("model.embed_tokens", "embedding"),
+        TensorRule("model.layers.{}.input_layernorm", "blocks.attention_norm"),
+        TensorRule("model.layers.{}.self_attn.q_proj", "blocks.attention.q"),
+        TensorRule("model.layers.{}.self_attn.k_proj", "blocks.attention.k"),
+        TensorRule("model.layers.{}.self_attn.v_proj", "blocks.attention.v"),
+        TensorRule("model.layers.{}.self_attn.o_proj", "blocks.attention.o"),
+        TensorRule("model.layers.{}.post_attention_layernorm", "blocks.mlp_norm"),
+        TensorRule("model.layers.{}.mlp.gate_proj", "blocks.mlp.gate"),
+        TensorRule("model.layers.{}.mlp.up_proj", "blocks.mlp.up"),
+        TensorRule("model.layers.{}.mlp.down_proj", "blocks.mlp.down"),
+        TensorRule("model.norm", "norm"),
+        TensorRule("lm_head", "head"),
+    ),
     presets=presets.LLAMA,
     heads_must_divide_width=True,
 )
@@ -161,30 +79,28 @@ LLAMA = Family(
 MISTRAL = Family(
     model_type="mistral",
     architecture="MistralForCausalLM",
-    sizes=_SIZES,
-    parts=(*_LLAMA_PARTS, SlidingWindow(writes_layer_types=False)),
-    defaults=_LLAMA_DEFAULTS | {"num_key_value_heads": 8, "max_position_embeddings": 131_072, "sliding_window": 4096},
-    tensors=_LLAMA_TENSORS,
+    keys=_KEYS,
+    defaults=LLAMA.defaults | {"num_key_value_heads": 8, "max_position_embeddings": 131_072, "sliding_window": 4096},
+    activations=LLAMA.activations,
+    window="all",
+    tensors=LLAMA.tensors,
     presets=presets.MISTRAL,
 )
 
 MINISTRAL = replace(
-    MISTRAL,
-    model_type="ministral",
-    architecture="MinistralForCausalLM",
-    parts=(*_LLAMA_PARTS, SlidingWindow()),
-    presets={},
+    MISTRAL, model_type="ministral", architecture="MinistralForCausalLM", window="layer_types", presets={}
 )
 
 QWEN2 = Family(
     model_type="qwen2",
     architecture="Qwen2ForCausalLM",
-    sizes=_SIZES,
-    parts=(*_LLAMA_PARTS, QwenSlidingWindow()),
-    defaults=_LLAMA_DEFAULTS
+    keys=_KEYS,
+    defaults=LLAMA.defaults
     | {"num_key_value_heads": 32, "max_position_embeddings": 32_768, "sliding_window": 4096, "max_window_layers": 28},
     fixed={"attention_bias": "qkv"},
-    tensors=_LLAMA_TENSORS,
+    activations=LLAMA.activations,
+    window="qwen",
+    tensors=LLAMA.tensors,
     presets=presets.QWEN2,
     replaces_tokenizer=True,
 )
@@ -192,12 +108,14 @@ QWEN2 = Family(
 QWEN3 = Family(
     model_type="qwen3",
     architecture="Qwen3ForCausalLM",
-    sizes=_SIZES,
-    parts=(*_LLAMA_PARTS, QwenSlidingWindow(), AttentionBias()),
+    keys=_KEYS,
     defaults=QWEN2.defaults | {"head_dim": 128},
     fixed={"qk_norm": True},
+    activations=LLAMA.activations,
+    has_attention_bias=True,
+    window="qwen",
     tensors=(
-        *_LLAMA_TENSORS,
+        *LLAMA.tensors,
         TensorRule("model.layers.{}.self_attn.q_norm", "blocks.attention.q_norm"),
         TensorRule("model.layers.{}.self_attn.k_norm", "blocks.attention.k_norm"),
     ),
@@ -207,14 +125,7 @@ QWEN3 = Family(
 GPT_NEOX = Family(
     model_type="gpt_neox",
     architecture="GPTNeoXForCausalLM",
-    sizes=_SIZES,
-    parts=(
-        Keys(norm_eps="layer_norm_eps", tie_embeddings="tie_word_embeddings"),
-        Keys(parallel_residual="use_parallel_residual"),
-        Activation(gelu="gelu", gelu_pytorch_tanh="gelu_tanh", gelu_fast="gelu_tanh", gelu_new="gelu_tanh"),
-        NeoxRope(),
-        AttentionBias(),
-    ),
+    keys={"norm_eps": "layer_norm_eps", "parallel_residual": "use_parallel_residual"},
     defaults={
         "attention_bias": True,
         "hidden_act": "gelu",
@@ -224,6 +135,10 @@ GPT_NEOX = Family(
         "use_parallel_residual": True,
     },
     fixed={"norm": "layer", "mlp_bias": True},
+    activations={"gelu": "gelu", "gelu_pytorch_tanh": "gelu_tanh", "gelu_fast": "gelu_tanh", "gelu_new": "gelu_tanh"},
+    has_attention_bias=True,
+    rope_theta_key="rotary_emb_base",
+    rope_fraction_key="rotary_pct",
     tensors=(
         TensorRule("gpt_neox.embed_in", "embedding"),
         TensorRule("gpt_neox.layers.{}.input_layernorm", "blocks.attention_norm"),

@@ -56,13 +56,8 @@ _NO_EFFECT = (
     *("fan_in_fan_out", "megatron_config", "megatron_core"),
 )
 KNOWN_FIELDS = {*_SUPPORTED, *_UNSUPPORTED, *_NO_EFFECT}
-_SUPPORTED_INITS = (
-    True,
-    False,
-    "gaussian",
-    "eva",
-    "orthogonal",
-)  # the others, such as PiSSA, change the base's weights
+# The others, such as PiSSA, change the base's weights.
+_SUPPORTED_INITS = (True, False, "gaussian", "eva", "orthogonal")
 _PATTERN_KEY = r"(.*\.)?({})"  # a key of `rank_pattern` or `alpha_pattern` matches the end of a module's name
 
 

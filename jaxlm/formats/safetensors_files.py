@@ -6,7 +6,7 @@ Both directions go one tensor at a time, and each host keeps only the shards of 
 import functools
 import hashlib
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -170,7 +170,7 @@ def write_weights(
     """Writes one file, or several with an index. Empties `params` as it goes, so the model is never in memory twice."""
     contents: list[list[str]] = []
     total_bytes = 0
-    for shard in _file_shards(_pop_tensors(tensor_groups(family, config), params), shard_bytes):
+    for shard in in_batches(_pop_tensors(family, config, params), lambda tensor: tensor.nbytes, shard_bytes):
         write_tensors(folder / str(len(contents)), shard)  # its final name depends on the number of files
         contents.append(list(shard))
         total_bytes += sum(tensor.nbytes for tensor in shard.values())
@@ -195,6 +195,17 @@ def write_tensors(path: Path, tensors: Arrays) -> None:
     path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors makes it private, and servers run as other users
 
 
+def in_batches(arrays: Iterable[tuple[str, Any]], size: Callable[[Any], int], limit: int) -> Iterator[dict[str, Any]]:
+    """Groups named arrays, in order. A batch's size exceeds `limit` only if it holds a single array."""
+    batch: dict[str, Any] = {}
+    for name, array in arrays:
+        if batch and size(array) + sum(map(size, batch.values())) > limit:
+            yield batch
+            batch = {}
+        batch[name] = array
+    yield batch
+
+
 def _mismatches(files: TensorFiles, family: Family, config: ModelConfig) -> Iterator[str]:
     expected = {tensor: group.shape for group in tensor_groups(family, config) for tensor in group.tensors}
     for name, shape in expected.items():
@@ -214,46 +225,31 @@ def _mismatches(files: TensorFiles, family: Family, config: ModelConfig) -> Iter
 
 
 def _read_group(files: TensorFiles, group: TensorGroup, abstract: Mapping[str, Any]) -> Params:
-    shards = {name: _HostShards(abstract[name]) for name in group.weights}
+    """Gathers the shards of this host's devices in host memory, layer by layer, and then moves them to the devices."""
+    shards = {name: _empty_shards(abstract[name]) for name in group.weights}
     for layer, tensor in enumerate(group.tensors):
         for name, values in zip(group.weights, group.split(files.read(tensor)), strict=True):
-            shards[name].fill(layer if group.is_stacked else ..., values)
-    return jax.block_until_ready({name: shards[name].to_devices() for name in group.weights})
+            for index, shard in shards[name].values():
+                shard[layer if group.is_stacked else ...] = values[index[-values.ndim :]]
+
+    def to_devices(name: str) -> jax.Array:
+        like = abstract[name]
+        return jax.make_array_from_callback(like.shape, like.sharding, lambda index: shards[name][str(index)][1])
+
+    return jax.block_until_ready({name: to_devices(name) for name in group.weights})
 
 
-class _HostShards:
-    """The parts of one array that this host's devices will hold, in host memory."""
-
-    def __init__(self, like: Any) -> None:
-        self._like = like
-        indices = like.sharding.addressable_devices_indices_map(like.shape).values()
-        self._indices = {str(index): index for index in indices}  # replicas share one entry
-        self._shards = {key: np.empty(like.sharding.shard_shape(like.shape), like.dtype) for key in self._indices}
-
-    def fill(self, layer: Any, values: np.ndarray) -> None:
-        for key, index in self._indices.items():
-            self._shards[key][layer] = values[index[-values.ndim :]]
-
-    def to_devices(self) -> jax.Array:
-        like = self._like
-        return jax.make_array_from_callback(like.shape, like.sharding, lambda index: self._shards[str(index)])
+def _empty_shards(like: Any) -> dict[str, tuple[Any, np.ndarray]]:
+    """Each local shard, with its index. The key is that index as text, so replicas share one entry."""
+    indices, shape = like.sharding.addressable_devices_indices_map(like.shape), like.sharding.shard_shape(like.shape)
+    return {str(index): (index, np.empty(shape, like.dtype)) for index in indices.values()}
 
 
-def _pop_tensors(groups: Iterable[TensorGroup], params: Params) -> Iterator[tuple[str, np.ndarray]]:
-    for group in groups:
+def _pop_tensors(family: Family, config: ModelConfig, params: Params) -> Iterator[tuple[str, np.ndarray]]:
+    for group in tensor_groups(family, config):
         weights = [np.asarray(params.pop(name)) for name in group.weights]
         for layer, name in enumerate(group.tensors):
             yield name, group.join([weight[layer] if group.is_stacked else weight for weight in weights])
-
-
-def _file_shards(tensors: Iterable[tuple[str, np.ndarray]], limit: int) -> Iterator[Arrays]:
-    shard: Arrays = {}
-    for name, tensor in tensors:
-        if shard and tensor.nbytes + sum(held.nbytes for held in shard.values()) > limit:
-            yield shard
-            shard = {}
-        shard[name] = tensor
-    yield shard
 
 
 def _file_digest(path: Path) -> str:

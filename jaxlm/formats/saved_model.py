@@ -10,7 +10,7 @@ import logging
 import math
 import shlex
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -35,9 +35,10 @@ from jaxlm.data.tokenizer_files import (
     template_setting,
 )
 from jaxlm.errors import InputError
-from jaxlm.formats.families import Family, family_for, family_named
+from jaxlm.formats.families import Family
+from jaxlm.formats.hf_config import family_for, family_named, read_config
 from jaxlm.formats.peft import ADAPTER_CONFIG, adapter_base, read_adapter
-from jaxlm.formats.safetensors_files import INDEX_FILE, Arrays, TensorFiles, open_weights, read_weights
+from jaxlm.formats.safetensors_files import INDEX_FILE, Arrays, TensorFiles, in_batches, open_weights, read_weights
 from jaxlm.model.lora import A, adapted_kernels, is_adapter, merge, model_to_train, trained_names, with_adapters
 from jaxlm.model.transformer import Transformer
 from jaxlm.model.weights import Params, declared
@@ -88,10 +89,9 @@ class SavedModel(ABC):
         self.config = typed(changes, "model.").over(self.config)
 
     def transformer(self) -> Transformer:
-        """The module that runs it."""
         return Transformer(self.config)
 
-    @property
+    @functools.cached_property
     def family(self) -> Family:
         """The family whose tensor names it has in Hugging Face and PEFT files."""
         return family_for(self.config)
@@ -156,7 +156,8 @@ class CheckpointModel(SavedModel):
     def load(self, abstract: Mapping[str, Any]) -> Params:
         """Reads a few weights at a time, since each is read as it was saved, perhaps in float32, and then cast."""
         params: Params = {}
-        for batch in _batches_largest_first(abstract):
+        largest_first = sorted(abstract.items(), key=lambda item: (-item[1].size, item[0]))  # while most memory is free
+        for batch in in_batches(largest_first, lambda like: like.size, _ELEMENTS_AT_ONCE):
             params |= self.checkpoint.load(params=batch)["params"]
         return params
 
@@ -173,14 +174,10 @@ class HuggingFaceModel(SavedModel):
         if not file:
             raise InputError(f"{folder.name} holds no model: it has no config.json, and no checkpoint")
         try:
-            self._family = family_named(file.get("model_type"))
-            self.config = self._family.read_config(file, folder.version)
+            self.family = family_named(file.get("model_type"))
+            self.config = read_config(self.family, file, folder.version)
         except InputError as error:
             raise InputError(*(f"{folder.name}/config.json: {problem}" for problem in error.args)) from None
-
-    @property
-    def family(self) -> Family:
-        return self._family
 
     @property
     def is_bfloat16(self) -> bool:
@@ -224,7 +221,7 @@ class AdaptedModel(SavedModel):
         ranks = {name.split(".")[-2]: a.shape[-1] for name, a in self.adapter.items() if name.endswith(A)}
         return with_adapters(self.config, ranks, self.scale)
 
-    @property
+    @functools.cached_property
     def family(self) -> Family:
         return self.base.family
 
@@ -362,14 +359,3 @@ def _find(name: str, version: int) -> Checkpoint | ModelFolder:
     if exists(f"{path}/metrics.jsonl"):
         raise InputError(f"the run {name} has saved no checkpoint yet")
     return ModelFolder(name, [*SMALL_FILES, INDEX_FILE, ADAPTER_CONFIG], version)
-
-
-def _batches_largest_first(abstract: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
-    """The largest weights are read first, while the most memory is free."""
-    batch: dict[str, Any] = {}
-    for name in sorted(abstract, key=lambda name: (-abstract[name].size, name)):
-        if batch and abstract[name].size + sum(like.size for like in batch.values()) > _ELEMENTS_AT_ONCE:
-            yield batch
-            batch = {}
-        batch[name] = abstract[name]
-    yield batch

@@ -198,8 +198,6 @@ def _incident(event: Row) -> Incident:
         details.append(f"goodput {event['goodput']:.1%}")
     if isinstance(phases := event.get("seconds"), dict):
         details += [f"{phase} {seconds:,.1f} s" for phase, seconds in phases.items()]
-    time = (
-        f"{datetime.datetime.fromtimestamp(event['time'], datetime.UTC):%Y-%m-%d %H:%M:%S}" if "time" in event else ""
-    )
+    time = datetime.datetime.fromtimestamp(event["time"], datetime.UTC).strftime("%F %T") if "time" in event else ""
     title, cause = event["event"].replace("_", " ").capitalize(), str(event.get("cause") or "")
     return Incident(time, title, event.get("step"), cause, ", ".join(details), _MARKS.get(event["event"]))

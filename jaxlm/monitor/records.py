@@ -3,7 +3,6 @@
 Neither a damaged line nor a failed write stops a run. No call needs memory in proportion to a file's size.
 """
 
-import abc
 import contextlib
 import itertools
 import json
@@ -48,7 +47,7 @@ class Records:
 
     def __init__(self, run_folder: str | os.PathLike[str], writes: bool = True) -> None:
         self._writes, folder = writes, full_path(run_folder)
-        self._metrics, self._events = _MetricsFile(f"{folder}/metrics.jsonl"), _EventsFile(f"{folder}/events.jsonl")
+        self._metrics, self._events = _MetricsFile(f"{folder}/metrics.jsonl"), _JsonlFile(f"{folder}/events.jsonl")
 
     def metrics(self, after: int = -1) -> Iterator[Row]:
         """The stored rows after that step, without any that are damaged."""
@@ -132,8 +131,11 @@ class _Edit(NamedTuple):
     line: bytes  # to add. An empty one removes the rows after `step`
 
 
-class _JsonlFile(abc.ABC):
-    """Keeps edits pending until they are stored: at once on a disk, and by a background thread in a bucket."""
+class _JsonlFile:
+    """A file of JSON objects, in the order in which they were added.
+
+    It keeps edits pending until they are stored: at once on a disk, and by a background thread in a bucket.
+    """
 
     def __init__(self, path: str) -> None:
         self.path = path
@@ -207,19 +209,22 @@ class _JsonlFile(abc.ABC):
         offset = start + sum(len(line) for line, _ in same)
         write_at(self.path, None if offset == end else offset, b"".join(wanted[len(same) :]))
 
-    @abc.abstractmethod
     def _offset_of(self, edits: list[_Edit]) -> int:
         """About where in the file the earliest edit belongs."""
+        return file_size(self.path)
 
-    @abc.abstractmethod
-    def _is_valid(self, line: bytes) -> bool: ...
+    def _is_valid(self, line: bytes) -> bool:
+        return parse_line(line) is not None
 
-    @abc.abstractmethod
     def _apply(self, lines: list[bytes], edits: list[_Edit]) -> list[bytes]:
         """The lines after the edits. They may already hold some of the edits."""
+        stored = set(lines)
+        return [*lines, *(line for _, line in edits if line not in stored)]
 
 
 class _MetricsFile(_JsonlFile):
+    """Has one line for each step, in order of step."""
+
     def _offset_of(self, edits: list[_Edit]) -> int:
         return find_step(self.path, min(edit.step for edit in edits), _step_of)
 
@@ -234,18 +239,6 @@ class _MetricsFile(_JsonlFile):
             else:
                 by_step = {at: kept for at, kept in by_step.items() if at <= step}
         return [by_step[step] for step in sorted(by_step)]
-
-
-class _EventsFile(_JsonlFile):
-    def _offset_of(self, edits: list[_Edit]) -> int:
-        return file_size(self.path)
-
-    def _is_valid(self, line: bytes) -> bool:
-        return parse_line(line) is not None
-
-    def _apply(self, lines: list[bytes], edits: list[_Edit]) -> list[bytes]:
-        stored = set(lines)
-        return [*lines, *(line for _, line in edits if line not in stored)]
 
 
 # Append-only files, on a disk or in a bucket. The CSV and TensorBoard trackers use these too.

@@ -50,17 +50,8 @@ _TIMES = {
     "time/other": ("other", "#cbd5e1"),
     "time/lost": ("lost to faults", "#dc2626"),
 }
-# Counters, and columns that the page shows in another form.
-_NOT_CHARTED = {
-    "step",
-    "tokens",
-    "epoch",
-    "skipped",
-    "skipped_steps",
-    "peak_memory_bytes",
-    "mfu_palm",
-    "val_perplexity",
-}
+_COUNTERS = ("step", "tokens", "epoch", "skipped", "skipped_steps")
+_SHOWN_IN_ANOTHER_FORM = ("peak_memory_bytes", "mfu_palm", "val_perplexity", *_TIMES)
 
 _BINS = 1000  # of a long curve: about one to a pixel
 _COLORS = ("#2563eb", "#0d9488", "#9333ea", "#ca8a04", "#db2777", "#475569", "#65a30d", "#0891b2")
@@ -75,8 +66,7 @@ def render_report(folders: Sequence[str]) -> str:
     summaries = [_summary(run) for run in runs]
     settings = _settings(runs)
     source = resources.files(__package__).joinpath("report_template.html").read_text("utf-8")
-    environment = jinja2.Environment(autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined)
-    return environment.from_string(source).render(
+    return jinja2.Template(source, autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined).render(
         runs=[
             {
                 "name": name,
@@ -150,7 +140,7 @@ def _settings(runs: Sequence[History]) -> dict[str, list[str]]:
 
 def _charts(runs: Sequence[History]) -> list[_Chart]:
     """The standard charts, then one for each other column. Columns such as `reward/a` and `reward/b` share one."""
-    shown = {*_NOT_CHARTED, *_TIMES, *(metric for chart in _CHARTS for metric in chart.metrics)}
+    shown = {*_COUNTERS, *_SHOWN_IN_ANOTHER_FORM, *(metric for chart in _CHARTS for metric in chart.metrics)}
     groups: dict[str, list[str]] = {}
     for metric in dict.fromkeys(metric for run in runs for metric in run.metrics if metric not in shown):
         prefix, slash, _ = metric.partition("/")

@@ -23,9 +23,7 @@ from jaxlm.storage import is_remote, read_bytes, require_held, write_bytes
 
 log = logging.getLogger(__name__)
 
-_NO_SUCH_RUN = re.compile(
-    "has not been initialized|previously created and deleted"
-)  # W&B has no exception types for these
+_NO_SUCH_RUN = re.compile("has not been initialized|previously created and deleted")  # W&B has no type for these
 _MLFLOW_BATCH, _MLFLOW_PARAMETER = 1000, 6000  # its limits: values in a request, and characters in a parameter
 
 

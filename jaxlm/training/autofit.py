@@ -4,13 +4,12 @@ Estimates rank the settings that the config leaves open. The compiler has the la
 """
 
 import collections
-import functools
 import logging
 import socket
 import typing
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import jax
 
@@ -30,9 +29,9 @@ from jaxlm.parallel.compiling import (
 )
 from jaxlm.parallel.cpu import cpu_options
 from jaxlm.parallel.devices import is_out_of_memory
-from jaxlm.parallel.distributed import all_gather_object, all_reduce_max
-from jaxlm.training.estimates import Candidate, StepMemory, estimate_memory, estimate_time, local_target, shard_bytes
-from jaxlm.training.state import Program, abstract_frozen, abstract_state
+from jaxlm.parallel.distributed import all_gather_object
+from jaxlm.training.estimates import Candidate, StepMemory, estimate_memory, estimate_time, local_target
+from jaxlm.training.state import Program
 from jaxlm.training.step import lower_step
 
 log = logging.getLogger(__name__)
@@ -48,31 +47,24 @@ def autofit(program: Program, limit: int, saved: Mapping[str, Any]) -> tuple[Pro
     `saved` is the metadata of the checkpoint that the run resumes, if any. Other settings would round differently, so
     on the same devices the run keeps the checkpoint's settings for as long as they fit.
     """
-    limit = _common_limit(program, limit)
+    given = Candidate.of(program, replace(local_target(), limit=_common_limit(program, limit)))
+    tried: dict[TrainConfig, _Compilation] = {}
 
-    @functools.cache
-    def compiled(train: TrainConfig) -> _Compilation:
-        return _compile_if_fits(_with_train(program, train), limit)
+    def attempt(candidate: Candidate) -> _Compilation:
+        if (train := candidate.config.train) not in tried:
+            tried[train] = _compile_if_fits(replace(program, config=candidate.config), candidate)
+        return tried[train]
 
-    def attempt(candidate: Candidate) -> Trial:
-        step, peak = compiled(candidate.config.train)
-        memory = estimate_memory(candidate)
-        return Trial(candidate, memory.with_peak(peak) if peak else memory, fits=step is not None)
-
-    given = Candidate.of(program, replace(local_target(), limit=limit))
     options, previous = step_candidates(given), _previous_choice(given, saved)
     if previous and previous in options and attempt(previous).fits:
-        choice, reason = previous, "as before"
+        chosen, reason = attempt(previous), "as before"
     else:
-        choice, reason = fastest_that_fits(options, attempt).candidate, "estimated to be the fastest that fit"
-
-    program = _with_train(program, choice.config.train)
-    step = compiled(program.config.train).step
-    if step is None:
-        raise _out_of_memory(program, compiled, limit)
+        chosen, reason = fastest_that_fits(options, attempt), "estimated to be the fastest that fit"
+    if chosen.step is None:
+        raise _out_of_memory(chosen.candidate, attempt)
     if len(options) > 1:
-        log.info(f"Using {as_flags(choice.step_settings)}: {reason}")
-    return program, step
+        log.info(f"Using {as_flags(chosen.candidate.step_settings)}: {reason}")
+    return replace(program, config=chosen.candidate.config), chosen.step
 
 
 def compile_step(program: Program, extra: Options | None = None) -> jax.stages.Compiled:
@@ -169,50 +161,44 @@ def _previous_choice(given: Candidate, saved: Mapping[str, Any]) -> Candidate | 
     return given.with_step(rows, before.remat if now.remat == "auto" else now.remat, scan_layers)
 
 
-def _with_train(program: Program, train: TrainConfig) -> Program:
-    return replace(program, config=replace(program.config, train=train))
+@dataclass(frozen=True)
+class _Compilation(Trial):
+    step: jax.stages.Compiled | None = None  # if it fits on every host
+    peak: int | None = None  # bytes, if it compiled on every host
 
 
-class _Compilation(NamedTuple):
-    step: jax.stages.Compiled | None  # if it fits on every host
-    peak: int | None  # bytes, if it compiled on every host
-
-
-def _compile_if_fits(program: Program, limit: int) -> _Compilation:
-    if all_reduce_max(_state_bytes(program) > limit):
-        return _Compilation(None, None)
+def _compile_if_fits(program: Program, candidate: Candidate) -> _Compilation:
+    """Every process reaches the same answer, since they have the same limit."""
+    estimate, limit = estimate_memory(candidate), candidate.target.limit
+    if estimate.state > limit:
+        return _Compilation(candidate, estimate, fits=False)
     try:
         step: jax.stages.Compiled | None = compile_step(program)
     except jax.errors.JaxRuntimeError as error:
         if not is_out_of_memory(error):
             raise
-        step = None  # perhaps on this host alone, so it must still join the collectives below
+        step = None  # perhaps on this host alone, so it must still join the collective below
     peaks = all_gather_object(step and peak_bytes(step))
-    peak = max(peaks) if all(peaks) else None
-    return _Compilation(None if all_reduce_max(not peak or peak > limit) else step, peak)
+    if not all(peaks):
+        return _Compilation(candidate, estimate, fits=False)
+    peak = max(peaks)
+    return _Compilation(candidate, estimate.with_peak(peak), peak <= limit, step if peak <= limit else None, peak)
 
 
-def _state_bytes(program: Program) -> int:
-    """One device's share of the weights and the optimizer state."""
-    return shard_bytes((abstract_state(program), abstract_frozen(program)))
-
-
-def _out_of_memory(program: Program, compiled: Callable[[TrainConfig], _Compilation], limit: int) -> OutOfMemoryError:
+def _out_of_memory(given: Candidate, attempt: Callable[[Candidate], _Compilation]) -> OutOfMemoryError:
     """The error for a step that does not fit. It compiles smaller steps, to name settings that do."""
+    limit, trial = given.target.limit, attempt(given)
 
-    def need(train: TrainConfig) -> str:
-        peak = compiled(train).peak
-        return gibibytes(peak) if peak else f"over {gibibytes(max(limit, _state_bytes(_with_train(program, train))))}"
+    def need(trial: _Compilation) -> str:
+        return gibibytes(trial.peak) if trial.peak else f"over {gibibytes(max(limit, trial.memory.state))}"
 
-    train = program.config.train
-    shortage = f"this run needs {need(train)} on each device, and {gibibytes(limit)} is free"
+    shortage = f"this run needs {need(trial)} on each device, and {gibibytes(limit)} is free"
     log.info("The step does not fit in memory; looking for settings that do")
-    for changes in _memory_savings(program):
-        train = override(program.config, changes).train
-        if compiled(train).step is not None:
-            return OutOfMemoryError(f"{shortage}. It would fit, in {need(train)}, with: {as_flags(changes)}")
+    for changes in _memory_savings(given):
+        if (trial := attempt(replace(given, config=override(given.config, changes)))).fits:
+            return OutOfMemoryError(f"{shortage}. It would fit, in {need(trial)}, with: {as_flags(changes)}")
     return OutOfMemoryError(
-        f"{shortage}. With a micro-batch of one row, full remat and bf16-true it still needs {need(train)}: "
+        f"{shortage}. With a micro-batch of one row, full remat and bf16-true it still needs {need(trial)}: "
         "shard it over more devices (mesh.fsdp), shorten data.seq_len, or use a smaller model"
     )
 

@@ -199,12 +199,16 @@ class StepMemory(NamedTuple):
     activations: int  # with all else that lasts only for a step: gradients, gathered weights and scratch
 
     @property
+    def state(self) -> int:
+        return self.weights + self.optimizer
+
+    @property
     def peak(self) -> int:
         return sum(self)
 
     def with_peak(self, peak: int) -> "StepMemory":
         """With the compiler's peak in place of the estimate."""
-        return self._replace(activations=peak - self.weights - self.optimizer)
+        return self._replace(activations=peak - self.state)
 
 
 def estimate_memory(candidate: Candidate) -> StepMemory:

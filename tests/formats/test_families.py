@@ -8,7 +8,8 @@ import pytest
 from jaxlm import ModelConfig
 from jaxlm.config.presets import PRESETS
 from jaxlm.errors import InputError
-from jaxlm.formats.families import FAMILIES, GPT_NEOX, LLAMA, TensorRule, family_for
+from jaxlm.formats.families import FAMILIES, GPT_NEOX, LLAMA, TensorRule
+from jaxlm.formats.hf_config import family_for, read_config, write_config
 from jaxlm.formats.safetensors_files import tensor_groups
 from tests.formats.support import NEOX, SMALL
 
@@ -22,17 +23,17 @@ def test_every_preset_survives_config_json_in_its_own_family_and_in_that_of_its_
     for name in family.presets:
         model = ModelConfig(preset=name).resolved()
         for chosen in (family, family_for(model)):
-            assert chosen.read_config(chosen.write_config(model)) == model
+            assert read_config(chosen, write_config(chosen, model)) == model
 
 
 def test_rope_is_written_as_version_4_reads_it_and_read_in_both_forms():
     model = ModelConfig(preset="llama3.1-8b").resolved()
-    file = LLAMA.write_config(model)
+    file = write_config(LLAMA, model)
     scaling = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
     scaling["original_max_position_embeddings"] = 8192
     assert (file.pop("rope_theta"), file.pop("rope_scaling")) == (5e5, scaling)
-    assert LLAMA.read_config(file | {"rope_parameters": scaling | {"rope_theta": 5e5}}) == model
-    assert LLAMA.read_config(file | {"rope_scaling": {"type": "linear", "factor": 2}}).rope_scaling == "linear"
+    assert read_config(LLAMA, file | {"rope_parameters": scaling | {"rope_theta": 5e5}}) == model
+    assert read_config(LLAMA, file | {"rope_scaling": {"type": "linear", "factor": 2}}).rope_scaling == "linear"
 
 
 def test_a_mix_that_transformers_lacks_is_refused_by_name():

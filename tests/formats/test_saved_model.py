@@ -1,3 +1,5 @@
+import gc
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -24,6 +26,7 @@ def test_a_float32_checkpoint_is_never_whole_in_memory_when_it_is_wanted_in_bflo
 
     monkeypatch.setattr(checkpoint_format, "checksums", noting_memory)
     monkeypatch.setattr(saved_model, "_ELEMENTS_AT_ONCE", 2000)
+    gc.collect()  # or the arrays of earlier tests may be freed during the load
     before = float32_elements()
     loaded = model.load(abstract_params(model.transformer(), build_mesh(MeshConfig(), jax.devices()[:1]), jnp.bfloat16))
     assert 0 < max(held) <= 320 * 8  # the embedding table, of 3,752 parameters in all
