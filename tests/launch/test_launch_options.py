@@ -114,7 +114,7 @@ def test_on_slingshot_all_steps_use_the_jobs_network(
     monkeypatch.setenv("SLURM_NETWORK", "depth=8")
     monkeypatch.setattr(sys, "executable", "python")
 
-    *options, vnis = subprocess.check_output(slurm._slots()[1].command, text=True).split()
+    *options, vnis = subprocess.check_output(slurm._slots()[1].agent, text=True).split()
 
     assert dict(option.partition("=")[::2] for option in options).get("--network") == network
     assert vnis == ("1025" if network else "1030,1025")

@@ -178,7 +178,7 @@ def test_the_idle_watch_spares_a_host_that_runs_only_an_agent(tmp_path, monkeypa
     monkeypatch.setattr(tpu_supervisor, "Supervisor", supervisor := Mock())
     tpu_supervisor.supervise([["127.0.0.1"]], ["ssh"], {}, 0, False, UserCode().to_json())
     assert supervisor.call_args.args[2].outage_seconds == 3600
-    (counted,) = supervisor.call_args.args[1]
+    (slot,) = supervisor.call_args.args[1]
 
     def is_deleted_within_three_minutes():
         watch = _IDLE_WATCH.format(uid=token, minutes=2, note_url="nowhere", delete="touch deleted")
@@ -186,7 +186,7 @@ def test_the_idle_watch_spares_a_host_that_runs_only_an_agent(tmp_path, monkeypa
         subprocess.run(["sh"], input=script, text=True, cwd=tmp_path, check=True)
         return (tmp_path / "deleted").exists()
 
-    on_the_host = ["sh", "-c", counted.slot.command[-1]]
+    on_the_host = ["sh", "-c", slot.agent[-1]]
     with subprocess.Popen(on_the_host, cwd=tmp_path, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as agent:
         assert agent.stdout.readline() == b"up\n"
         assert not is_deleted_within_three_minutes()
