@@ -13,7 +13,7 @@ import pytest
 
 from jaxlm import Config, DataConfig, EvalConfig, LogConfig, ModelConfig, OptimConfig, TrainConfig
 from jaxlm.config.fields import override
-from jaxlm.data.batch import Batch
+from jaxlm.data.rows import Batch
 from jaxlm.parallel.sharding import build_mesh, jit_on
 from jaxlm.training.state import Program, abstract_state, initial_state, step_seed
 from jaxlm.training.step import loss_and_gradients, lower_step

@@ -8,10 +8,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from jaxlm.cli.options import config_parser, parse_with_config
-from jaxlm.data.batch import Batch
 from jaxlm.data.dataset import open_dataset
 from jaxlm.data.prepare import find_sources
-from jaxlm.data.rows import ChatRows
+from jaxlm.data.rows import Batch, ChatRows
 from jaxlm.data.tokenizer import Tokenizer
 from jaxlm.errors import printable
 from jaxlm.monitor.console import messages_shown

@@ -6,5 +6,5 @@ chat/                              a record as a conversation, its chat template
 tokenizer, tokenizer_files         tokenizers; `model_folder` fetches their files
 prepare, cache, encoding           tokenizing each source once, on one machine or many
 store, pretokenized                reading and writing token files
-rows, mixture, batch, dataset      tokens as rows, the order of the rows, and the batch of a step
+rows, dataset                      tokens as rows, the order of the rows, and the batch of a step
 """

@@ -1,4 +1,4 @@
-"""A source's tokens as a fixed table of rows of `seq_len`. Any row can be read by its index.
+"""The rows of a `Batch`. A source's tokens form a fixed table of rows, and any row can be read by its index.
 
 Text is laid end to end and cut into rows. Conversations are packed into rows whole.
 """
@@ -8,18 +8,36 @@ import functools
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxlm.config.sections import Documents
-from jaxlm.data.batch import Batch, padding_row
 from jaxlm.data.store import TokenSpan, TokenStore
 from jaxlm.data.tokenizer import Tokenizer
 from jaxlm.errors import DamageError
 
 _DECODING_CONTEXT = 4  # tokens: a UTF-8 character has at most four bytes
 _SIZES_TRIED = 128  # for one packed row; trying more takes longer and fills it no better
+
+
+class Batch(NamedTuple):
+    """Five [batch, seq_len] arrays, or [seq_len] for one row. Padding is zero in all of them."""
+
+    tokens: Any  # int32: the inputs
+    targets: Any  # int32: the token that follows each input
+    segments: Any  # int32: from 1; a token attends only to its own segment
+    positions: Any  # int32: from 0 in each segment
+    weights: Any  # float32: the weight of each target in the loss
+
+
+def padding_row(seq_len: int) -> Batch:
+    tokens, targets, segments, positions = np.zeros((4, seq_len), np.int32)
+    return Batch(tokens, targets, segments, positions, np.zeros(seq_len, np.float32))
+
+
+def stack_rows(rows: Sequence[Batch]) -> Batch:
+    return Batch(*map(np.stack, zip(*rows, strict=True)))
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxlm.data.batch import Batch, padding_row, stack_rows
+from jaxlm.data.rows import Batch, padding_row, stack_rows
 from jaxlm.kernels.logprobs import token_losses
 from jaxlm.model.transformer import Execution, Transformer
 from jaxlm.model.weights import Params, bind

@@ -4,7 +4,7 @@ import jax
 
 from jaxlm.config import Config
 from jaxlm.config.user_code import import_object
-from jaxlm.data.batch import Batch, padding_row
+from jaxlm.data.rows import Batch, padding_row
 from jaxlm.errors import InputError
 from jaxlm.kernels.logprobs import token_logprobs, weighted_loss
 from jaxlm.model.transformer import Execution, Transformer

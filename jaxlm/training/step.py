@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import optax
 from jax.sharding import PartitionSpec
 
-from jaxlm.data.batch import Batch
+from jaxlm.data.rows import Batch
 from jaxlm.model.lora import seed_dropout
 from jaxlm.model.weights import Params, bind
 from jaxlm.parallel.sharding import constrain, jit_on, sharding

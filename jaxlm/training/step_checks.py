@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import optax
 
 from jaxlm.config import OptimConfig
-from jaxlm.data.batch import Batch
+from jaxlm.data.rows import Batch
 from jaxlm.errors import InputError, in_a_line, refuse
 from jaxlm.model.lora import model_to_train
 from jaxlm.model.weights import Params, declared

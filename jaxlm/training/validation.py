@@ -10,11 +10,9 @@ from collections.abc import Callable
 import jax
 
 from jaxlm.config import Config
-from jaxlm.data.batch import Batch
-from jaxlm.data.dataset import Dataset
+from jaxlm.data.dataset import Dataset, shuffled
 from jaxlm.data.files import fetch_all
-from jaxlm.data.mixture import shuffled
-from jaxlm.data.rows import ChatRows
+from jaxlm.data.rows import Batch, ChatRows
 from jaxlm.errors import InputError
 from jaxlm.inference.generation import Generator, Sampling, by_layer
 from jaxlm.inference.scoring import Scorer, total

@@ -3,7 +3,7 @@ import collections
 import numpy as np
 import pytest
 
-from jaxlm.data.mixture import Mixture
+from jaxlm.data.dataset import Mixture
 from jaxlm.errors import InputError
 from tests.data.support import EOS, data_config, dataset_of, write_jsonl
 

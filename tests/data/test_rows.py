@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import jaxlm
-from jaxlm.data.batch import stack_rows
-from jaxlm.data.mixture import shuffled
+from jaxlm.data.dataset import shuffled
+from jaxlm.data.rows import stack_rows
 from jaxlm.kernels.logprobs import token_losses
 from jaxlm.model.weights import bind
 from jaxlm.parallel.sharding import jit_on

@@ -8,7 +8,7 @@ import pytest
 
 from jaxlm import ModelConfig
 from jaxlm.config.flags import load_config
-from jaxlm.data.batch import Batch
+from jaxlm.data.rows import Batch
 from jaxlm.inference.scoring import Scorer
 from jaxlm.model.flops import flops_per_token
 from jaxlm.model.rope import rotation
