@@ -32,8 +32,7 @@ from jaxlm.config import Config
 from jaxlm.config.fields import override
 from jaxlm.config.flags import load_config
 from jaxlm.errors import InputError
-from jaxlm.model.flops import FlopsPerToken, flops_per_token
-from jaxlm.model.transformer import Transformer
+from jaxlm.model.transformer import FlopsPerToken, Transformer, flops_per_token
 from jaxlm.parallel.devices import wanted_accelerator
 
 Result = dict[str, Any]

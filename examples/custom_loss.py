@@ -5,7 +5,7 @@ jaxlm train --config tiny --objective.name examples.custom_loss.FocalLoss
 
 import jax.numpy as jnp
 
-from jaxlm.training.objectives import Objective
+from jaxlm.extend import Objective
 
 
 class FocalLoss(Objective):

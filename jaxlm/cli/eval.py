@@ -50,7 +50,7 @@ def main(arguments: Sequence[str]) -> None:
         raise InputError("--tasks needs lm-evaluation-harness: pip install lm-eval")
 
     from jaxlm.data.sources import find_source, unused_renames
-    from jaxlm.inference.evaluation import evaluate
+    from jaxlm.inference.language_model import evaluate
     from jaxlm.parallel.distributed import is_leader
 
     source = None

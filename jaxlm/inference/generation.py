@@ -17,7 +17,7 @@ from jaxlm.config.fields import Count, Natural, NonNegative, Section, Share
 from jaxlm.data.tokenizer import JsonTokenizer, Tokenizer
 from jaxlm.errors import refuse
 from jaxlm.kernels.attention import CACHE_AXES, KVCache
-from jaxlm.kernels.matmul import matmul
+from jaxlm.kernels.ops import matmul
 from jaxlm.model.transformer import Execution, Transformer
 from jaxlm.model.weights import Params, bind, declared, is_matrix, is_stacked
 from jaxlm.parallel.sharding import jit_on, row_shards, sharding, spec

@@ -12,8 +12,7 @@ from jaxlm.config import MeshConfig, ModelConfig
 from jaxlm.config.user_code import import_object
 from jaxlm.errors import InputError, in_a_line, refuse
 from jaxlm.kernels.attention import AttentionSpec
-from jaxlm.model.layers import Block
-from jaxlm.model.rope import rotation
+from jaxlm.model.layers import Block, rotation
 from jaxlm.model.weights import bind, declared, is_matrix
 from jaxlm.parallel.sharding import MESH_AXES, abstract_mesh
 

@@ -3,18 +3,18 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 
 from jaxlm._compat import is_cudnn_forward
 from jaxlm.config import ModelConfig
 from jaxlm.kernels.attention import RESULTS
-from jaxlm.kernels.elementwise import normalize, swiglu
-from jaxlm.kernels.matmul import matmul
-from jaxlm.model.rope import Rotation
+from jaxlm.kernels.ops import matmul, normalize, swiglu
 from jaxlm.model.weights import Axis, weight
 from jaxlm.parallel.sharding import constrain, parts, spec
 
@@ -54,7 +54,7 @@ class Block(nnx.Module):
         self.mlp = MLP(config)
         self.parallel = config.parallel_residual
 
-    def __call__(self, x: jax.Array, rotate: Rotation, attend: Attend) -> tuple[jax.Array, Aux]:
+    def __call__(self, x: jax.Array, rotate: "Rotation", attend: Attend) -> tuple[jax.Array, Aux]:
         attended = x + self.attention(self.attention_norm(x), rotate, attend)
         return attended + self.mlp(self.mlp_norm(x if self.parallel else attended)), {}
 
@@ -75,7 +75,7 @@ class Attention(nnx.Module):
         self.head_dim = config.head_dim
         self.fused: Any = nnx.data(None)  # replaces q, k and v: see `fusion.py`
 
-    def __call__(self, x: jax.Array, rotate: Rotation, attend: Attend) -> jax.Array:
+    def __call__(self, x: jax.Array, rotate: "Rotation", attend: Attend) -> jax.Array:
         qkv = self.fused.project(x) if self.fused else [self.q(x), self.k(x), self.v(x)]
         q, k, v = (checkpoint_name(y, _PROJECTIONS).reshape(*x.shape[:2], -1, self.head_dim) for y in qkv)
         if self.q_norm is not None and self.k_norm is not None:
@@ -131,6 +131,48 @@ class Norm(nnx.Module):
     def __call__(self, x: jax.Array) -> jax.Array:
         scale, bias = (None if param is None else param[...] for param in (self.scale, self.bias))
         return normalize(x, scale, bias, self.eps)
+
+
+class Rotation(NamedTuple):
+    """Rotary position embeddings (RoPE), laid out as in `transformers`: dimension i pairs with i + rope_dim / 2."""
+
+    cos: jax.Array  # [batch, seq, 1, rope_dim], always float32: bfloat16 cannot tell late positions apart
+    sin: jax.Array  # negated in the first half
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        """Rotates the first `rope_dim` of each head in [batch, seq, heads, head_dim]."""
+        size = self.cos.shape[-1]
+        turning = x[..., :size].astype(jnp.float32)
+        turned = (turning * self.cos + jnp.roll(turning, size // 2, -1) * self.sin).astype(x.dtype)
+        return turned if size == x.shape[-1] else jnp.concatenate([turned, x[..., size:]], -1)
+
+
+def rotation(config: ModelConfig, positions: jax.Array) -> Rotation:
+    angles = positions[:, :, None, None].astype(jnp.float32) * _rope_frequencies(config).astype(np.float32)
+    gain = 1 + 0.1 * math.log(max(config.rope_factor, 1)) if config.rope_scaling == "yarn" else 1
+    cos, sin = gain * jnp.cos(angles), gain * jnp.sin(angles)
+    # The barrier stops the compiler from fusing the sines into every layer and head that reads them.
+    return Rotation(*jax.lax.optimization_barrier((jnp.concatenate([cos, cos], -1), jnp.concatenate([-sin, sin], -1))))
+
+
+def _rope_frequencies(config: ModelConfig) -> np.ndarray:
+    pairs = np.arange(config.rope_dim // 2)
+    plain = config.rope_theta ** -(pairs / len(pairs))
+    if config.rope_scaling == "none":
+        return plain
+    if config.rope_scaling == "linear":
+        return plain / config.rope_factor
+
+    # Both other methods slow the frequencies that turn rarely in the original context, and keep the fast ones.
+    turns = plain * config.rope_original_length / math.tau
+    slow, fast = config.rope_slow_turns, config.rope_fast_turns
+    if config.rope_scaling == "llama3":
+        slowed = np.interp(turns, [slow, fast], [1, 0])
+    else:  # YaRN's ramp is linear in the pair's index, between whole indices
+        first, last = (len(pairs) * math.log(turns[0] / limit, config.rope_theta) for limit in (fast, slow))
+        first, last = max(math.floor(first), 0), min(math.ceil(last), config.rope_dim - 1)
+        slowed = np.clip((pairs - first) / (last - first or 1e-3), 0, 1)
+    return plain * (1 - slowed + slowed / config.rope_factor)
 
 
 def embed(table: jax.Array, tokens: jax.Array, dtype: Any) -> jax.Array:

@@ -13,7 +13,7 @@ from flax import nnx
 from jaxlm.config import LoraConfig, ModelConfig
 from jaxlm.config.sections import Target
 from jaxlm.errors import InputError
-from jaxlm.kernels.matmul import matmul
+from jaxlm.kernels.ops import matmul
 from jaxlm.model.layers import Linear
 from jaxlm.model.transformer import Transformer
 from jaxlm.model.weights import declared, weight

@@ -14,7 +14,7 @@ import pytest
 from jaxlm.checkpoint.run_folder import differences
 from jaxlm.config.fields import override
 from jaxlm.config.flags import load_config
-from jaxlm.model.flops import FlopsPerToken
+from jaxlm.model.transformer import FlopsPerToken
 from tests.support import ROOT
 
 pytestmark = pytest.mark.reference

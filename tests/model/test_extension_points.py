@@ -11,9 +11,9 @@ import pytest
 
 from jaxlm import MeshConfig, ModelConfig
 from jaxlm.model import transformer
-from jaxlm.model.flops import flops_per_token
 from jaxlm.model.layers import ACTIVATIONS, Block
 from jaxlm.model.lora import with_adapters
+from jaxlm.model.transformer import flops_per_token
 from jaxlm.model.weights import bind, declared, unstacked
 from jaxlm.parallel.sharding import MESH_AXES, build_mesh, division_problems, jit_on
 from jaxlm.training.state import Program

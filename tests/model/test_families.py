@@ -6,8 +6,7 @@ from jaxlm import ModelConfig
 from jaxlm.config.flags import load_config
 from jaxlm.config.presets import PRESETS
 from jaxlm.errors import InputError
-from jaxlm.model.flops import flops_per_token
-from jaxlm.model.transformer import Transformer
+from jaxlm.model.transformer import Transformer, flops_per_token
 from jaxlm.model.weights import count_parameters
 from jaxlm.training.step import lower_step
 from tests.support import small_program

@@ -10,9 +10,8 @@ from jaxlm import ModelConfig
 from jaxlm.config.flags import load_config
 from jaxlm.data.rows import Batch
 from jaxlm.inference.scoring import Scorer
-from jaxlm.model.flops import flops_per_token
-from jaxlm.model.rope import rotation
-from jaxlm.model.transformer import Transformer
+from jaxlm.model.layers import rotation
+from jaxlm.model.transformer import Transformer, flops_per_token
 from jaxlm.model.weights import count_parameters
 from jaxlm.training.state import initial_state
 from jaxlm.training.step import lower_step

@@ -1,1 +1,1 @@
-"""The Mosaic GPU kernels behind `attention_hopper.py`. Read `schedule.py` and `pipeline.py` first."""
+"""The Mosaic GPU kernels behind `hopper_attention`. Read `schedule.py` and `pipeline.py` first."""

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxlm.kernels.elementwise import normalize, swiglu
+from jaxlm.kernels.ops import matmul, normalize, swiglu
 from tests.support import assert_trees_close
 
 X, UP, D_OUT = np.random.default_rng(0).normal(0.5, 2, (3, 2, 5, 16)).astype(np.float32)
@@ -37,3 +37,13 @@ def test_in_bfloat16_no_float32_activation_is_kept():
     x = X.astype(jnp.bfloat16)
     kept = jax.eval_shape(lambda: jax.vjp(lambda x, scale: swiglu(normalize(x, scale, None, 0.1), x), x, SCALE)[1])
     assert {leaf.dtype.name for leaf in jax.tree.leaves(kept) if leaf.shape == X.shape} == {"bfloat16"}
+
+
+@pytest.mark.parametrize("as_on_a_cpu", [True, False])
+def test_matmul(as_on_a_cpu, monkeypatch):
+    monkeypatch.setattr("jaxlm.kernels.ops.tracing_for_cpu", lambda: as_on_a_cpu)
+    random = np.random.default_rng(0)
+    x, kernel, d_out = (random.standard_normal(shape, np.float32) for shape in ((2, 3, 4), (4, 5), (2, 3, 5)))
+    d_x, d_kernel = jax.vjp(matmul, x, kernel)[1](d_out)
+    np.testing.assert_allclose(d_x, d_out @ kernel.T, atol=1e-5)
+    np.testing.assert_allclose(d_kernel, np.einsum("bsi,bso->io", x, d_out), atol=1e-5)

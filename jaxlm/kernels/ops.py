@@ -1,6 +1,6 @@
-"""Norms and SwiGLU, with gradients written out so that each pass reads and keeps as little as it can.
+"""Norms, SwiGLU and the matmul of a projection, with hand-written gradients that read and keep as little as they can.
 
-Automatic differentiation would keep several float32 intermediates of each. All arithmetic here is float32.
+Automatic differentiation would keep several float32 intermediates of a norm or of SwiGLU, which compute in float32.
 """
 
 import functools
@@ -8,6 +8,8 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+
+from jaxlm.parallel.cpu import tracing_for_cpu
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(3,))
@@ -59,3 +61,36 @@ def _swiglu_backward(saved: Any, d_out: jax.Array) -> tuple[jax.Array, jax.Array
 
 
 swiglu.defvjp(lambda gate, up: (swiglu(gate, up), (gate, up)), _swiglu_backward)
+
+
+@jax.custom_vjp
+def matmul(x: jax.Array, kernel: jax.Array) -> jax.Array:
+    """[batch, seq, inputs] times [inputs, outputs], in the dtype of `x`."""
+    kernel = kernel.astype(x.dtype)
+    return _cpu_decode(x, kernel) if x.shape[1] == 1 and tracing_for_cpu() else x @ kernel
+
+
+def _matmul_backward(saved: Any, d_out: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """In the kernel's layout and dtype: nothing is transposed, and 16-bit activations can give a float32 gradient."""
+    x, kernel = saved
+    d_x = jnp.einsum("bso,io->bsi", d_out, kernel.astype(x.dtype))
+    if tracing_for_cpu():
+        x, d_out = _cpu_tokens(x), _cpu_tokens(d_out)
+    tokens = tuple(range(x.ndim - 1))
+    return d_x, jax.lax.dot_general(x, d_out, ((tokens, tokens), ((), ())), preferred_element_type=kernel.dtype)
+
+
+matmul.defvjp(lambda x, kernel: (x @ kernel.astype(x.dtype), (x, kernel)), _matmul_backward)
+
+
+# CPU-only tuning. Accelerators never reach the code below.
+
+
+def _cpu_decode(x: jax.Array, kernel: jax.Array) -> jax.Array:
+    """One token a row. A CPU streams a transposed kernel 1.7 times as fast from the left, so barriers fix the order."""
+    return jax.lax.optimization_barrier(kernel.T @ jax.lax.optimization_barrier(x[:, 0].T)).T[:, None]
+
+
+def _cpu_tokens(x: jax.Array) -> jax.Array:
+    """[tokens, ...]. To sum over two axes, a CPU makes a transposed copy, which costs a tenth of a small step."""
+    return jax.lax.collapse(x, 0, 2)
