@@ -8,10 +8,10 @@ from jaxlm.cli.options import config_parser, parse_with_config
 from jaxlm.config import Config
 from jaxlm.data.cache import Cache, Shard
 from jaxlm.data.dataset import Dataset, open_dataset
+from jaxlm.data.listing import some_of
 from jaxlm.data.prepare import Sources, choose_tokenizer, data_problems, find_sources
 from jaxlm.data.rows import ChatRows
 from jaxlm.data.sources import RecordSource
-from jaxlm.data.splits import some_of
 from jaxlm.data.tokenizer import ByteTokenizer, open_tokenizer
 from jaxlm.errors import InputError, printable
 from jaxlm.monitor.console import messages_shown

@@ -1,7 +1,7 @@
 """From files to batches of tokens. Nothing here imports JAX. Start at `dataset.py`.
 
-sources, listing, splits, files    which files a name in `data.train` stands for, and what they hold
-readers, text_readers, records     a file as records, in any format
+sources, listing, files            which files a name in `data.train` stands for, and what they hold
+readers, records                   a file as records, in any format
 chat/                              a record as a conversation, its chat template and its loss mask
 tokenizer, tokenizer_files         tokenizers; `model_folder` fetches their files
 prepare, cache, encoding           tokenizing each source once, on one machine or many

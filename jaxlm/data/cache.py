@@ -28,8 +28,8 @@ from jaxlm.data.chat.conversation import Conversation
 from jaxlm.data.encoding import ChatEncoder, TextEncoder, group_by_size
 from jaxlm.data.files import File, LocalCopy, fetch_all
 from jaxlm.data.pretokenized import TokenSource
-from jaxlm.data.records import BadRow, ReadStats, blocks_of
-from jaxlm.data.sources import ChatSource, Source, TextSource, as_conversations
+from jaxlm.data.records import BadRow, blocks_of
+from jaxlm.data.sources import ChatSource, ReadStats, Source, TextSource, as_conversations
 from jaxlm.data.store import BLOCKS, Layout, TokenFile, TokenStore, combine_hashes, write_token_file
 from jaxlm.data.tokenizer import SentencePieceTokenizer, Tokenizer, train_sentencepiece
 from jaxlm.data.tokenizer_files import SENTENCEPIECE_FILE

@@ -13,8 +13,8 @@ import numpy as np
 from jaxlm.config import DataConfig
 from jaxlm.data.chat.conversation import Conversation
 from jaxlm.data.chat.masking import Masked, Masker
-from jaxlm.data.records import RECORD_LIMIT, BadRow, Document, LongText, ReadStats, blocks_of
-from jaxlm.data.sources import ChatSource
+from jaxlm.data.records import RECORD_LIMIT, BadRow, Document, LongText, blocks_of
+from jaxlm.data.sources import ChatSource, ReadStats
 from jaxlm.data.store import TokenSpan, concatenate_spans
 from jaxlm.data.tokenizer import JsonTokenizer, SentencePieceTokenizer, Tokenizer
 from jaxlm.errors import InputError

@@ -50,9 +50,9 @@ class File(NamedTuple):
 
 
 def file_at(path: str) -> File | None:
-    """The regular file at `path`, or None."""
+    """The file at `path`, or None. A pipe or a dangling link is a file with a `problem`."""
     if not is_remote(path):
-        return _local_file(path) if os.path.isfile(path) else None
+        return _local_file(path) if os.path.lexists(path) and not os.path.isdir(path) else None
     # fsspec's `isfile` would return False for an outage or a permission error.
     with contextlib.suppress(FileNotFoundError), remote(path) as filesystem:
         if (info := filesystem.info(path))["type"] == "file":
@@ -60,16 +60,10 @@ def file_at(path: str) -> File | None:
     return None
 
 
-def special_file(path: str) -> File | None:
-    """The pipe, device or dangling link at `path`, or None."""
-    is_special = not is_remote(path) and os.path.lexists(path) and not (os.path.isfile(path) or os.path.isdir(path))
-    return _local_file(path) if is_special else None
-
-
 def files_in(folder: str) -> list[File]:
     """Every file at any depth, in natural order. A hidden local folder is listed as one entry, and is not entered."""
     if not is_remote(folder):
-        return natural_order(map(_local_file, _walk(folder)))
+        return natural_order(_walk(folder)) if os.path.isdir(folder) else []
     found = {}
     with contextlib.suppress(FileNotFoundError), remote(folder) as filesystem:
         found = filesystem.find(folder, detail=True)
@@ -106,6 +100,12 @@ def natural_order(files: Iterable[File]) -> list[File]:
         return [int(run) if index % 2 else run for index, run in enumerate(runs)], file.path
 
     return sorted(set(files), key=key)
+
+
+def require_readable(files: Iterable[File]) -> None:
+    for file in files:
+        if file.problem:
+            raise InputError(f"{file.path} {file.problem}")
 
 
 def fetch_all(fetch: Callable[[Item], Result], items: Iterable[Item], is_remote: bool) -> list[Result]:
@@ -222,15 +222,12 @@ class _RangeReader(io.RawIOBase):
         return len(block)
 
 
-def _walk(folder: str) -> Iterator[str]:
-    def fail(error: OSError) -> None:
-        raise error  # by default, `os.walk` silently skips a folder that it cannot read
-
-    if os.path.isdir(folder):
-        for parent, subfolders, names in os.walk(folder, onerror=fail, followlinks=True):
-            hidden = [name for name in subfolders if name.startswith(".")]
-            subfolders[:] = set(subfolders).difference(hidden)
-            yield from (os.path.join(parent, name) for name in names + hidden if not name.endswith(DRAFT))
+def _walk(folder: str) -> Iterator[File]:
+    for entry in list(os.scandir(folder)):
+        if not entry.name.startswith(".") and entry.is_dir():
+            yield from _walk(entry.path)
+        elif not entry.name.endswith(DRAFT):
+            yield _local_file(entry.path)
 
 
 def _local_file(path: str) -> File:

@@ -1,22 +1,24 @@
-"""From a source's name to its files: one file, the matches of a glob, or one split of a folder or Hub dataset."""
+"""From a source's name to its files: one file, the matches of a glob, or one split of a folder or Hub dataset.
 
-import itertools
+Splits follow the rules of Hugging Face's `datasets`. A folder may declare them, in a README or in the files of
+`save_to_disk`. Otherwise the file names decide.
+"""
+
+import json
 import logging
 import os
 import posixpath
 import re
 import sysconfig
 import time
-from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from jaxlm.config.sections import ROW_SWITCHES, Format
-from jaxlm.data import splits
-from jaxlm.data.files import File, file_at, files_in, glob_matches, natural_order, special_file, split_glob
+from jaxlm.data.files import File, file_at, files_in, glob_matches, natural_order, require_readable, split_glob
 from jaxlm.data.readers import TFDS_MARKER, TFDS_PREFIX, has_reader, tfds_files
-from jaxlm.data.splits import ALL, HELD_OUT, TRAIN, UNNAMED, DeclaredSplits, Files, Splits, some_of
-from jaxlm.errors import InputError, StorageError
+from jaxlm.data.records import first_line
+from jaxlm.errors import InputError, StorageError, did_you_mean
 from jaxlm.storage import full_path
 
 log = logging.getLogger(__name__)
@@ -24,6 +26,12 @@ log = logging.getLogger(__name__)
 BUILTIN = "builtin"
 HUB = "hf://"
 TOKEN_FILE = re.compile(r"\.(bin|idx)$", re.IGNORECASE)
+TRAIN, VALIDATION, TEST, ALL = "train", "validation", "test", "all"
+HELD_OUT = "held out"  # any split but the training one
+UNNAMED = ""  # the split of a file whose name has no keyword
+
+Files = Mapping[str, File]  # by their paths within the dataset's folder
+Splits = Mapping[str, list[str]]  # each split's paths within the dataset's folder
 
 # Parts of the standard library that some installs lack, or that are poor training data.
 _NOT_BUILTIN = {"site-packages", "dist-packages", "test", "tests", "idle_test", "lib2to3"}
@@ -35,11 +43,16 @@ _MARKED_PARTITION = re.compile(rf"(^|/)({'|'.join(ROW_SWITCHES)})=(false|0|0\.0)
 _SETTINGS = ("config.json", "dataset_dict.json")
 _REPOSITORY = rf"{HUB}datasets/[^/]*/[^/#]*"
 _HUB_WAITS = (1, 2, 4)  # seconds
-
-
-class Listing(NamedTuple):
-    files: list[File]
-    row_split: str  # the split to keep, of rows that have a `split` field
+_NAMES = {
+    TRAIN: ["train", "training"],
+    VALIDATION: ["validation", "validate", "valid", "val", "dev"],
+    TEST: ["test", "testing", "eval", "evaluation", "holdout", "heldout"],
+}
+_KEYWORDS = {name + end: split for split, names in _NAMES.items() for name in names for end in ("", "set", "data")}
+_WORD = re.compile(r"[^\W\d_]+")
+_SHARD = re.compile(r"(\w+)-\d{5}-of-\d{5}")
+_ROWS_OR_TOKENS = re.compile(r"\.(jsonl?|ndjson|jl|[ct]sv|parquet|arrow|bin|idx)\b", re.IGNORECASE)
+_METADATA_LIMIT = 2**24  # bytes
 
 
 class _Found(NamedTuple):
@@ -48,135 +61,122 @@ class _Found(NamedTuple):
     matched: Collection[File] = ()  # by the glob itself, rather than in a folder that it matched
 
 
-@dataclass(frozen=True)
-class Lister:
-    format: Format
-    version: int  # `data.reader_version`
-    held_out: bool  # whether the default split is the validation one
+def list_files(name: str, format: Format, version: int, held_out: bool) -> tuple[list[File], str]:
+    """Returns the files of a source, and the split to keep of rows that have a `split` field. Logs what it skips.
 
-    def __call__(self, name: str) -> Listing:
-        """Lists the files of the source `name`, and logs those that it skips."""
-        try:
-            # The Hub's client retries its downloads, but not its look-up of the repository.
-            for wait in _HUB_WAITS if name.startswith(HUB) else ():
-                try:
-                    return self._listing(name)
-                except StorageError:
-                    time.sleep(wait)
-            return self._listing(name)
-        except FileNotFoundError as error:
-            raise InputError(f"no data at {error.filename or name}") from None
-        except OSError as error:
-            raise InputError(f"cannot read {error.filename or name}: {error.strerror}") from None
+    Unless `name` asks for a split, it is the training split, or with `held_out` the validation split.
+    """
+    if name == BUILTIN:
+        return _standard_library(), ALL
+    try:
+        # The Hub's client retries its downloads, but not its look-up of the repository.
+        for wait in _HUB_WAITS if name.startswith(HUB) else ():
+            try:
+                return _list_files(name, format, version, held_out)
+            except StorageError:
+                time.sleep(wait)
+        return _list_files(name, format, version, held_out)
+    except FileNotFoundError as error:
+        raise InputError(f"no data at {error.filename or name}") from None
+    except OSError as error:
+        raise InputError(f"cannot read {error.filename or name}: {error.strerror}") from None
 
-    def _listing(self, name: str) -> Listing:
-        if name == BUILTIN:
-            return Listing(_standard_library(), ALL)
-        location, asked, found = _resolve(name)
-        is_prepared = isinstance(found, _Found) and not found.pattern and TFDS_MARKER in found.files
-        if name.startswith(TFDS_PREFIX) or is_prepared:
-            return Listing(tfds_files(location, asked or TRAIN), ALL)
-        if not found:
-            raise InputError(f"no data file at {name}{_hub_hint(location)}")
-        if isinstance(found, File):
-            is_asked_for = not (asked or self.held_out) and splits.ends_in_held_out(found.name)  # as test.jsonl is
-            listing = Listing([found], ALL if is_asked_for else self._row_split(asked))
-        else:
-            listing = self._split(location, found, asked)
-        if not listing.files:
-            raise InputError(f"no data file at {name}")
-        if self.version == 1:
-            return listing._replace(row_split=ALL)
-        if unreadable := [file for file in listing.files if file.problem]:
-            raise InputError(f"{unreadable[0].path} {unreadable[0].problem}")
-        return listing
 
-    def _row_split(self, asked: str) -> str:
-        return asked or (HELD_OUT if self.held_out else TRAIN)
+def _list_files(name: str, format: Format, version: int, held_out: bool) -> tuple[list[File], str]:
+    location, asked, found = _resolve(name)
+    if name.startswith(TFDS_PREFIX) or (isinstance(found, _Found) and not found.pattern and TFDS_MARKER in found.files):
+        return tfds_files(location, asked or TRAIN), ALL
+    if not found:
+        raise InputError(f"no data file at {name}{_hub_hint(location)}")
+    if isinstance(found, File):
+        files, row_split = [found], asked or (HELD_OUT if held_out else ALL if _ends_in_held_out(found.name) else TRAIN)
+    else:
+        files, row_split = _split_of(location, found, asked, format, version, held_out)
+    if not files:
+        raise InputError(f"no data file at {name}")
+    if version > 1:
+        require_readable(files)
+    return files, row_split if version > 1 else ALL
 
-    def _split(self, location: str, found: _Found, asked: str) -> Listing:
-        declared = DeclaredSplits()
-        if self.version > 1 and not found.pattern:
-            declared, asked = splits.declared_in(found.files, asked, location)
-        source, prefix = (f"{location}#{declared.config}", "/") if declared.config else (location, "#")
-        every = self._data_in(location, found)
-        data = _within(declared.folder, every.items())
-        groups: Splits = {split: splits.matching(data, globs) for split, globs in declared.globs.items()}
-        groups = groups or splits.splits_by_name(data)
-        in_groups = {declared.folder + path for paths in groups.values() for path in paths}
-        if outside := [path for path in every if path not in in_groups]:
-            log.info(f"{source}: skipped {_counted(outside)} listed in none of its splits")
-        if set(groups) <= {UNNAMED} or (not (asked or declared.globs) and splits.are_accidental(groups)):
-            self._warn_of_held_out(location, [] if asked else list(filter(splits.ends_in_held_out, data)))
-            return Listing(list(data.values()), self._row_split(asked))
 
-        taken = splits.asked_splits(groups, asked, source) if asked else splits.default_splits(groups, self.held_out)
-        if not asked and (self.version == 1 or (found.pattern and not taken)):
-            taken = list(groups)
+def _split_of(
+    location: str, found: _Found, asked: str, format: Format, version: int, held_out: bool
+) -> tuple[list[File], str]:
+    """Like `list_files`, for a folder or a glob."""
+    declared = _Declared(asked)
+    if version > 1 and not found.pattern:
+        declared = _declared_in(found.files, asked, location)
+    asked, config, folder, globs = declared
+    source, prefix = (f"{location}#{config}", f"{location}#{config}/") if config else (location, f"{location}#")
+    every = _data_in(location, found, format, version)
+    data = {path.removeprefix(folder): file for path, file in every.items() if path.startswith(folder)}
+    splits = {split: _matching(data, patterns) for split, patterns in globs.items()} or _splits_by_name(data)
+    in_splits = {folder + path for paths in splits.values() for path in paths}
+    if outside := [path for path in every if path not in in_splits]:
+        log.info(f"{source}: skipped {_counted(outside)} listed in none of its splits")
+
+    row_split = asked or (HELD_OUT if held_out else TRAIN)
+    if set(splits) <= {UNNAMED} or (not (asked or globs) and _are_accidental(splits)):
+        read, suspects = set(data), list(filter(_ends_in_held_out, data))
+    else:
+        taken = _asked_splits(splits, asked, source) if asked else _default_splits(splits, held_out)
+        if not asked and (version == 1 or (found.pattern and not taken)):
+            taken = list(splits)
         if not taken:
             raise InputError(
-                f"{source} has no train split; choose a split, as in {some_of(source + prefix + s for s in groups)}"
+                f"{source} has no train split; choose a split, as in {some_of(prefix + s for s in splits)}"
             )
-        if empty := [split for split in taken if not groups[split]]:
+        if empty := [split for split in taken if not splits[split]]:
             raise InputError(
-                f"{source} has no data file for its split {empty[0]}: {some_of(declared.globs[empty[0]])}; "
+                f"{source} has no data file for its split {empty[0]}: {some_of(globs[empty[0]])}; "
                 f"to read the files that it has, name them with a glob such as '{location.rstrip('/')}/*'"
             )
-        read = {path for split in taken for path in groups[split]}
-        if not asked:
-            read |= {path for path, file in data.items() if file in found.matched}
-            held_out = (path for split in filter(splits.is_held_out, groups) for path in groups[split])
-            self._warn_of_held_out(location, [path for path in held_out if path in read])
-        self._log_skipped_splits(source + prefix, groups, read, is_asked=bool(asked))
-        trains = splits.standard_name(self._row_split(asked)) == TRAIN
-        return Listing([file for path, file in data.items() if path in read], TRAIN if trains else ALL)
+        read = {path for split in taken for path in splits[split]}
+        read |= {path for path, file in data.items() if file in found.matched and not asked}
+        suspects = [path for split in filter(is_held_out, splits) for path in splits[split] if path in read]
+        row_split = TRAIN if _standard_name(row_split) == TRAIN else ALL
+    if suspects and not (asked or held_out):
+        log.warning(f"{location}: training on {_counted(suspects)} named like a test or validation split")
+    skipped = {split: rest for split, paths in splits.items() if (rest := [p for p in paths if p not in read])}
+    if lines := "".join(f"\n  {split or 'no split'}: {_counted(paths)}" for split, paths in skipped.items()):
+        names = some_of(split or "files of no split" for split in splits if split not in skipped)
+        (log.info if asked else log.warning)(
+            f"{source} has splits. Reading {names}, and skipping{lines}\n"
+            f"Choose a split with {prefix}SPLIT, which works in data.valid too, or read all with {prefix}{ALL}"
+        )
+    return [file for path, file in data.items() if path in read], row_split
 
-    def _data_in(self, location: str, found: _Found) -> Files:
-        """Drops the files that are not data, and those of unknown format."""
-        is_new = self.version > 1
-        wants_hidden = is_new and _HIDDEN.search(found.pattern)
-        wants_notices = is_new and re.search(r"\w", posixpath.basename(found.pattern))  # *.md does, but not *
-        leftovers = splits.beside_shards(found.files) if is_new else set()
-        data, not_data, unknown = {}, [], []
-        for path, file in found.files.items():
-            is_matched = file in found.matched
-            if (
-                (_HIDDEN.search(path) and not (is_matched and wants_hidden))
-                or (_NOTICE.search(path) and not (is_matched and wants_notices))
-                or _CLUTTER.search(path)
-                or (is_new and (path in leftovers or file.name in _SETTINGS))
-            ):
-                not_data.append(path)
-            elif is_matched or TOKEN_FILE.search(path) or has_reader(file, self.format, self.version):
-                data[path] = file
-            else:
-                unknown.append(path)
-        if not_data:
-            log.info(f"{location}: skipped {_counted(sorted(not_data, key=lambda path: bool(_HIDDEN.search(path))))}")
-        if unknown:
-            log.warning(f"{location}: skipped {_counted(unknown)} of unknown format; set data.format to read them")
-        if marked := list(filter(_MARKED_PARTITION.search, data)):
-            log.warning(
-                f"{location}: partition folder names are not read as fields, so the rows of {_counted(marked)} are "
-                "not excluded; to exclude them, give only the other folders as sources"
-            )
-        return data
 
-    def _warn_of_held_out(self, location: str, suspects: Sequence[str]) -> None:
-        if suspects and not self.held_out:
-            log.warning(f"{location}: training on {_counted(suspects)} named like a test or validation split")
-
-    @staticmethod
-    def _log_skipped_splits(prefix: str, groups: Splits, read: Collection[str], is_asked: bool) -> None:
-        left = {
-            split: rest for split, paths in groups.items() if (rest := [path for path in paths if path not in read])
-        }
-        if lines := "".join(f"\n  {split or 'no split'}: {_counted(paths)}" for split, paths in left.items()):
-            taken = some_of(split or "files of no split" for split in groups if split not in left)
-            (log.info if is_asked else log.warning)(
-                f"{prefix[:-1]} has splits. Reading {taken}, and skipping{lines}\n"
-                f"Choose a split with {prefix}SPLIT, which works in data.valid too, or read all with {prefix}{ALL}"
-            )
+def _data_in(location: str, found: _Found, format: Format, version: int) -> Files:
+    """Drops the files that are not data, and those of unknown format."""
+    is_new = version > 1
+    wants_hidden = is_new and _HIDDEN.search(found.pattern)
+    wants_notices = is_new and re.search(r"\w", posixpath.basename(found.pattern))  # *.md does, but not *
+    leftovers = _beside_shards(found.files) if is_new else set()
+    data, not_data, unknown = {}, [], []
+    for path, file in found.files.items():
+        is_matched = file in found.matched
+        if (
+            (_HIDDEN.search(path) and not (is_matched and wants_hidden))
+            or (_NOTICE.search(path) and not (is_matched and wants_notices))
+            or _CLUTTER.search(path)
+            or (is_new and (path in leftovers or file.name in _SETTINGS))
+        ):
+            not_data.append(path)
+        elif is_matched or TOKEN_FILE.search(path) or has_reader(file, format, version):
+            data[path] = file
+        else:
+            unknown.append(path)
+    if not_data:
+        log.info(f"{location}: skipped {_counted(sorted(not_data, key=lambda path: bool(_HIDDEN.search(path))))}")
+    if unknown:
+        log.warning(f"{location}: skipped {_counted(unknown)} of unknown format; set data.format to read them")
+    if marked := list(filter(_MARKED_PARTITION.search, data)):
+        log.warning(
+            f"{location}: partition folder names are not read as fields, so the rows of {_counted(marked)} are "
+            "not excluded; to exclude them, give only the other folders as sources"
+        )
+    return data
 
 
 def _resolve(name: str) -> tuple[str, str, File | _Found | None]:
@@ -193,22 +193,21 @@ def _resolve(name: str) -> tuple[str, str, File | _Found | None]:
 def _find(location: str) -> File | _Found | None:
     """An existing path is never read as a pattern."""
     path = full_path(location)
-    if file := file_at(path) or special_file(path):
+    if file := file_at(path):
         return file
     if files := files_in(path):
-        return _Found(_within(f"{path.rstrip('/')}/", ((file.path, file) for file in files)))
+        return _Found(_by_relative_path(files, path.rstrip("/")))
     if not re.fullmatch(_REPOSITORY, path) and (file := file_at(f"{path}.idx")):
         return file  # Megatron names a `.bin` and its `.idx` by their common prefix
     folder, pattern = split_glob(path)
     found = glob_matches(folder, pattern) if pattern else []
     matched = {match for match in found if isinstance(match, File)}
-    inside = itertools.chain.from_iterable(files_in(match) for match in found if isinstance(match, str))
-    files = natural_order([*matched, *inside])
-    return _Found(_within(f"{folder}/", ((file.path, file) for file in files)), pattern, matched) if files else None
+    files = natural_order([*matched, *(file for match in found if isinstance(match, str) for file in files_in(match))])
+    return _Found(_by_relative_path(files, folder), pattern, matched) if files else None
 
 
-def _within(folder: str, files: Iterable[tuple[str, File]]) -> Files:
-    return {path.removeprefix(folder): file for path, file in files if path.startswith(folder)}
+def _by_relative_path(files: Iterable[File], folder: str) -> Files:
+    return {file.path.removeprefix(f"{folder}/"): file for file in files if file.path.startswith(f"{folder}/")}
 
 
 def _hub_hint(location: str) -> str:
@@ -217,6 +216,12 @@ def _hub_hint(location: str) -> str:
     if re.fullmatch(rf"({HUB})?\w[\w.-]*/[\w.-]+", location) and not os.path.exists(location.partition("/")[0]):
         return f"; a dataset on the Hub is {HUB}datasets/{location.removeprefix(HUB)}"
     return ""
+
+
+def some_of(names: Iterable[str], shown: int = 5) -> str:
+    """The first few names, for a message."""
+    every = list(names)
+    return ", ".join(every[:shown]) + (f" and {len(every) - shown:,} more" if len(every) > shown else "")
 
 
 def _counted(paths: Sequence[str]) -> str:
@@ -228,4 +233,200 @@ def _standard_library() -> list[File]:
     for folder, subfolders, names in os.walk(sysconfig.get_path("stdlib")):
         subfolders[:] = set(subfolders) - _NOT_BUILTIN
         paths += [os.path.join(folder, name) for name in names if name.endswith(".py")]
-    return natural_order(filter(None, map(file_at, paths)))
+    return natural_order(file for file in map(file_at, paths) if file and not file.problem)
+
+
+# Choosing the splits to read
+
+
+def _default_splits(splits: Splits, held_out: bool) -> list[str]:
+    """The splits to read when the source names none. The result is empty if there is nothing to train on."""
+    train = _find_split(splits, TRAIN)
+    others = [split for split in splits if split not in (train, UNNAMED)]
+    if not others:
+        return list(splits)
+    if held_out:
+        return [first] if (first := _find_split(splits, VALIDATION) or _find_split(splits, TEST)) else others
+    # Beside a training split, a file with no split is likely metadata or a copy of all splits, unless 90% have none.
+    if train and len(splits.get(UNNAMED, ())) < 0.9 * sum(map(len, splits.values())):
+        return [train]
+    if len(splits) == 1 and not is_held_out(others[0]):
+        return others
+    return [split for split in splits if split not in others]
+
+
+def _asked_splits(splits: Splits, asked: str, source: str) -> list[str]:
+    """`asked` is a split, several joined by `+`, or `all`."""
+    if asked == ALL:
+        return list(splits)
+    taken = [_find_split(splits, word) or (UNNAMED if word == TRAIN else word) for word in asked.split("+")]
+    if missing := [split or TRAIN for split in taken if split not in splits]:
+        raise InputError(f"{source} has no split {missing[0]!r}, only {some_of(filter(None, splits), 20)}")
+    return taken
+
+
+def is_row_in(row_split: str, wanted: str) -> bool:
+    """Whether to read a row whose `split` field is `row_split`, which is empty if it has none."""
+    if wanted == TRAIN:
+        return not (row_split and is_held_out(row_split))
+    if wanted == HELD_OUT:
+        return not row_split or split_in(row_split) != TRAIN
+    return wanted == ALL or _standard_name(row_split or TRAIN) in map(_standard_name, wanted.split("+"))
+
+
+def _find_split(splits: Splits, word: str) -> str | None:
+    """The split with this name or a synonym of it."""
+    alike = (split for split in splits if _standard_name(split) == _standard_name(word))
+    return word if word in splits else next(alike, None)
+
+
+# Splits from file names
+
+
+def _splits_by_name(paths: Collection[str]) -> Splits:
+    names = list(map(posixpath.basename, paths))
+    of_file = list(map(split_in, names))
+    shards = [_standard_name(match[1]) if (match := _SHARD.match(name)) else UNNAMED for name in names]
+    if TRAIN in shards:  # beside train-00000-of-00001, any word in that place names a split
+        of_file = [shard or split for shard, split in zip(shards, of_file, strict=True)]
+    of_folder = [next(filter(None, map(split_in, path.split("/")[:-1])), UNNAMED) for path in paths]
+    # Folders decide, but not one such as training_data/ that holds train.csv and test.csv.
+    files_decide = _is_divided(of_file) and len(set(of_folder) - {UNNAMED}) < 2
+    splits: dict[str, list[str]] = {}
+    for path, file, folder in zip(paths, of_file, of_folder, strict=True):
+        splits.setdefault((file or folder) if files_decide else (folder or file), []).append(path)
+    return splits
+
+
+def _standard_name(split: str) -> str:
+    """`validation` for `dev`, and so on."""
+    return _KEYWORDS.get(split.lower(), split)
+
+
+def split_in(name: str) -> str:
+    """The split of the last keyword in a name such as `fineweb_val_000.bin`."""
+    return next((_KEYWORDS[word] for word in reversed(_words(name)) if word in _KEYWORDS), UNNAMED)
+
+
+def is_held_out(name: str) -> bool:
+    return split_in(name) in (VALIDATION, TEST)
+
+
+def _ends_in_held_out(path: str) -> bool:
+    """True for `test/a.txt` and `wiki.valid.txt`, but not for `test-driven-design.md`."""
+    return any(map(is_held_out, _final_splits(path)))
+
+
+def _are_accidental(splits: Splits) -> bool:
+    """Whether the keywords are accidental, as in `test-driven-design.md`. For plain text, most names must have one."""
+    named = [path for split, paths in splits.items() if split for path in paths]
+    if any(map(_ROWS_OR_TOKENS.search, named)):
+        return False
+    if not (_is_divided(splits) and len(named) > len(splits.get(UNNAMED, ()))):
+        return True
+    # Nor is training-notes.md a split, unless it has a counterpart, as train_en.txt has in test_en.txt.
+    rests = [{frozenset(_words(path)).difference(_KEYWORDS) for path in splits[split]} for split in splits if split]
+    has_counterpart = len(set().union(*rests)) < sum(map(len, rests))
+    return not (has_counterpart or any(TRAIN in _final_splits(path) for path in splits[TRAIN]))
+
+
+def _is_divided(splits: Iterable[str]) -> bool:
+    """Whether there is a training split and another."""
+    return set(splits) - {UNNAMED} > {TRAIN}
+
+
+def _words(name: str) -> list[str]:
+    return _WORD.findall(re.sub(r"(?<=h[eo]ld)[-_ ](?=out)", "", name.lower()))
+
+
+def _final_splits(path: str) -> set[str]:
+    """The split of the last word of each component of a path."""
+    names = re.sub(r"(-of-\d+)?\.\w+$", "", path).split("/")
+    return {split_in(word) for name in names for word in _words(name)[-1:]}
+
+
+# Splits that a folder declares
+
+
+class _Declared(NamedTuple):
+    asked: str  # the split in the source's name, without the config
+    config: str = ""
+    folder: str = ""  # holds the config's files, and ends in a slash
+    globs: Mapping[str, list[str]] = {}  # for each split; if empty, the file names decide
+
+
+def _declared_in(files: Files, asked: str, source: str) -> _Declared:
+    """`asked` is CONFIG/SPLIT, either of them, or empty."""
+    if index := files.get("dataset_dict.json"):
+        return _Declared(asked, globs={split: [f"{split}/*"] for split in _names_in(index, "splits")})
+    readme = files.get("README.md")
+    if not (readme and (configs := _configs_in(readme))):
+        return _Declared(asked)
+    name, split = (asked, "") if asked in configs else asked.rpartition("/")[::2]
+    defaults = (name for name, each in configs.items() if each.get("default") or name == "default" or len(configs) == 1)
+    if (name := name or next(defaults, "")) not in configs:
+        problem = f"no config {name!r}" if name else "several configs"
+        choices = f"; add #CONFIG or #CONFIG/SPLIT, with one of {some_of(configs, 20)}"
+        raise InputError(f"{source} has {problem}{did_you_mean(name or asked, configs) or choices}")
+    folder = posixpath.normpath(f"/{configs[name].get('data_dir') or ''}").strip("/")
+    return _Declared(split, name, folder and f"{folder}/", _globs_in(readme, configs[name].get("data_files") or []))
+
+
+def _matching(paths: Collection[str], globs: Collection[str]) -> list[str]:
+    from fsspec.utils import glob_translate
+
+    # Older datasets have **.csv and train**, which fsspec now refuses.
+    plain = (re.sub(r"\*\*(?=[^/])", "**/*", re.sub(r"(?<=[^/])\*\*+", "*", posixpath.normpath(g))) for g in globs)
+    return list(filter(re.compile("|".join(map(glob_translate, plain)) or "$^").match, paths))
+
+
+def _beside_shards(files: Files) -> set[str]:
+    """The files of a `save_to_disk` folder that are not its shards, such as the `.arrow` files of `Dataset.map`."""
+    folders, shards = set(), set()
+    for path, file in files.items():
+        if file.name == "state.json" and f"{(folder := path.removesuffix(file.name))}dataset_info.json" in files:
+            folders.add(folder)
+            for name in _names_in(file, "_data_files", "filename"):
+                if folder + name not in files:
+                    raise InputError(f"{file.path} lists {name}, which is missing; copy or save the dataset again")
+                shards.add(folder + name)
+    return {path for path, file in files.items() if path.removesuffix(file.name) in folders} - shards
+
+
+def _configs_in(readme: File) -> dict[str, Mapping[str, Any]]:
+    if not re.match(r"\s*---[ \t]*\n((?!---).*\n)*?configs\s*:", text := _text_in(readme)):
+        return {}
+    from huggingface_hub import DatasetCard
+
+    try:
+        configs = DatasetCard(text).data.get("configs") or ()
+        # Older datasets list only names, which say nothing of the files.
+        return {str(config["config_name"]): config for config in configs if not isinstance(config, str)}
+    except Exception as error:  # YAML's own, or that of a value of another shape
+        cause = "each needs a config_name" if isinstance(error, KeyError | TypeError) else first_line(error)
+        raise InputError(f"{readme.path}: cannot read the `configs` at its top: {cause}") from None
+
+
+def _globs_in(readme: File, data_files: Any) -> dict[str, list[str]]:
+    def as_list(value: Any) -> list[Any]:
+        return value if isinstance(value, list) else [value]
+
+    globs: dict[str, list[str]] = {}
+    for entry in as_list(data_files):
+        split, paths = (entry.get("split"), entry.get("path")) if isinstance(entry, dict) else (TRAIN, entry)
+        if not all(isinstance(each, str) for each in [split, *as_list(paths)]):
+            raise InputError(f"{readme.path}: data_files must list paths, or a `split` and a `path` for each split")
+        globs.setdefault(str(split), []).extend(as_list(paths))
+    return globs
+
+
+def _names_in(file: File, key: str, inner: str = "") -> list[str]:
+    try:
+        return [str(item[inner] if inner else item) for item in json.loads(_text_in(file))[key]]
+    except (ValueError, RecursionError, KeyError, TypeError):
+        raise InputError(f"{file.path} is damaged; copy or save the dataset again") from None
+
+
+def _text_in(file: File) -> str:
+    with file.open() as stream:
+        return stream.read(min(file.size, _METADATA_LIMIT)).decode("utf-8-sig", "replace").replace("\r\n", "\n")

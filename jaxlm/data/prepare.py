@@ -18,11 +18,10 @@ from jaxlm.data.chat.conversation import Conversation
 from jaxlm.data.chat.masking import Masker
 from jaxlm.data.chat.templates import for_chat
 from jaxlm.data.encoding import split_document
-from jaxlm.data.listing import HUB
+from jaxlm.data.listing import HUB, TRAIN, is_held_out, split_in
 from jaxlm.data.pretokenized import TokenSource
-from jaxlm.data.records import BadRow, LongText, ReadStats
-from jaxlm.data.sources import ChatSource, RecordSource, Source, TextSource, find_source, locate_source, unused_renames
-from jaxlm.data.splits import TRAIN, is_held_out, split_in
+from jaxlm.data.records import BadRow, LongText
+from jaxlm.data.sources import ChatSource, ReadStats, RecordSource, Source, TextSource, find_source, unused_renames
 from jaxlm.data.tokenizer import Tokenizer, open_tokenizer
 from jaxlm.errors import DamageError, InputError, StorageError, refuse
 from jaxlm.storage import full_path, is_remote
@@ -135,7 +134,8 @@ def data_problems(data: DataConfig, tokenizer: Tokenizer, vocab_size: int) -> It
     named = [(name, False) for name in listed(data.train)] + [(name, True) for name in listed(data.valid)]
     for name, held_out in named:
         try:
-            source = locate_source(name, data.text_field, True, data.rename, data.format, data.version, held_out)
+            settings = data.text_field, True, data.rename, data.format, data.version
+            source = find_source(name, *settings, held_out, needs_good_row=False)
             is_repeated = any((name, source.files) == (earlier.name, earlier.files) for earlier in sources)
             if is_repeated and (isinstance(source, TokenSource) or not source.names_splits(source.files[0])):
                 continue

@@ -1,6 +1,6 @@
 """Reading a file as a stream of records. Its name decides the decompressor and the format.
 
-The readers of Parquet, Arrow and TFDS are here. Those of plain text, JSON and CSV are in `text_readers.py`.
+The readers of Parquet, Arrow and TFDS are here. Those of plain text, JSON and CSV are in `records.py`.
 """
 
 import bz2
@@ -15,14 +15,13 @@ import shutil
 import struct
 import sys
 import tempfile
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import IO, Any, NamedTuple
+from collections.abc import Iterable, Iterator, Sequence
+from typing import IO, Any
 
 from jaxlm.config.sections import READER_VERSION, Format
-from jaxlm.data import text_readers
+from jaxlm.data import records
 from jaxlm.data.files import File, OnRead, files_in
-from jaxlm.data.records import Record, Records, reporting_read_errors, row_location
-from jaxlm.data.text_readers import BLOCK, head_of
+from jaxlm.data.records import BLOCK, Record, Records, head_of
 from jaxlm.errors import InputError
 from jaxlm.storage import full_path, is_remote
 
@@ -58,19 +57,16 @@ _SIGNATURES = {
     rb"SQLite format 3\0": "an SQLite database; export the table as CSV or JSON lines",
     rb"\x04\x22\x4d\x18": "compressed with LZ4; decompress it",
 }
-# Files that are read once they have the right extension.
+# Files that are read only in some formats: how each starts, those formats, and its message in any other.
 _MISNAMED = {
-    rb"\x1f\x8b\x08": ("compressed with gzip", ["gz"]),
-    rb"\x28\xb5\x2f\xfd": ("compressed with Zstandard", ["zst", "zstd"]),
-    rb"BZh\d1AY&SY": ("compressed with bzip2", ["bz2"]),
-    rb"\xfd7zXZ\0": ("compressed with xz", ["xz"]),
-    rb"PAR1\x15": ("Parquet", ["parquet"]),
-    rb"ARROW1\0\0|\xff\xff\xff\xff...\0": ("Arrow", ["arrow"]),
-}
-# Files that are read only as plain text.
-_NOT_ROWS = {
-    rb"\s*<(!doctype html|html)": "a web page, such as a failed download leaves; download the file itself",
-    rb"\s*```": "in a Markdown code fence; delete the two lines of backticks",
+    rb"\x1f\x8b\x08": (["gz"], "compressed with gzip; rename it to end in .gz"),
+    rb"\x28\xb5\x2f\xfd": (["zst", "zstd"], "compressed with Zstandard; rename it to end in .zst"),
+    rb"BZh\d1AY&SY": (["bz2"], "compressed with bzip2; rename it to end in .bz2"),
+    rb"\xfd7zXZ\0": (["xz"], "compressed with xz; rename it to end in .xz"),
+    rb"PAR1\x15": (["parquet"], "Parquet; rename it to end in .parquet"),
+    rb"ARROW1\0\0|\xff\xff\xff\xff...\0": (["arrow"], "Arrow; rename it to end in .arrow"),
+    rb"(?i)\s*<(!doctype )?html": (["text", ""], "a web page, as a failed download leaves; download the file itself"),
+    rb"\s*```": (["text", ""], "in a Markdown code fence; delete the two lines of backticks"),
 }
 _JSON_LINES = re.compile(rb'\s*\{\s*"[^"\n]*"\s*:.*\}\s*(\n\{\s*"|\Z)')
 _JSON_ARRAY = re.compile(rb'\s*\[\s*\{\s*"[^"\n]*"\s*:')
@@ -91,98 +87,86 @@ def read_records(
 
     Damage that hides where the next row starts raises `InputError`. Other damage gives a `BadRow`.
     """
-    name = _parse_name(file.name, version)
-    kind = name.format(format)
-    with reporting_read_errors(file.path), file.open(on_read) as stored:
-        stream = _DECOMPRESSORS[name.compression](stored) if name.compression else stored
-        if version == 1:
-            kind = kind if name.extension in _VERSION_1_EXTENSIONS or format != "auto" else None
-            yield from _VERSION_1_READERS[kind or "text"](file.path, stream, fields)
-            return
-        if name.compression:  # an LFS pointer or a failed download has the name of the real file
-            _check_signature(file.path, head_of(stored), name.compression)
-        _check_signature(file.path, head_of(stream), kind)
-        if format == "auto":
-            _check_name_tells_format(file.path, head_of(stream), name)
-        yield from _READERS[kind or "text"](file.path, stream, fields)
+    extension, compression = _extensions(file.name, version)
+    kind = _format_of(extension, format)
+    with records.reporting_read_errors(file.path), file.open(on_read) as stored:
+        stream = _OPENERS[compression](stored) if compression else stored
+        if version > 1:
+            if compression:  # an LFS pointer or a failed download has the name of the real file
+                _check_signature(file.path, head_of(stored), compression)
+            _check_signature(file.path, head_of(stream), kind)
+            if format == "auto":
+                _check_extension(file.path, head_of(stream), extension)
+        elif format == "auto" and extension not in _VERSION_1_EXTENSIONS:
+            kind = "text"
+        yield from _parse(file.path, stream, kind, fields, version)
 
 
-def has_reader(file: File, format: Format = "auto", version: int = READER_VERSION) -> bool:
+def has_reader(file: File, format: Format, version: int) -> bool:
     """Whether the file is read when its folder is the source."""
-    name = _parse_name(file.name, version)
+    extension, _ = _extensions(file.name, version)
     if version == 1:
-        return name.extension in _VERSION_1_EXTENSIONS
-    return format == "text" if name.is_source_code else name.format(format) is not None
+        return extension in _VERSION_1_EXTENSIONS
+    return format == "text" if _SOURCE_CODE.fullmatch(extension) else bool(_format_of(extension, format))
 
 
-def tfds_files(name: str, split: str) -> list[File]:
-    """The files of one split. `name` is `tfds:NAME[/CONFIG][:VERSION]`, or the folder of one version."""
-    builder = (
-        _tfds_builder_named(name.removeprefix(TFDS_PREFIX))
-        if name.startswith(TFDS_PREFIX)
-        else _tfds_builder_in(full_path(name))
-    )
-    splits = builder.info.splits
-    if split not in splits:
-        raise InputError(f"{name} has no split {split!r}; add one of {', '.join(f'#{known}' for known in splits)}")
-    present = {file.name: file for file in files_in(full_path(builder.data_dir))}
-    if missing := [wanted for wanted in splits[split].filenames if wanted not in present]:
-        raise InputError(f"{builder.data_dir} is missing {missing[0]}; copy or build the dataset again")
-    return [present[wanted] for wanted in splits[split].filenames]
+def _parse(path: str, stream: IO[bytes], format: str, fields: Sequence[str], version: int) -> Records:
+    if format == "text":
+        return records.read_text(path, stream)
+    if format in ("json", "jsonl"):
+        return (records.read_json if version > 1 else records.read_json_v1)(path, stream, format)
+    if format in ("csv", "tsv"):
+        return (records.read_csv if version > 1 else records.read_csv_v1)(path, stream, fields, format)
+    if format == "parquet":
+        rows = _rows_of(_parquet_batches(stream, fields), decodes_json=version > 1)
+    elif format == "arrow":
+        rows = _rows_of(_arrow_batches(stream, fields), decodes_json=True)
+    else:
+        rows = _tfds_examples(path, _tfrecords(stream) if format == "tfrecord" else _array_records(path, stream))
+    return (Record(f"{path}, row {number}", row) for number, row in enumerate(rows, 1))
 
 
 # Detecting the format
 
 
-class _FileName(NamedTuple):
-    extension: str
-    compression: str
-
-    def format(self, given: str) -> str | None:
-        """`given` is `data.format`. It overrides the ambiguous extensions: `.txt`, and `.jl`, which Julia uses."""
-        if given != "auto" and self.extension in ("txt", "text", "jl"):
-            return given
-        return _FORMATS.get(self.extension) or ("text" if self.is_source_code else None if given == "auto" else given)
-
-    @property
-    def is_source_code(self) -> bool:
-        return bool(_SOURCE_CODE.fullmatch(self.extension))
-
-
-def _parse_name(name: str, version: int) -> _FileName:
+def _extensions(name: str, version: int) -> tuple[str, str]:
+    """Returns the extensions of the format and of the compression. Either may be empty."""
     name = re.sub(r"-\d+-of-\d+$", "", name.lower())  # TFDS numbers its files after the extension
     if version > 1:
         name = re.sub(r"(\.\d+|-\d+-of-\d+)(?=(\.\w+)?$)", "", re.sub(r"\.tgz$", ".tar.gz", name))  # as `split` does
     _, *extensions = name.split(".")
-    compression = extensions.pop() if extensions and extensions[-1] in _DECOMPRESSORS else ""
-    return _FileName(extensions[-1] if extensions else "", compression)
+    compression = extensions.pop() if extensions and extensions[-1] in _OPENERS else ""
+    return extensions[-1] if extensions else "", compression
 
 
-def _check_signature(path: str, head: bytes, format: str | None) -> None:
+def _format_of(extension: str, given: Format) -> str:
+    """Empty if unknown. `data.format` also overrides the ambiguous extensions: `.txt`, and `.jl`, which Julia uses."""
+    known = _FORMATS.get(extension) or ("text" if _SOURCE_CODE.fullmatch(extension) else "")
+    return given if given != "auto" and (not known or extension in ("txt", "text", "jl")) else known
+
+
+def _check_signature(path: str, head: bytes, format: str) -> None:
     """Raises if the file's first bytes show that it is not in `format`."""
     for signature, content in _SIGNATURES.items():
         if re.match(signature, head, re.DOTALL):
             raise InputError(f"{path} is {content}")
-    for signature, (content, extensions) in _MISNAMED.items():
-        if format not in extensions and re.match(signature, head, re.DOTALL):
-            raise InputError(f"{path} is {content}; rename it to end in .{extensions[0]}")
-    for signature, content in _NOT_ROWS.items():
-        if format not in ("text", None) and re.match(signature, head, re.IGNORECASE):
+    for signature, (formats, content) in _MISNAMED.items():
+        if format not in formats and re.match(signature, head, re.DOTALL):
             raise InputError(f"{path} is {content}")
 
 
-def _check_name_tells_format(path: str, head: bytes, name: _FileName) -> None:
+def _check_extension(path: str, head: bytes, extension: str) -> None:
     """Raises if the extension names no format, or if a `.txt` or `.jl` file looks like another format."""
-    if name.format("auto") is None:
+    if not _format_of(extension, "auto"):
         raise InputError(
             f"{path}: cannot tell the format from the file name; give it an extension such as .txt or .jsonl, or "
             f"set {_FORMAT_SETTING} to text, jsonl, json, csv, tsv or parquet"
         )
-    if name.extension in ("txt", "text") and _JSON_LINES.match(head):
+    if extension in ("txt", "text") and _JSON_LINES.match(head):
         raise InputError(f"{path} looks like JSON lines; set {_FORMAT_SETTING} to jsonl, or to text if it is prose")
-    if name.extension in ("txt", "text") and _JSON_ARRAY.match(head):
+    if extension in ("txt", "text") and _JSON_ARRAY.match(head):
         raise InputError(f"{path} looks like JSON; set {_FORMAT_SETTING} to json, jsonl or, if it is prose, text")
-    if name.extension == "jl" and head.lstrip()[:1] not in b'{["':
+    if extension == "jl" and head.lstrip()[:1] not in b'{["':
         raise InputError(f"{path} does not look like JSON lines; if it is Julia, set {_FORMAT_SETTING} to text")
 
 
@@ -194,45 +178,39 @@ def _open_zstd(stream: IO[bytes]) -> Any:
     return zstd.open(stream)
 
 
+_OPENERS: dict[str, Any] = {"gz": gzip.open, "bz2": bz2.open, "xz": lzma.open, "zst": _open_zstd, "zstd": _open_zstd}
+
+
 # Parquet and Arrow
 
 
-def _parquet_rows(
-    path: str, stream: IO[bytes], fields: Sequence[str], decodes_json: bool = True
-) -> Iterator[dict[str, Any]]:
+def _parquet_batches(stream: IO[bytes], fields: Sequence[str]) -> Iterator[Any]:
     import pyarrow.parquet
 
     # Without a buffer size, a whole row group is read at once, and that may be the whole file.
     table = pyarrow.parquet.ParquetFile(stream, buffer_size=BLOCK, pre_buffer=False, page_checksum_verification=True)
     columns = _select_columns(table.schema_arrow.names, fields)
-    for batch in table.iter_batches(_ARROW_BATCH_ROWS, columns=columns, use_threads=False):
-        yield from _batch_rows(batch, decodes_json)
+    return table.iter_batches(_ARROW_BATCH_ROWS, columns=columns, use_threads=False)
 
 
-def _arrow_rows(path: str, stream: IO[bytes], fields: Sequence[str]) -> Iterator[dict[str, Any]]:
-    try:
-        for batch in _arrow_batches(stream):
-            columns = _select_columns(batch.schema.names, fields)
-            batch = batch.select(columns) if columns else batch
-            batch.validate(full=True)  # Arrow trusts the offsets that it reads
-            for start in range(0, len(batch), _ARROW_BATCH_ROWS):
-                yield from _batch_rows(batch.slice(start, _ARROW_BATCH_ROWS))
-    except MemoryError:
-        raise ValueError("a batch claims to be larger than memory") from None
-
-
-def _arrow_batches(stream: IO[bytes]) -> Iterator[Any]:
+def _arrow_batches(stream: IO[bytes], fields: Sequence[str]) -> Iterator[Any]:
     """Reads either of Arrow's layouts: a file with an index, or the stream that `datasets` writes."""
     import pyarrow.ipc
 
-    if head_of(stream).startswith(b"ARROW1"):
-        reader = pyarrow.ipc.open_file(stream)
-        yield from map(reader.get_batch, range(reader.num_record_batches))
-        return
-    yield from pyarrow.ipc.open_stream(stream)
-    stream.seek(-len(_ARROW_END_OF_STREAM), os.SEEK_CUR)
-    if stream.read(len(_ARROW_END_OF_STREAM) + 1) != _ARROW_END_OF_STREAM:
-        raise ValueError("it does not end with its end-of-stream marker")
+    has_index = head_of(stream).startswith(b"ARROW1")
+    try:
+        reader = (pyarrow.ipc.open_file if has_index else pyarrow.ipc.open_stream)(stream)
+        columns = _select_columns(reader.schema.names, fields)
+        for batch in map(reader.get_batch, range(reader.num_record_batches)) if has_index else reader:
+            batch = batch.select(columns) if columns else batch
+            batch.validate(full=True)  # Arrow trusts the offsets that it reads
+            yield from (batch.slice(start, _ARROW_BATCH_ROWS) for start in range(0, len(batch), _ARROW_BATCH_ROWS))
+    except MemoryError:
+        raise ValueError("a batch claims to be larger than memory") from None
+    if not has_index:
+        stream.seek(-len(_ARROW_END_OF_STREAM), os.SEEK_CUR)
+        if stream.read(len(_ARROW_END_OF_STREAM) + 1) != _ARROW_END_OF_STREAM:
+            raise ValueError("it does not end with its end-of-stream marker")
 
 
 def _select_columns(names: Sequence[str], fields: Sequence[str]) -> list[str] | None:
@@ -241,15 +219,14 @@ def _select_columns(names: Sequence[str], fields: Sequence[str]) -> list[str] | 
     return [name for name in names if name.strip().lower() in wanted] or None
 
 
-def _batch_rows(batch: Any, decodes_json: bool = True) -> Iterator[dict[str, Any]]:
-    with_json = [column for column in batch.schema if decodes_json and _ARROW_JSON in str(column.type)]
-    for row in batch.to_pylist():
-        row = {name: _without_nulls(value) for name, value in row.items()}
-        yield (
-            row | {column.name: _decode_json(row[column.name], column.type) for column in with_json}
-            if with_json
-            else row
-        )
+def _rows_of(batches: Iterable[Any], decodes_json: bool) -> Iterator[dict[str, Any]]:
+    for batch in batches:
+        json_columns = [column for column in batch.schema if decodes_json and _ARROW_JSON in str(column.type)]
+        for row in batch.to_pylist():
+            row = {name: _without_nulls(value) for name, value in row.items()}
+            for column in json_columns:
+                row[column.name] = _decode_json(row[column.name], column.type)
+            yield row
 
 
 def _without_nulls(value: Any) -> Any:
@@ -271,7 +248,19 @@ def _decode_json(value: Any, kind: Any) -> Any:
 # TensorFlow Datasets, without TensorFlow
 
 
-def _array_record_rows(path: str, stream: IO[bytes], fields: Sequence[str]) -> Iterator[dict[str, Any]]:
+def tfds_files(name: str, split: str) -> list[File]:
+    """The files of one split. `name` is `tfds:NAME[/CONFIG][:VERSION]`, or the folder of one version."""
+    builder = _tfds_builder(name if name.startswith(TFDS_PREFIX) else full_path(name))
+    splits = builder.info.splits
+    if split not in splits:
+        raise InputError(f"{name} has no split {split!r}; add one of {', '.join(f'#{known}' for known in splits)}")
+    present = {file.name: file for file in files_in(full_path(builder.data_dir))}
+    if missing := [wanted for wanted in splits[split].filenames if wanted not in present]:
+        raise InputError(f"{builder.data_dir} is missing {missing[0]}; copy or build the dataset again")
+    return [present[wanted] for wanted in splits[split].filenames]
+
+
+def _array_records(path: str, stream: IO[bytes]) -> Iterator[bytes]:
     from array_record.python.array_record_module import ArrayRecordReader
 
     with tempfile.NamedTemporaryFile() as copy:
@@ -279,11 +268,11 @@ def _array_record_rows(path: str, stream: IO[bytes], fields: Sequence[str]) -> I
             shutil.copyfileobj(stream, copy)
             copy.flush()
         reader = ArrayRecordReader(copy.name if is_remote(path) else path)
-        yield from _tfds_examples(path, (reader.read() for _ in range(reader.num_records())))
+        yield from (reader.read() for _ in range(reader.num_records()))
         reader.close()
 
 
-def _tfrecord_rows(path: str, stream: IO[bytes], fields: Sequence[str]) -> Iterator[dict[str, Any]]:
+def _tfrecords(stream: Any) -> Iterator[bytes]:
     """Grain's TFRecord reader is not used, because it takes only local files and ignores their checksums."""
     import google_crc32c
 
@@ -295,11 +284,8 @@ def _tfrecord_rows(path: str, stream: IO[bytes], fields: Sequence[str]) -> Itera
             raise ValueError("a record does not match its checksum")
         return content
 
-    def records() -> Iterator[bytes]:
-        while stream.peek(1):  # type: ignore[attr-defined]
-            yield checked(int.from_bytes(checked(8), "little"))
-
-    return _tfds_examples(path, records())
+    while stream.peek(1):
+        yield checked(int.from_bytes(checked(8), "little"))
 
 
 def _tfds_examples(path: str, serialized: Iterable[bytes]) -> Iterator[dict[str, Any]]:
@@ -315,66 +301,21 @@ def _tfds_examples(path: str, serialized: Iterable[bytes]) -> Iterator[dict[str,
 
 @functools.lru_cache(maxsize=1)
 def _tfds_info(folder: str) -> Any:
-    return _tfds_builder_in(folder).info
+    return _tfds_builder(folder).info
 
 
-def _tfds_builder_in(folder: str) -> Any:
+def _tfds_builder(location: str) -> Any:
     from tensorflow_datasets.core import read_only_builder
 
-    try:
-        return read_only_builder.builder_from_directory(folder)
-    except (OSError, ValueError) as error:
-        raise InputError(f"{folder} is not a prepared TFDS dataset: {error}") from None
-
-
-def _tfds_builder_named(name: str) -> Any:
-    from tensorflow_datasets.core import read_only_builder, registered
-
+    if (name := location.removeprefix(TFDS_PREFIX)) == location:
+        try:
+            return read_only_builder.builder_from_directory(location)
+        except (OSError, ValueError) as error:
+            raise InputError(f"{location} is not a prepared TFDS dataset: {error}") from None
     try:
         return read_only_builder.builder_from_files(name)
-    except (registered.DatasetNotFoundError, ValueError):
+    except ValueError:  # which includes `DatasetNotFoundError`
         raise InputError(
             f"no TFDS dataset {name} in $TFDS_DATA_DIR or ~/tensorflow_datasets; "
             f"prepare it with `tfds build {name} --file_format array_record`, or give its folder as the source"
         ) from None
-
-
-# The reader of each format
-
-
-def _numbered(read_rows: Callable[..., Iterator[Any]]) -> Callable[..., Records]:
-    """Locates each row by its number, for a format without lines."""
-
-    def read(path: str, stream: IO[bytes], fields: Sequence[str]) -> Records:
-        rows = enumerate(read_rows(path, stream, fields), 1)
-        return (Record(row_location(path, number), row) for number, row in rows)
-
-    return read
-
-
-_DECOMPRESSORS: dict[str, Callable[..., Any]] = {
-    "gz": gzip.open,
-    "zst": _open_zstd,
-    "zstd": _open_zstd,
-    "bz2": bz2.open,
-    "xz": lzma.open,
-}
-_READERS: dict[str, Callable[..., Records]] = {
-    "text": text_readers.read_text,
-    "jsonl": functools.partial(text_readers.read_json, one_line_array=False),
-    "json": text_readers.read_json,
-    "csv": text_readers.read_csv,
-    "tsv": functools.partial(text_readers.read_csv, delimiters="\t,;"),
-    "parquet": _numbered(_parquet_rows),
-    "arrow": _numbered(_arrow_rows),
-    "array_record": _numbered(_array_record_rows),
-    "tfrecord": _numbered(_tfrecord_rows),
-}
-# `data.reader_version` 1 is frozen, so that old runs keep their batches.
-_VERSION_1_READERS: dict[str, Callable[..., Records]] = _READERS | {
-    "jsonl": functools.partial(text_readers.read_json_lines, limits_depth=False),
-    "json": text_readers.read_json_v1,
-    "csv": text_readers.read_csv_v1,
-    "tsv": functools.partial(text_readers.read_csv_v1, delimiters="\t"),
-    "parquet": _numbered(functools.partial(_parquet_rows, decodes_json=False)),
-}

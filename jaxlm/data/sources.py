@@ -4,60 +4,108 @@
 """
 
 import contextlib
+import dataclasses
 import itertools
 import json
+import logging
 import re
 import shlex
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Generic
+from typing import Any, Generic, TypeVar
 
-from jaxlm.config.sections import (
-    CHAT_FIELDS,
-    IGNORE,
-    MASK_FIELDS,
-    NEWER_CHAT_FIELDS,
-    READER_VERSION,
-    SWITCH_FIELDS,
-    TEXT_FIELDS,
-    Format,
-    listed,
-    renaming,
-)
+from jaxlm.config import sections
+from jaxlm.config.sections import IGNORE, READER_VERSION, SWITCH_FIELDS, TEXT_FIELDS, Format, listed, renaming
 from jaxlm.data.chat.conversation import Conversation, field_names, is_conversation, to_conversation, unused_fields
 from jaxlm.data.files import File, OnRead
-from jaxlm.data.listing import TOKEN_FILE, Lister
+from jaxlm.data.listing import ALL, HELD_OUT, TOKEN_FILE, is_row_in, list_files, some_of
 from jaxlm.data.pretokenized import TokenSource, find_token_source
 from jaxlm.data.readers import read_records
-from jaxlm.data.records import (
-    NOT_UTF8,
-    RECORD_LIMIT,
-    TOO_LONG,
-    BadRow,
-    Document,
-    LongText,
-    ReadStats,
-    Record,
-    Records,
-    Row,
-    blocks_of,
-    empty_row,
-    utf8_size,
-)
-from jaxlm.data.splits import ALL, HELD_OUT, is_row_in
+from jaxlm.data.records import BadRow, Document, Kind, LongText, Record, Records, blocks_of, empty_row, text_problem
 from jaxlm.errors import InputError, did_you_mean
+
+log = logging.getLogger(__name__)
+
+Row = TypeVar("Row")
 
 _ROWS_PROBED = 1000
 _FILES_PROBED = 16
 _NAMES_LISTED = 50
 _SPLIT_FIELD = "split"
-_CONTROL_FIELDS = (*SWITCH_FIELDS, *MASK_FIELDS, "role")  # these can keep a row of text from training
+_CONTROL_FIELDS = (*SWITCH_FIELDS, *sections.MASK_FIELDS, "role")  # these can keep a row of text from training
 _ROLES = ("system", "user", "human", "prompter", "assistant")
 _NAME_THE_FIELDS = (
     "Set data.text_field to the field with the text. For conversations, use a separate source and map its fields, "
     "as in --data.rename question=prompt answer=completion"
 )
+_SUMMARIES: dict[Kind, tuple[str, str]] = {  # for one row, and for several
+    "bad": ("bad row was skipped", "bad rows were skipped"),
+    "empty": ("empty row was skipped", "empty rows were skipped"),
+    "excluded": ("row is excluded from training", "rows are excluded from training"),
+    "target-less": (
+        "conversation has no assistant tokens to train on",
+        "conversations have no assistant tokens to train on",
+    ),
+    "dropped": ("conversation was dropped as too long", "conversations were dropped as too long"),
+    "truncated": ("conversation was truncated", "conversations were truncated"),
+    "incomplete": (
+        "conversation loses content in the chat template",
+        "conversations lose content in the chat template",
+    ),
+}
+_EXAMPLES = 5  # kept of each kind
+
+
+@dataclass
+class ReadStats:
+    """What reading a source found. Cache manifests store it, under these field names."""
+
+    characters: int = 0
+    rows: Counter[Kind] = dataclasses.field(default_factory=Counter)
+    examples: dict[Kind, list[str]] = dataclasses.field(default_factory=dict)  # the first rows, with their causes
+    special_ids: set[int] = dataclasses.field(default_factory=set)  # the special tokens that conversations use
+
+    def add(self, row: BadRow) -> None:
+        self.rows[row.kind] += 1
+        if self.rows[row.kind] <= _EXAMPLES:
+            self.examples.setdefault(row.kind, []).append(str(row))
+
+    def good_rows(self, rows: Iterable[Row | BadRow]) -> Iterator[Row]:
+        """Yields the good rows, and counts the others."""
+        for row in rows:
+            if isinstance(row, BadRow):
+                self.add(row)
+            else:
+                yield row
+
+    def summary(self, kind: Kind) -> str:
+        """For example, "40 conversations have no assistant tokens to train on"."""
+        return f"{self.rows[kind]:,} {_SUMMARIES[kind][self.rows[kind] != 1]}"
+
+    def warn(self, source: str) -> None:
+        """Logs a warning for each kind of row that does not train in full, except empty ones."""
+        for kind in self.rows:
+            if kind == "bad":
+                log.warning(f"{source}: {self.summary(kind)}; `jaxlm prepare --check` lists all bad rows")
+            elif kind != "empty":
+                log.warning(f"{source}: {self.summary(kind)}, such as {self.examples[kind][0]}")
+
+    def to_json(self) -> dict[str, Any]:
+        return vars(self) | {"special_ids": sorted(self.special_ids)}
+
+    @classmethod
+    def from_json(cls, parts: Iterable[dict[str, Any]]) -> "ReadStats":
+        """Adds up several results of `to_json`."""
+        total = cls()
+        for part in parts:
+            total.characters += part["characters"]
+            total.rows.update(part["rows"])
+            total.special_ids.update(part["special_ids"])
+            for kind, examples in part["examples"].items():
+                total.examples[kind] = [*total.examples.get(kind, []), *examples][:_EXAMPLES]
+        return total
 
 
 @dataclass(frozen=True)
@@ -76,14 +124,18 @@ class RecordSource(ABC, Generic[Row]):
     def rows(self, files: Iterable[File], on_read: OnRead | None = None) -> Iterator[Row | BadRow]:
         """Yields the rows of `files`, with a `BadRow` for each skipped one. Raises at one that may not be skipped."""
         for file in files:
-            for record in self._records_to_parse(file, on_read):
+            for record in self._records(file, on_read):
                 row = record if isinstance(record, BadRow) else self._of_other_split(record) or self._parse(record)
                 yield self.skip_or_raise(row) if isinstance(row, BadRow) else row
 
-    def records(self, files: Iterable[File], columns: Sequence[str], on_read: OnRead | None = None) -> Records:
-        """Yields unparsed records. A columnar format reads only `columns`, or all columns if that is empty."""
-        for file in files:
-            yield from read_records(file, columns, on_read, self.format, self.version)
+    def peek(self, files: Iterable[File], columns: Sequence[str], limit: int | None = None) -> Iterator[Record]:
+        """Yields the good ones of the first `limit` records. Stops quietly at an error, which `rows` reports later.
+
+        A columnar format reads only `columns`, or all columns if that is empty.
+        """
+        records = (record for file in files for record in read_records(file, columns, None, self.format, self.version))
+        with contextlib.suppress(InputError):
+            yield from (record for record in itertools.islice(records, limit) if isinstance(record, Record))
 
     def skip_or_raise(self, row: BadRow) -> BadRow:
         if row.kind == "bad" and not self.skips_bad_rows:
@@ -92,35 +144,30 @@ class RecordSource(ABC, Generic[Row]):
 
     def unused_fields(self) -> list[str]:
         """The fields that training ignores, in the first rows of a sample of the files."""
-        unused: set[str] = set()
-        for file in self.files[:: -(-len(self.files) // _FILES_PROBED)]:
-            with contextlib.suppress(InputError):  # in a column that is not read
-                for record in itertools.islice(self.records([file], ()), _ROWS_PROBED):
-                    unused |= self._unused(record.row) if isinstance(record, Record) else set()
+        sample = self.files[:: -(-len(self.files) // _FILES_PROBED)]
+        rows = (record.row for file in sample for record in self.peek([file], (), _ROWS_PROBED))
+        unused = {name for row in rows if isinstance(row, dict | list) for name in self._unused(row)}
         return sorted(name for name in unused if self.split == ALL or name.lower() != _SPLIT_FIELD)
 
     def has_rows_of_split(self) -> bool:
-        with contextlib.suppress(InputError):  # reading the rows reports it later
-            records = self.records(self.files, self._columns)
-            return any(isinstance(record, Record) and not self._of_other_split(record) for record in records)
-        return True
+        return not all(map(self._of_other_split, self.peek(self.files, self._columns)))
 
     def names_splits(self, file: File) -> bool:
         """Whether the file's rows are selected by their `split` field."""
-        first = next(self.records([file], self._columns), None)
-        return self.split != ALL and isinstance(first, Record) and bool(self._control_field(first.row, _SPLIT_FIELD))
+        first = next(self.peek([file], self._columns, 1), None)
+        return bool(first and self.split != ALL and self._control_field(first.row, _SPLIT_FIELD))
 
     @property
     def _columns(self) -> Sequence[str]:
         return self.fields if self.split == ALL else (*self.fields, _SPLIT_FIELD)
 
-    def _records_to_parse(self, file: File, on_read: OnRead | None) -> Records:
+    def _records(self, file: File, on_read: OnRead | None) -> Records:
         """Reads all columns if the wanted ones are missing, so that the error can list those that exist."""
-        records = self.records([file], self._columns, on_read)
+        records = read_records(file, self._columns, on_read, self.format, self.version)
         first = list(itertools.islice(records, 1))
         row = first[0].row if first and isinstance(first[0], Record) else None
         if isinstance(row, dict) and row and row.keys() <= set(self._columns) - set(self.fields):
-            return self.records([file], ())
+            return read_records(file, (), None, self.format, self.version)
         return itertools.chain(first, records)
 
     def _of_other_split(self, record: Record) -> BadRow | None:
@@ -178,30 +225,25 @@ class TextSource(RecordSource[Document]):
         return None
 
     def _unused(self, row: Any) -> set[str]:
-        spellings = (
-            {name.lower(): name for name in row} if isinstance(row, dict) else {}
-        )  # a CSV header can have any case
-        names = (
-            field if field in row else spellings[field.lower()] for field in self.fields if field.lower() in spellings
-        )
-        return set(row) - {next(names, None)} if spellings else set()
+        if isinstance(row, list):
+            return set()
+        spellings = {name.lower(): name for name in row}  # a CSV header can have any case
+        used = (name if name in row else spellings[name.lower()] for name in self.fields if name.lower() in spellings)
+        return set(row) - {next(used, None)}
 
 
 @dataclass(frozen=True)
 class ChatSource(RecordSource[Conversation]):
     def field_names(self, columns: Sequence[str]) -> Iterator[set[str]]:
-        """Yields the field names of each row and its messages. `columns` is as for `records`."""
-        for file in self.files:
-            with contextlib.suppress(InputError):  # reading the rows reports it later
-                for record in self.records([file], columns):
-                    if isinstance(record, Record) and isinstance(record.row, dict | list):
-                        yield field_names(record.row, self.rename)
+        """Yields the field names of each row and its messages. `columns` is as for `peek`."""
+        rows = (record.row for file in self.files for record in self.peek([file], columns))
+        return (field_names(row, self.rename) for row in rows if isinstance(row, dict | list))
 
     def _parse(self, record: Record) -> Conversation | BadRow:
         return to_conversation(record, self.rename, self.version)
 
     def _unused(self, row: Any) -> set[str]:
-        return unused_fields(row, self.rename) if isinstance(row, dict | list) else set()
+        return unused_fields(row, self.rename)
 
 
 Source = TextSource | ChatSource | TokenSource
@@ -215,18 +257,32 @@ def find_source(
     format: Format = "auto",
     version: int = READER_VERSION,
     held_out: bool = False,
+    needs_good_row: bool = True,
 ) -> Source:
     """Lists the source's files, and reads up to its first good row.
 
     A dataset with splits gives its training split, or with `held_out` its validation split.
     """
-    source = locate_source(name, text_field, skips_bad_rows, rename, format, version, held_out)
-    if isinstance(source, TokenSource):
-        return source
-    stats = ReadStats()
+    files, split = list_files(name, format, version, held_out)
+    not_tokens = [file for file in files if not TOKEN_FILE.search(file.name)]
+    if not not_tokens:
+        return find_token_source(name, files, version)
+    if len(not_tokens) < len(files):
+        raise InputError(f"{name} has both token files and text, such as {not_tokens[0].name}; use a glob to choose")
+    text = TextSource(name, files, listed(text_field), skips_bad_rows, format, version, renaming(rename), split)
+    if split == HELD_OUT and not text.has_rows_of_split():  # as a folder with only a training split is read whole
+        text = replace(text, split=ALL)
+    source = as_conversations(text) if _holds_conversations(text) else text
+    if needs_good_row:
+        _require_good_row(source)
+    return source
+
+
+def _require_good_row(source: TextSource | ChatSource) -> None:
+    name, stats = source.name, ReadStats()
     for row in source.rows(source.files):
         if not isinstance(row, BadRow):
-            return source
+            return
         stats.add(row)
         if stats.rows["bad"] == _ROWS_PROBED:
             break
@@ -237,30 +293,8 @@ def find_source(
     raise InputError(f"{name} is empty")
 
 
-def locate_source(
-    name: str,
-    text_field: str | Sequence[str],
-    skips_bad_rows: bool,
-    rename: Sequence[str],
-    format: Format,
-    version: int,
-    held_out: bool = False,
-) -> Source:
-    """Like `find_source`, but accepts files that have no good row."""
-    files, split = Lister(format, version, held_out)(name)
-    text = [file for file in files if not TOKEN_FILE.search(file.name)]
-    if not text:
-        return find_token_source(name, files, version)
-    if len(text) < len(files):
-        raise InputError(f"{name} has both token files and text, such as {text[0].name}; use a glob to choose")
-    source = TextSource(name, files, listed(text_field), skips_bad_rows, format, version, renaming(rename), split)
-    if split == HELD_OUT and not source.has_rows_of_split():  # as a folder with only a training split is read whole
-        source = replace(source, split=ALL)
-    return as_conversations(source) if _holds_conversations(source) else source
-
-
 def as_conversations(text: TextSource) -> ChatSource:
-    fields = (*CHAT_FIELDS, *text.rename, *(NEWER_CHAT_FIELDS if text.version > 1 else ()))
+    fields = (*sections.CHAT_FIELDS, *text.rename, *(sections.NEWER_CHAT_FIELDS if text.version > 1 else ()))
     return ChatSource(**vars(replace(text, fields=fields)))
 
 
@@ -279,20 +313,15 @@ def unused_renames(setting: str, sources: Iterable[Source]) -> Iterator[str]:
 
 def _holds_conversations(text: TextSource) -> bool:
     """The first row that is text or a conversation decides. A row that is both is text only if its field was named."""
-    records = text.records(text.files, (*text.fields, *as_conversations(text).fields))
-    with contextlib.suppress(InputError):  # reading the rows reports it later
-        for record in itertools.islice(records, _ROWS_PROBED):
-            if isinstance(record, BadRow):
-                continue
-            if isinstance(row := record.row, dict):
-                if has_text := any(field in row for field in text.fields):  # then it is not a preference pair
-                    row = {name: value for name, value in row.items() if name != "rejected" or name in text.rename}
-            else:
-                has_text = text.version == 1 or not isinstance(row, list)
-            if is_conversation(row, text.rename, text.version) and (text.fields == TEXT_FIELDS or not has_text):
-                return True
-            if has_text:
-                break
+    for _, row in text.peek(text.files, (*text.fields, *as_conversations(text).fields), _ROWS_PROBED):
+        if not isinstance(row, dict):
+            has_text = text.version == 1 or not isinstance(row, list)
+        elif has_text := any(name in row for name in text.fields):  # then it is not a preference pair
+            row = {name: value for name, value in row.items() if name != "rejected" or name in text.rename}
+        if is_conversation(row, text.rename, text.version) and (text.fields == TEXT_FIELDS or not has_text):
+            return True
+        if has_text:
+            break
     return False
 
 
@@ -306,10 +335,8 @@ def _to_document(record: Record, fields: Sequence[str]) -> Document | BadRow:
             if field in record.row:
                 break
         else:
-            found = ", ".join(map(repr, list(record.row)[:_NAMES_LISTED])) or "no fields"
-            found += ", ..." if len(record.row) > _NAMES_LISTED else ""
-            wanted = " or ".join(map(repr, fields))
-            return BadRow(record.location, f"no field {wanted}; found {found}. {_advice(record.row)}")
+            wanted, found = " or ".join(map(repr, fields)), some_of(map(repr, record.row), _NAMES_LISTED)
+            return BadRow(record.location, f"no field {wanted}; found {found or 'no fields'}. {_advice(record.row)}")
         text = record.row[field]
     if isinstance(text, bytes):
         text = text.decode(errors="surrogateescape")
@@ -318,9 +345,8 @@ def _to_document(record: Record, fields: Sequence[str]) -> Document | BadRow:
         cause = f"{holder} holds {'null' if text is None else type(text).__name__}, not text"
         fix = "if it holds all the rows, save them as JSON lines, or as an array of objects in a .json file"
         return BadRow(record.location, f"{cause}; {fix}" if isinstance(text, list | dict) else cause)
-    size = utf8_size(text)
-    if size is None or size > RECORD_LIMIT:
-        return BadRow(record.location, TOO_LONG if size else NOT_UTF8)
+    if problem := text_problem(text):
+        return BadRow(record.location, problem)
     return text if text and not text.isspace() else empty_row(record.location)
 
 

@@ -15,8 +15,8 @@ from jaxlm.config import MeshConfig, ModelConfig
 from jaxlm.config.fields import typed
 from jaxlm.data.chat.templates import Message, for_chat, render_chat
 from jaxlm.data.encoding import masked_conversations
-from jaxlm.data.records import ReadStats, utf8_size
-from jaxlm.data.sources import ChatSource, Source, TokenSource
+from jaxlm.data.records import NOT_UTF8, text_problem
+from jaxlm.data.sources import ChatSource, ReadStats, Source, TokenSource
 from jaxlm.data.tokenizer import Tokenizer
 from jaxlm.errors import InputError
 from jaxlm.formats.saved_model import SavedModel
@@ -206,7 +206,7 @@ def _mesh_for(config: ModelConfig) -> Mesh:
 def _checked(text: str) -> str:
     if not isinstance(text, str):
         raise InputError(f"expected text, not {text!r:.100}")
-    if utf8_size(text) is None:
+    if text_problem(text) == NOT_UTF8:
         raise InputError(f"{text[:40]!r} is not UTF-8 text")
     return text
 

@@ -18,7 +18,7 @@ import numpy as np
 from jaxlm.config.sections import READER_VERSION, REASONING_FIELDS
 from jaxlm.data.chat.conversation import TOO_DEEP, Conversation, Fields, from_json, function_name, to_message
 from jaxlm.data.chat.templates import TemplateTimeout, render_chat
-from jaxlm.data.records import NOT_UTF8, BadRow, utf8_size
+from jaxlm.data.records import NOT_UTF8, BadRow, text_problem
 from jaxlm.data.tokenizer import JsonTokenizer
 from jaxlm.errors import InputError
 
@@ -80,7 +80,7 @@ class Masker:
     def _masked(self, conversation: Conversation, given: int) -> Masked:
         """`given` is the number of messages in the row. Rewriting may have merged the first ones into others."""
         text, is_old = self._render(conversation), conversation.version == 1
-        if utf8_size(text) is None:
+        if text_problem(text) == NOT_UTF8:
             raise InputError(NOT_UTF8)
         is_wrapped_twice = not is_old and _WRAPPED_TWICE.search(text)
         if is_wrapped_twice and (bare := _with_results_unwrapped(conversation)) != conversation:
