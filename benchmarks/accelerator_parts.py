@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxlm
-from jaxlm.config.flags import load_config
+from jaxlm.config.loading import load_config
 from jaxlm.errors import InputError
 from jaxlm.kernels.logprobs import weighted_loss
 from jaxlm.kernels.selection import Workload, candidates, choose_kernel

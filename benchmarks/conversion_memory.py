@@ -16,7 +16,7 @@ from pathlib import Path
 import jax
 
 from jaxlm import Config
-from jaxlm.checkpoint.series import CheckpointSeries
+from jaxlm.checkpoint.format import CheckpointSeries
 from jaxlm.config.loading import config_to_json
 from jaxlm.formats.export import load_on_host
 from jaxlm.formats.safetensors_files import write_weights

@@ -30,7 +30,7 @@ from workers import Failed, Worker
 
 from jaxlm.config import Config
 from jaxlm.config.fields import override
-from jaxlm.config.flags import load_config
+from jaxlm.config.loading import load_config
 from jaxlm.errors import InputError
 from jaxlm.model.transformer import FlopsPerToken, Transformer, flops_per_token
 from jaxlm.parallel.devices import wanted_accelerator

@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxlm import Config
 from jaxlm.checkpoint.manager import Restored
-from jaxlm.config.flags import load_config
+from jaxlm.config.loading import load_config
 from jaxlm.monitor.records import Records, Row
 from jaxlm.monitor.report import render_report
 from jaxlm.monitor.timers import Timers

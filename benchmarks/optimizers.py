@@ -25,7 +25,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import jaxlm
-from jaxlm.config.flags import load_config
+from jaxlm.config.loading import load_config
 
 SCALED_DOWN = (
     "--model.layers 2 --model.width 128 --model.mlp_width 344 --model.vocab_size 2048 "

@@ -22,7 +22,7 @@ LOST_ROWS = 50  # logged after the checkpoint, as by a run that was killed
 def make_run(flags: list[str], count: int) -> None:
     """A checkpoint at step `count`, and copies of a real row for every step, in `metrics.jsonl` and the trackers."""
     import jaxlm
-    from jaxlm.config.flags import load_config
+    from jaxlm.config.loading import load_config
     from jaxlm.monitor.timers import Timers
     from jaxlm.monitor.trackers import Trackers
     from jaxlm.recovery.watchdog import Watchdog
@@ -39,7 +39,7 @@ def make_run(flags: list[str], count: int) -> None:
     last = count + LOST_ROWS
     with Path(config.out_dir, "metrics.jsonl").open("w") as file:
         file.writelines(json.dumps(row | {"step": step}) + "\n" for step in range(1, last + 1))
-    trackers = Trackers(config, run.folder.path, 0)
+    trackers = Trackers(config, run.folder, 0)
     trackers.rewind(last, [row | {"step": last}])
     trackers.close(seconds=3600)
 

@@ -7,7 +7,7 @@ import re
 import numpy as np
 
 from jaxlm.config.fields import override
-from jaxlm.config.flags import load_config
+from jaxlm.config.loading import load_config
 from jaxlm.model.weights import count_parameters
 from jaxlm.plan.planner import collectives, estimated_plan, instructions, make_candidate, resolve_config
 from jaxlm.plan.targets import named_target

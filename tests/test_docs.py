@@ -13,9 +13,8 @@ import pytest
 
 from jaxlm import Config, MeshConfig
 from jaxlm.cli import COMMANDS, main
-from jaxlm.config.fields import flatten
-from jaxlm.config.flags import load_config, parse_flags
-from jaxlm.config.loading import shipped_configs
+from jaxlm.config.fields import flatten, parse_flags
+from jaxlm.config.loading import load_config, shipped_configs
 from jaxlm.config.sections import listed, renaming
 from jaxlm.data.chat.templates import for_chat
 from jaxlm.data.sources import find_source
@@ -74,7 +73,7 @@ def parsed(arguments):
         is_the_reader_s = options.config.endswith(".py") and not options.config.startswith("configs/")
         shipped = "tiny" if is_the_reader_s else Path(options.config).stem
         return options, load_config(str(shipped_configs()[shipped]), flags)
-    values, problems = parse_flags(flags)
+    values, problems = parse_flags(flags, Config)
     assert not problems
     assert "resume" in values or all(field.startswith("model.") and "model" in options for field in values)
     return options, parsed(["train", *rest[rest.index("--") + 1 :]])[1] if "--" in rest else None
@@ -88,7 +87,7 @@ def test_commands_and_flags_parse(page):
             parsed(arguments)
     for line in shell_lines(page):
         if re.match(r"--\w+\.", line):
-            assert not parse_flags(words_of(line))[1]
+            assert not parse_flags(words_of(line), Config)[1]
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""The checkpoint format: what the folder of step N holds, and reading it back with every checksum verified.
+"""Checkpoints in storage: reading one with every checksum verified, and saving and pruning a run's numbered series.
 
 N/<tree>/              an Orbax tree of arrays by dotted name, such as `params` and `optimizer`
 N/about/manifest.json  the format version, the caller's metadata, and a checksum of everything else
@@ -8,11 +8,13 @@ N/about/<file>         small files, such as the tokenizer's
 import contextlib
 import functools
 import hashlib
+import itertools
 import json
 import logging
 import os
 import time
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import jax
@@ -24,8 +26,8 @@ from jaxlm.checkpoint import arrays
 from jaxlm.errors import DamageError, InputError, OutOfMemoryError, StorageError
 from jaxlm.parallel.compiling import with_compile_cache
 from jaxlm.parallel.devices import is_out_of_memory
-from jaxlm.parallel.distributed import all_gather_object
-from jaxlm.storage import exists, full_path, is_remote, read_bytes
+from jaxlm.parallel.distributed import all_gather_object, barrier, is_leader
+from jaxlm.storage import exists, full_path, is_remote, names_in, read_bytes, remove, require_held
 
 log = logging.getLogger(__name__)
 
@@ -33,9 +35,12 @@ T = TypeVar("T")
 
 FORMAT = 1
 # A bucket cannot rename a folder, so there Orbax writes a checkpoint in place, and writes this file last.
-COMMIT_FILE = "commit_success.txt"
+_COMMIT_FILE = "commit_success.txt"
 _ABOUT = "about"
 _MANIFEST = "manifest.json"
+_SET_ASIDE = "set-aside"
+_DELETING = ".deleting"
+_UNFINISHED = ".orbax-checkpoint-tmp"
 
 
 class DamagedCheckpoint(DamageError):
@@ -123,7 +128,7 @@ class Checkpoint:
             if is_content and suspected:
                 raise DamagedCheckpoint(self.path, cause)
             if not (suspected := is_content):
-                storage.require_held(self.path)
+                require_held(self.path)
                 if not pauses:
                     raise StorageError(f"cannot read {self.path}, which is left as it is: {cause}")
                 log.warning(f"cannot read {self.path}: {cause}; trying again")
@@ -142,7 +147,155 @@ class Checkpoint:
 
 
 def is_checkpoint(path: str | os.PathLike[str]) -> bool:
-    return exists(f"{path}/{COMMIT_FILE}" if is_remote(path) else f"{path}/{_ABOUT}/")
+    return exists(f"{path}/{_COMMIT_FILE}" if is_remote(path) else f"{path}/{_ABOUT}/")
+
+
+def checkpoint_at(name: str) -> Checkpoint:
+    """The checkpoint that a user means by a path: itself, or the newest that opens in a run or its `checkpoints/`."""
+    path = full_path(name)
+    if is_checkpoint(path):
+        return Checkpoint(path)
+    series, damage = CheckpointSeries(path if path.endswith("/checkpoints") else f"{path}/checkpoints"), None
+    for step in reversed(series.steps()):
+        try:
+            (checkpoint := Checkpoint(series.path(step))).confirm()
+            return checkpoint
+        except DamagedCheckpoint as error:
+            log.warning(f"{error}; it is passed over")
+            damage = error
+    raise damage or InputError(f"{path} is not a jaxlm checkpoint, nor a run that has one")
+
+
+# --- Saving ---
+
+
+class CheckpointSeries:
+    def __init__(self, folder: str, keep: int = 0) -> None:
+        self.folder, self._keep = full_path(folder), keep
+        self._saving: Future[None] | None = None
+        self._confirmed: set[int] = set()
+
+    def steps(self) -> list[int]:
+        """The steps of the finished checkpoints, oldest first."""
+        return sorted(int(name) for name in names_in(self.folder) if name.isdecimal() and _is_whole(self.path(name)))
+
+    def path(self, step: int | str) -> str:
+        return f"{self.folder}/{step}"
+
+    def save(
+        self,
+        step: int,
+        trees: Mapping[str, Any],
+        metadata: Mapping[str, Any],
+        files: Mapping[str, bytes],
+        prunes_from: int = 0,
+    ) -> None:
+        """Returns once the arrays are copied off the devices. Writes, confirms and prunes in the background.
+
+        Checkpoints before `prunes_from` stay, and do not count among those that are kept.
+        """
+        self.wait()
+        require_held(self.folder)
+        contents = checkpointables(trees, metadata, files)
+        with self._reporting(step):
+            wait_until_written = arrays.save(self.path(step), contents)
+
+        def finish() -> None:
+            with self._reporting(step):
+                wait_until_written()
+                if is_leader():
+                    require_held(self.folder)
+                    Checkpoint(self.path(step)).confirm()
+                    self._confirmed.add(step)
+            if is_leader() and self._keep:
+                self._prune(prunes_from)
+
+        worker = ThreadPoolExecutor(1)
+        self._saving = worker.submit(finish)
+        worker.shutdown(wait=False)
+
+    def check(self) -> None:
+        """Raises at once if the save in the background has failed, or the run's folder is known to be lost."""
+        require_held(self.folder, rereads=False)
+        if self._saving and self._saving.done():
+            self.wait()
+
+    def wait(self) -> None:
+        saving, self._saving = self._saving, None
+        if saving:
+            saving.result()
+
+    def rewind(self, step: int) -> None:
+        """Sets aside the checkpoints after `step`, and clears what an interrupted save left."""
+        self.wait()
+        self._confirmed.clear()
+        barrier("checkpoints read")
+        if is_leader():
+            for later in self.steps():
+                if later > step:
+                    set_aside(self.path(later), self.folder)
+            for name in names_in(self.folder):
+                if name.endswith((_DELETING, _UNFINISHED)) or (name.isdecimal() and not _is_whole(self.path(name))):
+                    remove(self.path(name))
+        barrier("checkpoints rewound")
+
+    def _prune(self, first: int) -> None:
+        """Deletes those that are older than the newest `keep` that open."""
+        if len(steps := [step for step in self.steps() if step >= first]) > self._keep:
+            kept = list(itertools.islice(filter(self._opens, reversed(steps)), self._keep))
+            for old in steps:
+                if len(kept) == self._keep and old < kept[-1]:
+                    _delete(self.path(old))
+
+    def _opens(self, step: int) -> bool:
+        if step not in self._confirmed:
+            with contextlib.suppress(OSError, StorageError, InputError):
+                Checkpoint(self.path(step)).confirm()
+                self._confirmed.add(step)
+        return step in self._confirmed
+
+    @contextlib.contextmanager
+    def _reporting(self, step: int) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # Orbax and TensorStore raise many kinds, bare Exception among them
+            require_held(self.folder)
+            with contextlib.suppress(OSError, StorageError):  # on a full disk, the snapshots may need its room
+                remove(f"{self.path(step)}{_UNFINISHED}")
+            cause = arrays.reason(error)
+            raise StorageError(f"cannot save {self.path(step)}; earlier checkpoints are intact: {cause}") from None
+
+
+def set_aside(path: str, folder: str) -> None:
+    """Moves a folder from within `folder` to `set-aside/`, where nothing reads it and nothing deletes it."""
+    require_held(folder)
+    first = f"{folder}/{_SET_ASIDE}/{path.removeprefix(f'{folder}/').replace('/', '-')}"
+    places = (f"{first}-{copy}" if copy else first for copy in itertools.count())
+    place = next(place for place in places if not exists(place))
+    if is_remote(place):
+        with storage.remote(place) as filesystem:  # not its `copy`, which takes a pattern
+            files = storage.files_under(path)
+            storage.in_parallel(lambda file: filesystem.cp_file(file, f"{place}{file.removeprefix(path)}"), files)
+        _delete(path)
+    else:
+        os.makedirs(os.path.dirname(place), exist_ok=True)
+        os.rename(path, place)
+
+
+def _is_whole(path: str) -> bool:
+    """On a disk, Orbax numbers a folder only once it is whole."""
+    return not is_remote(path) or is_checkpoint(path)
+
+
+def _delete(path: str) -> None:
+    """Stops it being a checkpoint first, so that a kill cannot leave half of one."""
+    if is_remote(path):
+        remove(f"{path}/{_COMMIT_FILE}")
+        remove(path)
+    else:
+        require_held(path)
+        os.rename(path, path + _DELETING)
+        remove(path + _DELETING)
 
 
 def checkpointables(
@@ -158,20 +311,6 @@ def checkpointables(
     digests = {name: _digest(content) for name, content in files.items()}
     manifest = {"format": FORMAT, "facts": metadata, "files": digests, "arrays": records}
     return {**by_name, _ABOUT: _Files({**files, _MANIFEST: sealed(manifest)})}
-
-
-def sealed(manifest: Mapping[str, Any]) -> bytes:
-    """The manifest as JSON, with a checksum of itself."""
-    return json.dumps({**manifest, "sha256": _digest(_canonical(manifest))}, indent=1).encode()
-
-
-def unsealed(content: bytes) -> dict[str, Any] | None:
-    """What `sealed` was given, or None if any of it has changed."""
-    try:
-        manifest = json.loads(content)
-        return manifest if manifest.pop("sha256") == _digest(_canonical(manifest)) else None
-    except (ValueError, KeyError, AttributeError, TypeError):
-        return None
 
 
 class _Files:
@@ -191,6 +330,23 @@ class _Files:
 
     async def load(self, directory: Any) -> Awaitable[None]:
         raise NotImplementedError("Checkpoint.files reads these without Orbax")
+
+
+# --- Manifests ---
+
+
+def sealed(manifest: Mapping[str, Any]) -> bytes:
+    """The manifest as JSON, with a checksum of itself."""
+    return json.dumps({**manifest, "sha256": _digest(_canonical(manifest))}, indent=1).encode()
+
+
+def unsealed(content: bytes) -> dict[str, Any] | None:
+    """What `sealed` was given, or None if any of it has changed."""
+    try:
+        manifest = json.loads(content)
+        return manifest if manifest.pop("sha256") == _digest(_canonical(manifest)) else None
+    except (ValueError, KeyError, AttributeError, TypeError):
+        return None
 
 
 def named(tree: Any) -> dict[str, Any]:

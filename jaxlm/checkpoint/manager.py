@@ -9,11 +9,17 @@ from typing import Any, NamedTuple, Self
 
 import jax
 
-from jaxlm.checkpoint.format import Checkpoint, DamagedCheckpoint, is_checkpoint
-from jaxlm.checkpoint.run_folder import is_same_command
-from jaxlm.checkpoint.series import CheckpointSeries, checkpoint_at, set_aside
+from jaxlm.checkpoint.format import (
+    Checkpoint,
+    CheckpointSeries,
+    DamagedCheckpoint,
+    checkpoint_at,
+    is_checkpoint,
+    set_aside,
+)
 from jaxlm.checkpoint.snapshot import Snapshot, SnapshotBuffer, SnapshotFolder
-from jaxlm.config import Config
+from jaxlm.config.loading import config_from_json
+from jaxlm.config.sections import Config, differences
 from jaxlm.errors import DamageError, InputError, Interrupted
 from jaxlm.parallel.distributed import all_gather_object, barrier, is_leader
 from jaxlm.storage import FolderLost, accessing, exists, full_path
@@ -57,7 +63,7 @@ class CheckpointManager:
         must_resume = config.resume == "must" or named in (self._folder, self._series.folder)
         self._named = None if must_resume else named
         # A job that is requeued has gone back to the named checkpoint already, and must not do so again.
-        self._goes_back = bool(self._named) and not (own and is_same_command(own.metadata, config))
+        self._goes_back = bool(self._named) and not (own and _is_same_command(own.metadata, config))
         self.newest = checkpoint_at(config.resume) if self._goes_back else own
         if not self.newest:
             self._refuse_to_start_over()
@@ -202,3 +208,10 @@ class CheckpointManager:
         causes = [cause for path, cause in self._damage.items() if path.startswith(f"{self._series.folder}/")]
         if causes:
             raise DamageError(f"{'; '.join(sorted(causes))}. No sound checkpoint is left, so nothing was changed")
+
+
+def _is_same_command(metadata: Mapping[str, Any], config: Config) -> bool:
+    """Whether a checkpoint was saved by a start with this very config, `resume` included."""
+    earlier, not_yet_resolved = config_from_json(metadata["config"]), ("model.", "lora.", "train.precision")
+    is_alike = all(name.startswith(not_yet_resolved) for name in differences(earlier, config))
+    return is_alike and earlier.resume == config.resume

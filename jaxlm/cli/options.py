@@ -6,8 +6,8 @@ import re
 from collections.abc import Sequence
 
 from jaxlm.config import Config, ModelConfig
-from jaxlm.config.flags import flags_help, load_config, parse_flags
-from jaxlm.config.loading import read_config_file, read_json_config, shipped_configs, with_changes
+from jaxlm.config.fields import flags_help, parse_flags
+from jaxlm.config.loading import load_config, read_config_file, read_json_config, shipped_configs, with_changes
 from jaxlm.config.user_code import import_not_allowed, import_paths
 from jaxlm.errors import InputError, printable, refuse
 from jaxlm.storage import exists, full_path
@@ -34,7 +34,7 @@ def parse_with_config(parser: argparse.ArgumentParser, arguments: Sequence[str])
         parser.exit()
     if options.config is not None:
         return options, load_config(options.config, flags)
-    resume = str(parse_flags(flags)[0].get("resume", "auto"))
+    resume = str(parse_flags(flags, Config)[0].get("resume", "auto"))
     if resume in ("auto", "never", "must"):
         parser.error("--config is required; try --config tiny, or --resume RUN_FOLDER")
     return options, _saved_config(resume, flags)
@@ -51,7 +51,7 @@ def _saved_config(resume: str, flags: Sequence[str]) -> Config:
         saved = read_json_config(f"{run}/config.json")  # no module is imported from the run's folder
     except InputError as error:
         raise InputError(f"{error}\nThe run's saved config cannot be used, so give --config with --resume.") from None
-    changes, problems = parse_flags(flags)
+    changes, problems = parse_flags(flags, Config)
     config = with_changes(saved, changes, problems)
 
     allowed = (*changes, "optim.name")  # jaxlm 0.1.0 resumed with the saved optimizer, so that needs no permission
@@ -87,7 +87,7 @@ def parse_with_changes(
     unknown = [flag for at, flag in enumerate(flags) if (flag.startswith("--") or not at) and "--model." not in flag]
     if unknown:
         parser.error(f"unrecognized arguments: {printable(' '.join(unknown))}")
-    values, problems = parse_flags(flags)
+    values, problems = parse_flags(flags, Config)
     refuse(problems)
     return options, ModelConfig(**{name.removeprefix("model."): value for name, value in values.items()})
 

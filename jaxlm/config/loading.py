@@ -1,4 +1,4 @@
-"""Loads a config from a shipped name, a Python file or a JSON file, and converts it to and from a run's JSON."""
+"""Loads a config from a shipped name, a Python file or a JSON file, and applies flags such as `--optim.lr 3e-4`."""
 
 import dataclasses
 import json
@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from jaxlm.config.fields import conform, flatten, override, settings, suggest_setting
+from jaxlm.config.fields import conform, flatten, override, parse_flags, settings, suggest_setting
 from jaxlm.config.model import ModelConfig
 from jaxlm.config.sections import BUDGETS, Config, checked
 from jaxlm.config.user_code import is_config_file, run_config_file, search_for_modules_in
@@ -28,6 +28,16 @@ def config_from(name_or_path: str | os.PathLike[str], **changes: Any) -> Config:
     if not isinstance(name_or_path, str | os.PathLike):
         raise InputError(f"config_from takes a config file or a shipped name, not a {type(name_or_path).__name__}")
     return with_changes(read_config_file(os.fsdecode(name_or_path)), changes)
+
+
+def load_config(name: str, flags: Sequence[str] = ()) -> Config:
+    """The validated config of a file or a shipped name, with the flags applied."""
+    values, problems = parse_flags(flags, Config)
+    try:
+        config = read_config_file(name)
+    except InputError as error:
+        raise InputError(*error.args, *problems) from None
+    return with_changes(config, values, problems)
 
 
 def with_changes(config: Config, changes: Mapping[str, Any], problems: Sequence[str] = ()) -> Config:

@@ -24,6 +24,7 @@ from jaxlm.config.fields import (
     Section,
     Share,
     conform_fields,
+    flatten,
 )
 from jaxlm.config.model import ModelConfig
 from jaxlm.config.user_code import is_import_path
@@ -37,6 +38,13 @@ Target = Literal["q", "k", "v", "o", "gate", "up", "down"]
 
 BUDGETS = ("train.steps", "train.tokens", "train.epochs")
 READER_VERSION = 2
+# A resumed run may change where and how fast it goes, and what it reports. Data is compared by content, not by path.
+_FREE_TO_CHANGE = (
+    *("out_dir", "resume", "allow_changes", "mesh.", "eval.", "checkpoint.", "log.", "recovery."),
+    *("data.train", "data.valid", "data.tokenizer", "data.chat_template", "data.cache_dir", "data.reader_version"),
+    *("train.stop_at", "train.max_time", "train.micro_batch_size", "train.remat", "train.scan_layers"),
+    *("train.attention", "train.deterministic", "model.context_length"),
+)
 
 # The fields of a row of data that jaxlm reads. `data.rename` maps a data set's own names to these.
 TEXT_FIELDS = ("text", "content")
@@ -494,6 +502,18 @@ def _saved_value_test(out_dir: str) -> Callable[[str, Any], bool]:
         return json.dumps(saved) == json.dumps(value)
 
     return is_saved_value
+
+
+def differences(saved: Config, now: Config) -> dict[str, tuple[Any, Any]]:
+    """The old and new value of each changed setting that would give other weights: any not in `_FREE_TO_CHANGE`."""
+    old, new = flatten(saved), flatten(now)
+    if new["model.vocab_size"] is None:  # it follows the tokenizer, which is compared by itself
+        del new["model.vocab_size"]
+    if now.lora.rank:  # its base, too, counts by content
+        del new["init_from"]
+    return {
+        name: (old[name], new[name]) for name in new if old[name] != new[name] and not name.startswith(_FREE_TO_CHANGE)
+    }
 
 
 def listed(names: str | Sequence[str]) -> tuple[str, ...]:

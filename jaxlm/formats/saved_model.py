@@ -17,8 +17,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxlm.checkpoint.format import Checkpoint, is_checkpoint
-from jaxlm.checkpoint.series import CheckpointSeries
+from jaxlm.checkpoint.format import Checkpoint, CheckpointSeries, is_checkpoint
 from jaxlm.config import ModelConfig
 from jaxlm.config.fields import typed
 from jaxlm.config.loading import config_from_json

@@ -5,7 +5,7 @@ import os
 import sys
 from pathlib import Path
 
-from jaxlm.config.flags import load_config
+from jaxlm.config.loading import load_config
 from jaxlm.config.user_code import UserCode
 from jaxlm.errors import JaxlmError
 from jaxlm.launch.slots import AGENT_MODULE, Slot, over_ssh

@@ -10,7 +10,6 @@ import jax
 import numpy as np
 
 from jaxlm.checkpoint.manager import Restored
-from jaxlm.checkpoint.run_folder import changes_since
 from jaxlm.checkpoint.snapshot import device_checksums
 from jaxlm.config import Config
 from jaxlm.config.sections import checked
@@ -20,7 +19,7 @@ from jaxlm.monitor.logger import Callback, Callbacks
 from jaxlm.monitor.records import Row
 from jaxlm.monitor.timers import Profiler, Timers
 from jaxlm.parallel.cpu import keep_freed_memory
-from jaxlm.parallel.distributed import barrier
+from jaxlm.parallel.distributed import barrier, is_leader
 from jaxlm.parallel.sharding import local_rows, shard_rows
 from jaxlm.recovery.consensus import Consensus, ReplicaChecker, Vote
 from jaxlm.recovery.spikes import Rollback, SpikeDetector
@@ -29,6 +28,7 @@ from jaxlm.training.autofit import peak_bytes
 from jaxlm.training.diagnostics import to_metrics
 from jaxlm.training.optimizers import learning_rate
 from jaxlm.training.setup import Run, prepare_run, training_process
+from jaxlm.training.starting_point import changes_since, write_config
 from jaxlm.training.state import State, abstract_state, initial_state, step_seed
 
 _STEPS_BETWEEN_REPLICA_CHECKS = 100
@@ -58,7 +58,7 @@ class Trainer:
         self.spikes = SpikeDetector(self.config.recovery, self.config.model.vocab_size, run.steps)
         self.consensus = Consensus(run.program.mesh)
         self.replicas = ReplicaChecker(run.program.mesh, run.hosts, self.config.recovery.compare_replicas)
-        self.profiler = Profiler(self.config.log, run.folder.path)
+        self.profiler = Profiler(self.config.log, run.folder)
         self.last_step = min(run.steps, self.config.train.stop_at or run.steps)
         self.frozen: Params = {}  # LoRA's base weights
         self.vote = Vote()  # what the processes last agreed on
@@ -258,7 +258,8 @@ class Trainer:
             arrays = initial_state(run.program, trainable)
         self.state = TrainState(arrays, restored.step, restored.tokens)
 
-        run.folder.write_config(self.config, run.metadata["data"])
+        if is_leader():
+            write_config(self.config, run.metadata["data"])
         self.logger.log_damage(self.checkpoints.rewind(restored))
         self.spikes.load_state_dict(restored.metadata.get("guard", {}), keeps_skipped=before is not None)
         if restored.metadata and changes_since(restored.metadata, self.config, run.metadata["data"]):

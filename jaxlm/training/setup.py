@@ -12,7 +12,6 @@ from typing import Any
 import jax
 
 from jaxlm.checkpoint.manager import CheckpointManager, step_of
-from jaxlm.checkpoint.run_folder import RunFolder, with_reader_version
 from jaxlm.checkpoint.snapshot import SnapshotBuffer
 from jaxlm.config import Config
 from jaxlm.config.fields import override
@@ -29,7 +28,6 @@ from jaxlm.model.transformer import Transformer, flops_per_token
 from jaxlm.model.weights import Params, count_parameters
 from jaxlm.monitor.console import messages_shown
 from jaxlm.monitor.logger import MetricsLogger, Throughput
-from jaxlm.monitor.records import Records
 from jaxlm.monitor.timers import Timers
 from jaxlm.parallel.compiling import use_compile_cache
 from jaxlm.parallel.cpu import synchronous_cpu_dispatch
@@ -42,7 +40,7 @@ from jaxlm.recovery.watchdog import Watchdog
 from jaxlm.storage import accessing, full_path
 from jaxlm.training.autofit import autofit, peak_bytes
 from jaxlm.training.estimates import shard_bytes
-from jaxlm.training.starting_point import starting_point
+from jaxlm.training.starting_point import earlier_runs, refuse_other_run, starting_point, with_reader_version
 from jaxlm.training.state import Program, abstract_frozen, abstract_state, precision_on
 from jaxlm.training.step_checks import check_step
 from jaxlm.training.validation import Validation, check_validation
@@ -54,7 +52,7 @@ log = logging.getLogger(__name__)
 class Run:
     program: Program
     dataset: Dataset
-    folder: RunFolder
+    folder: str
     checkpoints: CheckpointManager
     base: SavedModel | None  # see `starting_point`
     validation: Validation
@@ -102,9 +100,9 @@ def training_process(config: Config) -> Iterator[tuple[Timers, Watchdog]]:
 def prepare_run(config: Config, on_data_ready: Callable[[], None] = lambda: None) -> Run:
     """Validates the config and data before anything is written to the run folder, cheapest checks first."""
     device = jax.local_devices()[0]
-    with accessing(path := full_path(config.out_dir)):
+    with accessing(folder := full_path(config.out_dir)):
         checkpoints = CheckpointManager(config)
-        folder = RunFolder(config, checkpoints, Records(path, writes=False).metrics, writes=is_leader())
+        earlier = earlier_runs(config, checkpoints)
     newest, saved = checkpoints.newest, checkpoints.newest.metadata if checkpoints.newest else {}
     resumed = CheckpointModel(checkpoints.newest_checkpoint) if checkpoints.newest_checkpoint else None
     config, base, tokenizer = starting_point(with_reader_version(config, saved), resumed)
@@ -118,17 +116,17 @@ def prepare_run(config: Config, on_data_ready: Callable[[], None] = lambda: None
     # Each fingerprint is compared with the earlier run's as soon as it is known.
     sources = find_sources(config.data)
     fingerprints: dict[str, Any] = {"bytes of data": sources.size}
-    folder.refuse_other_run(config, fingerprints)
+    refuse_other_run(earlier, config, fingerprints)
     if base:
         base.check_weights()
     if base and config.lora.rank:
         fingerprints[BASE_FINGERPRINT] = base.identity()
-        folder.refuse_other_run(config, fingerprints)
+        refuse_other_run(earlier, config, fingerprints)
     processes = ProcessGroup(Shard(jax.process_index(), jax.process_count()), all_gather_object)
     dataset = open_dataset(config, sources, tokenizer, processes)
     config = override(config, {"model.vocab_size": config.model.vocab_size or dataset.tokenizer.vocab_size})
     fingerprints |= {"data fingerprint": dataset.fingerprint, "tokenizer fingerprint": dataset.tokenizer.fingerprint}
-    folder.refuse_other_run(config, fingerprints)
+    refuse_other_run(earlier, config, fingerprints)
     check_data(fingerprints)
     steps = budget_in_steps(config, dataset)
     if newest and step_of(newest) > steps:
@@ -179,7 +177,7 @@ def _print_summary(run: Run) -> None:
         "budget": f"{run.steps:,} steps, {run.steps * program.tokens_per_step:,} tokens, {epochs:,.2f} epochs",
         "step": f"{config.train.batch_size} x {config.data.seq_len:,} tokens, {program.micro_batch_size} at once "
         f"on a device, in {gibibytes(peak_bytes(run.train_step))}",
-        "folder": run.folder.path,
+        "folder": run.folder,
     }
     for label, text in lines.items():
         log.info(f"{label:<10} {text}")

@@ -20,8 +20,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxlm import storage
 from jaxlm.checkpoint import arrays
 from jaxlm.checkpoint import format as checkpoint_format
-from jaxlm.checkpoint.format import Checkpoint, DamagedCheckpoint, checksums
-from jaxlm.checkpoint.series import CheckpointSeries, checkpoint_at
+from jaxlm.checkpoint.format import Checkpoint, CheckpointSeries, DamagedCheckpoint, checkpoint_at, checksums
 from jaxlm.errors import InputError, StorageError
 from jaxlm.recovery.lock import locked
 from tests.support import ROOT, assert_trees_equal, snapshot

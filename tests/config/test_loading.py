@@ -11,8 +11,7 @@ import pytest
 import jaxlm
 from jaxlm.cli import main
 from jaxlm.config.fields import LIMITS, describe, override, settings
-from jaxlm.config.flags import load_config
-from jaxlm.config.loading import config_from_json, config_to_json, read_config_file, shipped_configs
+from jaxlm.config.loading import config_from_json, config_to_json, load_config, read_config_file, shipped_configs
 from jaxlm.config.sections import checked
 from jaxlm.errors import InputError
 from jaxlm.storage import read_bytes, write_bytes

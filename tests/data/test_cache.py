@@ -172,7 +172,7 @@ def test_a_trained_tokenizer_is_cached_and_the_same_from_any_format(tmp_path, so
 HOST = """
 import json, sys, jax, numpy
 from jax.experimental.multihost_utils import process_allgather
-from jaxlm.config.flags import load_config
+from jaxlm.config.loading import load_config
 from jaxlm.data import cache as token_cache
 from jaxlm.data.dataset import open_dataset
 from jaxlm.data.prepare import ProcessGroup, find_sources

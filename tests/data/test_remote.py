@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from jaxlm.config.fields import flatten, override
-from jaxlm.config.flags import load_config
+from jaxlm.config.loading import load_config
 from tests.data.servers import serving_hub
 from tests.data.support import batches, data_config, dataset_of, make_texts, write_jsonl, write_megatron, write_parquet
 from tests.support import config_file, finish, read_jsonl, run_jaxlm

@@ -9,8 +9,7 @@ import sys
 import pytest
 
 from jaxlm.cli import main
-from jaxlm.config.flags import load_config
-from jaxlm.config.loading import shipped_configs
+from jaxlm.config.loading import load_config, shipped_configs
 from jaxlm.errors import InputError
 from jaxlm.launch import slurm
 from jaxlm.launch.hosts import filter_hosts, localhost_slots, read_hostfile

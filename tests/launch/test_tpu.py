@@ -13,7 +13,7 @@ from unittest.mock import Mock
 import pytest
 
 from jaxlm.config.fields import override
-from jaxlm.config.flags import load_config
+from jaxlm.config.loading import load_config
 from jaxlm.config.user_code import UserCode
 from jaxlm.launch import tpu_supervisor
 from jaxlm.launch.tpu_pod import _IDLE_WATCH

@@ -6,7 +6,7 @@ from unittest.mock import Mock
 
 import pytest
 
-from jaxlm.config.flags import load_config
+from jaxlm.config.loading import load_config
 from jaxlm.errors import Interrupted, JaxlmError
 from jaxlm.launch import tpu
 from jaxlm.launch.supervisor import Job

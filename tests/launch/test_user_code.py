@@ -10,7 +10,7 @@ from unittest.mock import Mock
 import pytest
 
 from jaxlm.cli import main
-from jaxlm.config.flags import load_config
+from jaxlm.config.loading import load_config
 from jaxlm.config.user_code import UserCode, collect_user_code, user_folders, user_source_files
 from jaxlm.launch.tpu import TpuLauncher
 from jaxlm.launch.tpu_bundle import run_digest

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from jaxlm import ModelConfig
-from jaxlm.config.flags import load_config
+from jaxlm.config.loading import load_config
 from jaxlm.data.rows import Batch
 from jaxlm.inference.scoring import Scorer
 from jaxlm.model.layers import rotation

@@ -8,7 +8,7 @@ import threading
 
 import pytest
 
-from jaxlm.config.flags import load_config
+from jaxlm.config.loading import load_config
 from jaxlm.errors import InputError
 from jaxlm.monitor import trackers as module
 from tests.monitor.tracking import (

@@ -10,7 +10,7 @@ import pytest
 
 from jaxlm.cli import main
 from jaxlm.config import MeshConfig
-from jaxlm.config.flags import load_config
+from jaxlm.config.loading import load_config
 from jaxlm.errors import InputError
 from jaxlm.extend import Objective
 from jaxlm.parallel.sharding import build_mesh, sharding

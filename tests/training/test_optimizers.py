@@ -11,8 +11,7 @@ import pytest
 import jaxlm
 from jaxlm import OptimConfig
 from jaxlm.config.fields import override
-from jaxlm.config.flags import load_config
-from jaxlm.config.loading import config_from_json, config_to_json
+from jaxlm.config.loading import config_from_json, config_to_json, load_config
 from jaxlm.config.sections import checked
 from jaxlm.errors import InputError
 from jaxlm.extend import Block, weight

@@ -14,8 +14,7 @@ import jax
 import pytest
 
 from jaxlm import storage
-from jaxlm.checkpoint.format import Checkpoint
-from jaxlm.checkpoint.series import CheckpointSeries
+from jaxlm.checkpoint.format import Checkpoint, CheckpointSeries
 from jaxlm.cli import main
 from jaxlm.config.fields import override
 from jaxlm.errors import InputError
