@@ -61,7 +61,7 @@ class ProcessGroup(NamedTuple):
         try:
             yield
         except (InputError, StorageError, OSError) as error:
-            failure = type(error).__name__, str(error)
+            failure = "InputError" if isinstance(error, InputError) else type(error).__name__, str(error)
         for kind, message in filter(None, self.all_gather_object(failure)):
             raise {"InputError": InputError, "DamageError": DamageError}.get(kind, StorageError)(message)
 
@@ -112,13 +112,23 @@ def tokenize_sources(
     config: Config, sources: Sources, fallback: Tokenizer | None, processes: ProcessGroup | None
 ) -> tuple[Tokenizer, dict[str, Tokenized]]:
     """Returns the tokenizer and each source's tokens, by name. Tokenizes only what the cache lacks."""
-    local_cache = Cache(config.data)
+    every, local_cache = sources.train + sources.valid, Cache(config.data)
+    is_first = not processes or processes.shard.number == 0
     if processes and processes.shard.total > 1:
         config = _with_shared_cache(config, sources, processes)
-        _tokenize_together(config, sources, fallback, processes)
-    cache, tokenizer = Cache(config.data), choose_tokenizer(config, sources, fallback)
-    tokenized = {source.name: cache.tokenized(source, tokenizer) for source in sources.train + sources.valid}
-    if not (processes and processes.shard.number and is_remote(local_cache.folder)):  # one writer to a bucket
+        with processes.barrier():
+            if is_first:  # trains the tokenizer, if need be
+                choose_tokenizer(config, sources, fallback)
+        with processes.barrier():
+            cache, tokenizer = Cache(config.data), choose_tokenizer(config, sources, fallback)
+            cache.prepare(every, tokenizer, processes.shard)
+        with processes.barrier():
+            if is_first:
+                cache.finish(every, tokenizer)
+    else:
+        cache, tokenizer = local_cache, choose_tokenizer(config, sources, fallback)
+    tokenized = {source.name: cache.tokenized(source, tokenizer) for source in every}
+    if is_first or not is_remote(local_cache.folder):  # one writer to a bucket
         _save_hub_listings(sources, local_cache)
     for name, (store, _, stats) in tokenized.items():
         if not len(store):
@@ -212,44 +222,24 @@ def _save_hub_listings(sources: Sources, cache: Cache) -> None:
                     cache.save_listing(replace(source, name=source.name.removesuffix(_HELD_OUT_SUFFIX)), held_out)
 
 
-def _tokenize_together(config: Config, sources: Sources, fallback: Tokenizer | None, processes: ProcessGroup) -> None:
-    """Rank 0 trains the tokenizer if need be, every process tokenizes its shard, and rank 0 writes the manifests."""
-    every, is_first = sources.train + sources.valid, processes.shard.number == 0
-    with processes.barrier():
-        if is_first:
-            choose_tokenizer(config, sources, fallback)
-    with processes.barrier():
-        cache, tokenizer = Cache(config.data), choose_tokenizer(config, sources, fallback)
-        cache.prepare(every, tokenizer, processes.shard)
-    with processes.barrier():
-        if is_first:
-            cache.finish(every, tokenizer)
-
-
 def _with_shared_cache(config: Config, sources: Sources, processes: ProcessGroup) -> Config:
     """Moves the cache into the run folder if each host has its own default cache, as on a TPU pod.
 
     This is only for remote data. Local copies differ in their modification times, so they share no cache entry.
     """
     out_dir = full_path(config.out_dir)
-    run = hashlib.sha256(out_dir.encode()).hexdigest()[:16]
-    is_shared = _is_shared_filesystem(processes, f"{default_cache_dir()}/hosts-{run}")  # every process takes part
-    has_remote_data = any(is_remote(file.path) for source in sources.train + sources.valid for file in source.files)
-    if is_shared or config.data.cache_dir or not has_remote_data:
-        return config
-    log.info(f"The hosts share no cache, so tokens are cached in {out_dir}/cache; set data.cache_dir to change that")
-    return override(config, {"data.cache_dir": f"{out_dir}/cache"})
-
-
-def _is_shared_filesystem(processes: ProcessGroup, prefix: str) -> bool:
-    """The first and the last process each write a file. A process sees both only if the folder is shared."""
+    # The first and the last process each write a file. The cache is shared if every process sees both.
+    prefix = f"{default_cache_dir()}/hosts-{hashlib.sha256(out_dir.encode()).hexdigest()[:16]}"
     markers = {rank: f"{prefix}-{rank}" for rank in (0, processes.shard.total - 1)}
     own = markers.get(processes.shard.number)
     with processes.barrier(), contextlib.suppress(OSError):  # a cache that cannot be written is not shared
         if own:
             storage.write_bytes(own, b"")
-    is_shared = all(map(os.path.exists, markers.values()))
-    processes.all_gather_object(None)
+    is_shared = all(processes.all_gather_object(all(map(os.path.exists, markers.values()))))
     if own and os.path.exists(own):
         os.remove(own)
-    return is_shared
+    has_remote_data = any(is_remote(file.path) for source in sources.train + sources.valid for file in source.files)
+    if is_shared or config.data.cache_dir or not has_remote_data:
+        return config
+    log.info(f"The hosts share no cache, so tokens are cached in {out_dir}/cache; set data.cache_dir to change that")
+    return override(config, {"data.cache_dir": f"{out_dir}/cache"})

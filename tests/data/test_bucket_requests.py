@@ -11,6 +11,7 @@ import pytest
 from jaxlm import storage
 from jaxlm.data import cache as token_cache
 from jaxlm.data import files
+from jaxlm.data.chat.templates import TemplateTimeout
 from jaxlm.data.dataset import open_dataset
 from jaxlm.data.prepare import ProcessGroup, find_sources
 from jaxlm.errors import DamageError, InputError, StorageError
@@ -138,16 +139,17 @@ def test_a_write_that_another_job_beat_is_no_error(bucket):
         token_cache.write_once("gs://bucket/b", b"same")
 
 
-def test_one_hosts_error_stops_all_and_none_does_its_work_again(bucket, texts, small_parts, monkeypatch):
+@pytest.mark.parametrize(("raised", "kind"), [(StorageError, StorageError), (TemplateTimeout, InputError)])
+def test_one_hosts_error_stops_all_and_none_does_its_work_again(bucket, texts, small_parts, monkeypatch, raised, kind):
     write, tried = token_cache.write_token_file, []
 
     def failing(prefix, *rest):
         tried.append(prefix)
         if prefix.endswith("0-2"):
-            raise StorageError("too many requests")
+            raise raised("it failed")
         return write(prefix, *rest)
 
     monkeypatch.setattr(token_cache, "write_token_file", failing)
     errors = open_on_hosts(monkeypatch, data_config(texts, cache_dir=CACHE), 4)
-    assert [(type(error), str(error)) for error in errors] == [(StorageError, "too many requests")] * 4
+    assert [(type(error), str(error)) for error in errors] == [(kind, "it failed")] * 4
     assert len(tried) == len(set(tried))

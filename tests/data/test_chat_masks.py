@@ -164,6 +164,19 @@ def test_a_template_that_cannot_serve_is_refused(tmp_path, template, message):
         dataset_of(write_rows(tmp_path / "a.jsonl", [CHATS["one turn"]]), chat_template=template)
 
 
+@pytest.mark.parametrize(
+    ("file", "content", "message"),
+    [
+        ("chat_template.jinja", b"caf\xe9", "cannot read data.chat_template .*utf-8"),
+        ("tokenizer_config.json", b'{"chat_template": ["a"]}', "tokenizer_config.json is malformed"),
+    ],
+)
+def test_a_folder_with_a_damaged_template_is_refused(tmp_path, file, content, message):
+    (tmp_path / file).write_bytes(content)
+    with pytest.raises(InputError, match=message):
+        dataset_of(write_rows(tmp_path / "a.jsonl", [CHATS["one turn"]]), chat_template=str(tmp_path))
+
+
 @pytest.mark.reference
 @pytest.mark.parametrize("style", TEMPLATES)
 def test_ids_and_masks_equal_transformers(tmp_path, style):

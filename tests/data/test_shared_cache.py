@@ -17,6 +17,7 @@ from tests.threaded_cluster import on_each_process
     [
         ("abc", None, True, {"run"}),
         ("aab", None, True, {"run"}),
+        ("aba", None, True, {"run"}),
         ("aaa", None, True, {"a"}),
         ("abc", "named", True, {"named"}),
         ("abc", None, False, {"a", "b", "c"}),

@@ -47,7 +47,13 @@ def for_chat(tokenizer: Tokenizer, template_name: str | None) -> JsonTokenizer:
     """Returns `tokenizer` with the named template or its own, and with the end-of-turn token as a stop token."""
     tokenizer = tokenizer.as_json
     if template_name:
-        tokenizer = _amended(tokenizer, SETTINGS_FILE, {"chat_template": _template_named(template_name)})
+        try:
+            tokenizer = _amended(tokenizer, SETTINGS_FILE, {"chat_template": _template_named(template_name)})
+        except (OSError, ValueError) as error:
+            cause = getattr(error, "strerror", error)
+            raise InputError(f"cannot read data.chat_template {template_name}: {cause}") from None
+        except (KeyError, TypeError):
+            raise InputError(f"chat_template in {template_name}/{SETTINGS_FILE} is malformed; {_NAME_ONE}") from None
     if not tokenizer.chat_template:
         raise InputError(f"conversations need a chat template, and the model has none; {_NAME_ONE}")
     if (end := _end_of_turn(tokenizer)) in tokenizer.stop_ids:
@@ -86,10 +92,7 @@ def render_chat(
 def _template_named(name: str) -> object:
     path = _BUILT_IN.get(name) or Path(name).expanduser()
     if path.is_file() or path.suffix == ".jinja":
-        try:
-            return path.read_text("utf-8-sig")
-        except (OSError, ValueError) as error:
-            raise InputError(f"cannot read data.chat_template {name}: {getattr(error, 'strerror', error)}") from None
+        return path.read_text("utf-8-sig")
     if not (path.is_dir() or "/" in name):
         raise InputError(f"there is no chat template {name}; {_NAME_ONE}")
     if not (template := template_setting(ModelFolder(name, TEMPLATE_FILES))):
