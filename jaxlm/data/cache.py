@@ -28,7 +28,7 @@ from jaxlm.data.chat.conversation import Conversation
 from jaxlm.data.encoding import ChatEncoder, TextEncoder, group_by_size
 from jaxlm.data.files import File, LocalCopy, fetch_all
 from jaxlm.data.pretokenized import TokenSource
-from jaxlm.data.records import BadRow, blocks_of
+from jaxlm.data.records import blocks_of
 from jaxlm.data.sources import ChatSource, ReadStats, Source, TextSource, as_conversations
 from jaxlm.data.store import BLOCKS, Layout, TokenFile, TokenStore, combine_hashes, write_token_file
 from jaxlm.data.tokenizer import SentencePieceTokenizer, Tokenizer, train_sentencepiece
@@ -48,8 +48,8 @@ _TOKENIZER_TRAINING_CHARACTERS = 50_000_000
 class Shard(NamedTuple):
     """One of `total` machines that divide the work, counted from 0."""
 
-    number: int = 0
-    total: int = 1
+    number: int
+    total: int
 
 
 class Tokenized(NamedTuple):
@@ -71,9 +71,7 @@ class Cache:
             if not len(store):
                 raise InputError(f"{source.name} is empty")
             return Tokenized(store, store.sampled_hash(), ReadStats())
-        entry = self._entry(source, tokenizer)
-        entry.tokenize(Shard())
-        return entry.open()
+        return self._entry(source, tokenizer).open()
 
     def prepare(self, sources: Sequence[Source], tokenizer: Tokenizer, shard: Shard) -> None:
         """Does one shard of the tokenizing. Shards rotate from source to source, to spread small sources too."""
@@ -187,6 +185,7 @@ class _Entry:
         return manifest
 
     def open(self) -> Tokenized:
+        self.tokenize(Shard(0, 1))
         manifest = self.manifest()
         assert manifest
         # A row of text is one range of tokens. A row of conversations is many, so those are read from a local copy.
@@ -263,9 +262,8 @@ def _source_key(source: TextSource | ChatSource) -> list[Any]:
 
 def _first_texts(source: TextSource | ChatSource, characters: int) -> Iterator[str]:
     """The text of the source's first rows, up to `characters` in all."""
-    for row in source.rows(source.files):
-        if isinstance(row, BadRow):
-            continue
+    rows: Iterator[Any] = ReadStats().good_rows(source.rows(source.files))
+    for row in rows:
         text = ""
         for block in blocks_of(row.text if isinstance(row, Conversation) else row):
             text += block[: characters - len(text)]

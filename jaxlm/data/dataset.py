@@ -136,10 +136,7 @@ class Mixture:
             scale = 2**64 / sum(rates)
             sizes = [max(round(rate * scale), 1) for rate in rates]
         self._bounds = [0, *itertools.accumulate(sizes)]
-
-    @property
-    def row_shares(self) -> list[float]:
-        return [(high - low) / self._bounds[-1] for low, high in itertools.pairwise(self._bounds)]
+        self.row_shares = [size / self._bounds[-1] for size in sizes]
 
     def __getitem__(self, index: int) -> Batch:
         table, row = self.locate(index)

@@ -30,19 +30,15 @@ class ModelFolder:
         `version` is the `data.reader_version` by whose rules the files are to be read.
         """
         self.name, self.path, self.version = name, Path(os.path.expanduser(name)), version
+        self.location = str(self.path.absolute())  # or the Hub id
         self._repository, self._wanted = None, wanted
         if not self.path.is_dir():
             if self.path.exists():
                 raise InputError(f"{name} is a file; give the folder that holds the model")
             if not (hub_id := _HUB_ID.fullmatch(name)):
                 raise InputError(f"nothing at {name}: give a folder, or a Hub id such as HuggingFaceTB/SmolLM2-135M")
-            self._repository = hub_id[1]
+            self._repository, self.location = hub_id[1], name
             self.path = self._download(hub_id[1], hub_id[2], wanted, shows_progress=False)
-
-    @property
-    def location(self) -> str:
-        """The Hub id or the absolute path."""
-        return self.name if self._repository else str(self.path.absolute())
 
     def fetch(self, wanted: Sequence[str]) -> None:
         """Downloads the weights' files, from the same commit."""
@@ -52,13 +48,10 @@ class ModelFolder:
 
     def has(self, *files: str) -> bool:
         """Whether the folder has any of these files. Asks the Hub only if none has been downloaded."""
-
-        def is_here() -> bool:
-            return any((self.path / file).exists() for file in files)
-
-        if self._repository and not is_here():  # the client warns if no pattern matches
+        if self._repository and not any((self.path / file).exists() for file in files):
+            # The client warns if no pattern matches, so the patterns include files that are already here.
             self._download(self._repository, self.path.name, [*self._wanted, *files], shows_progress=False)
-        return is_here()
+        return any((self.path / file).exists() for file in files)
 
     def json(self, file: str) -> dict[str, Any]:
         """The object in a file, or an empty one if there is no such file."""
@@ -75,7 +68,7 @@ class ModelFolder:
         from huggingface_hub import errors, utils
 
         class Bar(utils.tqdm):
-            """The client's own would be drawn even with nothing to download, and into log files."""
+            """The client's own progress bar is drawn even with nothing to download, and into log files."""
 
             def __init__(self, *arguments: Any, **options: Any) -> None:
                 super().__init__(*arguments, **options | {"disable": not shows_progress})

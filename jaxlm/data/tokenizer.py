@@ -24,8 +24,8 @@ from jaxlm.data.tokenizer_files import (
     SPEC_FILE,
     as_files,
     byte_spec,
-    gather_files,
     model_vocabulary,
+    read_files,
     sentencepiece_spec,
     settings_file,
 )
@@ -98,12 +98,12 @@ class JsonTokenizer(Tokenizer):
         listed = [{"name": "default", "template": template}] if isinstance(template, str) else template
         self.chat_templates = {entry["name"]: entry["template"] for entry in listed}
 
-        # Whatever the file puts before a text is kept; an EOS that it puts after one is not.
-        framed, bare = (self._backend.encode("a", add_special_tokens=add).ids for add in (True, False))
-        self._start = np.array(framed[: framed.index(bare[0])] if bare else [], np.int32)
+        # The ids that the post-processor puts before a text, such as a BOS. An EOS that it appends is not used.
+        wrapped, bare = (self._backend.encode("a", add_special_tokens=add).ids for add in (True, False))
+        self._prefix_ids = np.array(wrapped[: wrapped.index(bare[0])] if bare else [], np.int32)
 
     def encode(self, texts: Sequence[str]) -> list[np.ndarray]:
-        return [np.concatenate([self._start, ids]) for ids in self.encode_rendered(texts)]
+        return [np.concatenate([self._prefix_ids, ids]) for ids in self.encode_rendered(texts)]
 
     def encode_rendered(self, texts: Sequence[str]) -> list[np.ndarray]:
         # Before version 1.0, `encode_batch` also works out offsets, which nothing here needs.
@@ -117,8 +117,7 @@ class JsonTokenizer(Tokenizer):
     def decode(self, ids: Sequence[int]) -> str:
         return str(self._backend.decode([int(i) for i in ids if i < self.vocab_size], skip_special_tokens=True))
 
-    def spell(self, ids: Sequence[int]) -> str:
-        """The text of `ids`, with special tokens."""
+    def decode_with_special_tokens(self, ids: Sequence[int]) -> str:
         return str(self._backend.decode(list(map(int, ids)), skip_special_tokens=False))
 
     @functools.cached_property
@@ -141,15 +140,15 @@ class JsonTokenizer(Tokenizer):
         stops = list(self.stop_ids) if len(self.stop_ids) > 1 else self.eos_id
         return dict(json.loads(self.files[GENERATION_FILE]), eos_token_id=stops)
 
-    def inheriting(self, generation: Mapping[str, Any]) -> "JsonTokenizer":
+    def with_generation_defaults(self, generation: Mapping[str, Any]) -> "JsonTokenizer":
         """Returns a copy with `generation` as its default generation settings, and with the stop tokens of both."""
         stops = list(dict.fromkeys([*self.stop_ids, *_listed(generation.get("eos_token_id"))]))
         settings = {**generation, **self.generation, "eos_token_id": stops}
         return JsonTokenizer({**self.files, GENERATION_FILE: settings_file(settings)})
 
     def check(self) -> None:
-        """Raises ValueError if its files name an id that it could not write or stop at."""
-        if beyond := [index for index in self._start if index >= self.vocab_size]:
+        """Raises ValueError for a BOS id outside the vocabulary, or for malformed stop tokens."""
+        if beyond := [index for index in self._prefix_ids if index >= self.vocab_size]:
             raise ValueError(
                 f"it starts each text with the id {beyond[0]}, but its ids end at {self.vocab_size - 1}; "
                 f"correct that id in the post_processor of {SPEC_FILE}"
@@ -159,15 +158,14 @@ class JsonTokenizer(Tokenizer):
         if not all(isinstance(text, str) for text in self.stop_texts):
             raise ValueError(f"stop_strings must be a text or a list of texts, not {list(self.stop_texts)}")
 
-    def within(self, rows: int) -> "JsonTokenizer":
+    def trimmed_to(self, rows: int) -> "JsonTokenizer":
         """Drops the added tokens whose ids are past an embedding table, such as `[PAD]`, unless any is needed."""
         spec = json.loads(self.files[SPEC_FILE])
         beyond = [token["content"] for token in spec["added_tokens"] if token["id"] >= rows]
         templates = "".join(self.chat_templates.values())
         used = [token for role, token in self.special_tokens.items() if role in templates]
-        if max(self.eos_id, *self._start, *model_vocabulary(spec).values()) >= rows or any(
-            token in templates or token in used for token in beyond
-        ):
+        largest_needed = max(self.eos_id, *self._prefix_ids, *model_vocabulary(spec).values())
+        if largest_needed >= rows or any(token in templates or token in used for token in beyond):
             return self
         log.warning(f"the embedding table has no row for {', '.join(beyond[:3])}; such tokens are read as plain text")
         spec["added_tokens"] = [token for token in spec["added_tokens"] if token["id"] < rows]
@@ -254,7 +252,7 @@ def folder_tokenizer(
 ) -> JsonTokenizer:
     """A folder without a vocabulary, such as an adapter's, amends the `inherited` tokenizer."""
     try:
-        tokenizer = JsonTokenizer(gather_files(folder, spec_file, inherited.as_json.files if inherited else None))
+        tokenizer = JsonTokenizer(read_files(folder, spec_file, inherited.as_json.files if inherited else None))
         if folder.version > 1:
             tokenizer.check()
         return tokenizer

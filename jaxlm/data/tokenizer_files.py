@@ -33,8 +33,8 @@ _ROLES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 _OTHER_VOCABULARIES = ("vocab.json", "vocab.txt", "tekken.json", "tiktoken.model", "spiece.model")
 _CONVERT = f"write a {SPEC_FILE} with `AutoTokenizer.from_pretrained(FOLDER).save_pretrained(FOLDER)` in `transformers`"
-_USUAL_ENDS = ("</s>", END_OF_TEXT, "<|end_of_text|>", "<eos>", "[EOS]")
-_PLAIN_FAMILIES = ("PreTrained", "TokenizersBackend")
+_COMMON_EOS_TOKENS = ("</s>", END_OF_TEXT, "<|end_of_text|>", "<eos>", "[EOS]")
+_GENERIC_CLASSES = ("PreTrained", "TokenizersBackend")
 # The special tokens that `transformers` assumes for each class.
 _CLASS_TOKENS = {
     "Llama": {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"},
@@ -43,8 +43,8 @@ _CLASS_TOKENS = {
     "Qwen2": dict.fromkeys(("eos_token", "unk_token", "pad_token"), END_OF_TEXT),
 }
 # The class that `transformers` uses for each `model_type` when no file names one.
-_USUAL_CLASSES = {"gpt2": "GPT2", "gpt_neox": "GPTNeoX", "qwen2": "Qwen2", "qwen3": "Qwen2"}
-_MUST_BE_OFF = {
+_DEFAULT_CLASSES = {"gpt2": "GPT2", "gpt_neox": "GPTNeoX", "qwen2": "Qwen2", "qwen3": "Qwen2"}
+_UNSUPPORTED = {
     "split_special_tokens": "set it to false, and a special token in a text is read as that token",
     "sanitize_control_tokens": "set it to false, and a special token in a message is read as that token",
     "fast_tokenizer_files": f"remove it, and rename the file that you mean to {SPEC_FILE}",
@@ -54,24 +54,24 @@ _MUST_BE_OFF = {
 # Reading a Hugging Face folder
 
 
-def gather_files(
+def read_files(
     folder: ModelFolder, spec_file: str = SPEC_FILE, inherited: Mapping[str, bytes] | None = None
 ) -> dict[str, bytes]:
     """Returns the three files. A folder without a vocabulary, such as an adapter's, amends the `inherited` files."""
     if folder.version == 1:
         settings = _plain_tokens(folder.json(_SPECIAL_FILE) | folder.json(SETTINGS_FILE))
-        spec = _amended_in_version_1(_vocabulary(folder, spec_file, settings), settings)
+        spec = _with_settings_v1(_vocabulary(folder, spec_file, settings), settings)
     else:
         settings = _settings(folder)
         spec = json.loads(inherited[SPEC_FILE]) if inherited else _vocabulary(folder, spec_file, settings)
         is_converted = not (inherited or (folder.path / spec_file).exists())
-        refuse(f"{folder.name}: {problem}" for problem in _problems(folder, spec, settings, is_converted))
-        beneath = json.loads(inherited[SETTINGS_FILE]) if inherited else {}
-        settings |= {role: token for role, token in _assumed_tokens(spec, settings).items() if role not in beneath}
-        spec, settings = _amended(folder, spec, settings, is_converted), beneath | _plain_tokens(settings)
+        refuse(f"{folder.name}: {problem}" for problem in _unsupported(folder, spec, settings, is_converted))
+        base = json.loads(inherited[SETTINGS_FILE]) if inherited else {}
+        settings |= {role: token for role, token in _default_tokens(spec, settings).items() if role not in base}
+        spec, settings = _with_settings(folder, spec, settings, is_converted), base | _plain_tokens(settings)
 
     added = {token["content"] for token in spec["added_tokens"]}
-    settings["eos_token"] = settings.get("eos_token") or next((end for end in _USUAL_ENDS if end in added), None)
+    settings["eos_token"] = settings.get("eos_token") or next((end for end in _COMMON_EOS_TOKENS if end in added), None)
     if template := template_setting(folder):
         settings["chat_template"] = template
     return as_files(spec | {"truncation": None, "padding": None}, settings, generation_settings(folder))
@@ -121,14 +121,14 @@ def _settings(folder: ModelFolder) -> Settings:
         settings |= settings["extra_special_tokens"] | {"extra_special_tokens": {}}
     if named := (model := folder.json("config.json")).get("tokenizer_class"):
         settings.setdefault("tokenizer_class", named)
-    if (usual := _USUAL_CLASSES.get(str(model.get("model_type")))) and (folder.path / SPEC_FILE).exists():
+    if (usual := _DEFAULT_CLASSES.get(str(model.get("model_type")))) and (folder.path / SPEC_FILE).exists():
         settings.setdefault("tokenizer_class", f"{usual}Tokenizer")
     return settings
 
 
-def _assumed_tokens(spec: Spec, settings: Settings) -> Settings:
+def _default_tokens(spec: Spec, settings: Settings) -> Settings:
     known = model_vocabulary(spec).keys() | {token["content"] for token in spec.get("added_tokens", [])}
-    usual = _CLASS_TOKENS.get(_family(settings), {})
+    usual = _CLASS_TOKENS.get(_class_name(settings), {})
     return {role: token for role, token in usual.items() if token in known and role not in settings}
 
 
@@ -149,40 +149,40 @@ def _vocabulary(folder: ModelFolder, spec_file: str, settings: Settings) -> Spec
         raise InputError(f"cannot read {folder.name}/{SENTENCEPIECE_FILE} ({error}); {_CONVERT}") from None
     special = {token["content"]: token["id"] for token in spec["added_tokens"]}
     bos = _plain_tokens(settings).get("bos_token") or "<s>"
-    if settings.get("add_bos_token", _family(settings) == "Llama") and bos in special:
-        spec["post_processor"] = starting_with(bos, special[bos])
+    if settings.get("add_bos_token", _class_name(settings) == "Llama") and bos in special:
+        spec["post_processor"] = bos_post_processor(bos, special[bos])
     return spec
 
 
-def _problems(folder: ModelFolder, spec: Spec, settings: Settings, is_converted: bool) -> Iterator[str]:
+def _unsupported(folder: ModelFolder, spec: Spec, settings: Settings, is_converted: bool) -> Iterator[str]:
     yield from (
-        f"{name} in {SETTINGS_FILE} is not supported: {fix}" for name, fix in _MUST_BE_OFF.items() if settings.get(name)
+        f"{name} in {SETTINGS_FILE} is not supported: {fix}" for name, fix in _UNSUPPORTED.items() if settings.get(name)
     )
     classes = settings.get("auto_map")  # older files have the tokenizer's entry alone
     code = classes.get("AutoTokenizer") if isinstance(classes, dict) else classes
     # Given one of its own classes, `transformers` also ignores the code, unless it is told to trust it.
-    if code not in (None, [None, PLAIN_CLASS]) and _family(settings) not in (*_CLASS_TOKENS, *_PLAIN_FAMILIES):
+    if code not in (None, [None, PLAIN_CLASS]) and _class_name(settings) not in (*_CLASS_TOKENS, *_GENERIC_CLASSES):
         yield f"auto_map in {SETTINGS_FILE} is not supported: jaxlm never runs a tokenizer's own code; remove the key"
     if settings.get("fix_mistral_regex") and _is_mistral(folder) and "{Lu}" not in str(spec.get("pre_tokenizer")):
         yield f"fix_mistral_regex in {SETTINGS_FILE} is not supported: {SPEC_FILE} lacks that pattern; {_CONVERT}"
     if spec["model"].get("dropout"):
         yield f"dropout in {SPEC_FILE} is not supported: a text must always give the same tokens; set it to null"
-    if is_converted and _family(settings) not in ("", "Llama", *_PLAIN_FAMILIES):
+    if is_converted and _class_name(settings) not in ("", "Llama", *_GENERIC_CLASSES):
         yield f"cannot read {SENTENCEPIECE_FILE} as {settings['tokenizer_class']} would; {_CONVERT}"
-    elif is_converted and _family(settings) != "Llama" and settings.get("legacy") is False:
+    elif is_converted and _class_name(settings) != "Llama" and settings.get("legacy") is False:
         yield f"legacy=false in {SETTINGS_FILE} is not supported without LlamaTokenizer; {_CONVERT}"
 
 
-def _amended(folder: ModelFolder, spec: Spec, settings: Settings, is_converted: bool) -> Spec:
+def _with_settings(folder: ModelFolder, spec: Spec, settings: Settings, is_converted: bool) -> Spec:
     """Changes the spec as `transformers` does when it loads the folder."""
-    family, prefix = _family(settings), settings.get("add_prefix_space")
-    if family == "Llama" and is_converted and spec["model"]["type"] == "BPE":
+    class_name, prefix = _class_name(settings), settings.get("add_prefix_space")
+    if class_name == "Llama" and is_converted and spec["model"]["type"] == "BPE":
         symbols = _user_symbols((folder.path / SENTENCEPIECE_FILE).read_bytes())
         spec["added_tokens"] += [added_token(text, index, special=False) for text, index in symbols.items()]
         spec |= _llama_spaces(settings)
-    elif family == "Llama" and spec["model"].get("byte_fallback") and not _is_mistral(folder):
+    elif class_name == "Llama" and spec["model"].get("byte_fallback") and not _is_mistral(folder):
         spec |= _llama_spaces(settings)
-    elif family in ("GPT2", "GPTNeoX", "Qwen2") and prefix is not None and (splitter := spec.get("pre_tokenizer")):
+    elif class_name in ("GPT2", "GPTNeoX", "Qwen2") and prefix is not None and (splitter := spec.get("pre_tokenizer")):
         for step in splitter.get("pretokenizers", [splitter]):
             step |= {"add_prefix_space": prefix} if step["type"] == "ByteLevel" else {}
     by_id = folder.json(_ADDED_FILE) if "added_tokens_decoder" not in settings and folder.has(_ADDED_FILE) else {}
@@ -192,8 +192,8 @@ def _amended(folder: ModelFolder, spec: Spec, settings: Settings, is_converted: 
     return spec | {"added_tokens": added}
 
 
-def _amended_in_version_1(spec: Spec, settings: Settings) -> Spec:
-    if _family(settings) == "Llama" and spec["model"].get("byte_fallback"):
+def _with_settings_v1(spec: Spec, settings: Settings) -> Spec:
+    if _class_name(settings) == "Llama" and spec["model"].get("byte_fallback"):
         spec |= _llama_spaces(settings)
     listed = settings.get("added_tokens_decoder", {})
     added = {int(index): added_token(index=int(index), **token) for index, token in listed.items()}
@@ -208,7 +208,7 @@ def _llama_spaces(settings: Settings) -> Spec:
     return {"normalizer": None, "pre_tokenizer": spaces}
 
 
-def _family(settings: Settings) -> str:
+def _class_name(settings: Settings) -> str:
     return str(settings.get("tokenizer_class") or "").removesuffix("Fast").removesuffix("Tokenizer")
 
 
@@ -328,8 +328,7 @@ def sentencepiece_spec(serialized: bytes) -> Spec:
     )
 
 
-def starting_with(token: str, index: int) -> Spec:
-    """A post-processor that puts a BOS before each text."""
+def bos_post_processor(token: str, index: int) -> Spec:
     first, second = (
         [{"SpecialToken": {"id": token, "type_id": 0}}, {"Sequence": {"id": text, "type_id": 0}}] for text in "AB"
     )

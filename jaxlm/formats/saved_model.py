@@ -109,7 +109,7 @@ class SavedModel(ABC):
     def tokenizer(self) -> Tokenizer:
         tokenizer = self._read_tokenizer()
         if tokenizer.vocab_size > self.config.vocab_size and isinstance(tokenizer, JsonTokenizer):
-            tokenizer = tokenizer.within(self.config.vocab_size)
+            tokenizer = tokenizer.trimmed_to(self.config.vocab_size)
         if tokenizer.vocab_size > self.config.vocab_size:
             raise InputError(
                 f"the tokenizer of {self.name} has {tokenizer.vocab_size:,} tokens, more than the "
@@ -315,7 +315,7 @@ class PeftModel(AdaptedModel):
         if template_setting(folder) and not folder.has(GENERATION_FILE):  # PEFT saves no stop tokens
             with contextlib.suppress(InputError):  # the template may have no token that ends a turn
                 tokenizer = for_chat(tokenizer, None)
-        return tokenizer.inheriting(self.base.generation)
+        return tokenizer.with_generation_defaults(self.base.generation)
 
     @functools.cached_property
     def adapter(self) -> Arrays:

@@ -150,7 +150,7 @@ def bracketed(dataset):
 
     def text(ids, mask):
         runs = re.finditer("0+|1+", "".join(map(str, mask)))
-        spelled = [(dataset.tokenizer.spell(ids[slice(*run.span())]), run[0][0]) for run in runs]
+        spelled = [(dataset.tokenizer.decode_with_special_tokens(ids[slice(*run.span())]), run[0][0]) for run in runs]
         return "".join(f"⟦{part}⟧" if trains == "1" else part for part, trains in spelled)
 
     return [text(ids, mask) for ids, mask in stored(dataset)]

@@ -141,7 +141,7 @@ def test_a_named_template_and_its_stop_token_join_the_tokenizer(tmp_path):
     by_folder, by_file = (dataset_of(source, tokenizer=base, chat_template=str(x), seq_len=99) for x in (other, file))
     tokenizer = by_folder.tokenizer
     assert tokenizer.files == by_file.tokenizer.files
-    assert tokenizer.spell(tokenizer.stop_ids) == "</s><|eom_id|><|eot_id|>"
+    assert tokenizer.decode_with_special_tokens(tokenizer.stop_ids) == "</s><|eom_id|><|eot_id|>"
     assert by_folder.chat_tokens == {
         257: "<s>",
         263: "<|start_header_id|>",

@@ -13,7 +13,7 @@ import tokenizers
 from jaxlm.data import encoding
 from jaxlm.data.records import LongText
 from jaxlm.data.tokenizer import ByteTokenizer, open_tokenizer
-from jaxlm.data.tokenizer_files import byte_spec, starting_with
+from jaxlm.data.tokenizer_files import bos_post_processor, byte_spec
 from jaxlm.errors import InputError
 from tests.data.support import data_config, dataset_of, stored_ids, write_csv, write_jsonl
 
@@ -52,7 +52,7 @@ def byte_level_with_bos(folder):
     spec["model"]["merges"] = merges
     spec["model"]["vocab"] |= {left + right: 257 + rank for rank, (left, right) in enumerate(merges)}
     spec["pre_tokenizer"] = spec["pre_tokenizer"] | {"use_regex": True, "add_prefix_space": True}
-    spec["post_processor"] = starting_with("<|endoftext|>", 256)
+    spec["post_processor"] = bos_post_processor("<|endoftext|>", 256)
     (folder / "tokenizer.json").write_text(json.dumps(spec))
     (folder / "tokenizer_config.json").write_text('{"eos_token": "<|endoftext|>"}')
     library = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))

@@ -8,7 +8,7 @@ import sentencepiece
 
 from jaxlm.data.chat.templates import render_chat
 from jaxlm.data.tokenizer import ByteTokenizer, SentencePieceTokenizer, open_tokenizer, tokenizer_from_files
-from jaxlm.data.tokenizer_files import byte_spec, starting_with
+from jaxlm.data.tokenizer_files import bos_post_processor, byte_spec
 from jaxlm.errors import InputError
 from tests.support import published
 
@@ -84,7 +84,7 @@ def test_rendered_text_spells_its_special_tokens():
 
 
 def test_bos_is_added_once_and_the_files_own_eos_truncation_and_padding_never(tmp_path):
-    frame = starting_with("<|endoftext|>", 256)
+    frame = bos_post_processor("<|endoftext|>", 256)
     frame["single"].append(frame["single"][0])
     limit = {"max_length": 2, "stride": 0, "strategy": "LongestFirst", "direction": "Right"}
     write(tmp_path, tokenizer=byte_spec() | {"post_processor": frame, "truncation": limit})
@@ -152,7 +152,9 @@ def test_ids_and_chats_equal_transformers(name, tmp_path):
         spec = json.loads(SentencePieceTokenizer(trained("llama")).as_json.files["tokenizer.json"])
         settings = {"tokenizer_class": "LlamaTokenizer", "legacy": name == "legacy"}
         settings |= {"bos_token": "<s>", "eos_token": "</s>"}
-        name = write(tmp_path, tokenizer=spec | {"post_processor": starting_with("<s>", 1)}, tokenizer_config=settings)
+        name = write(
+            tmp_path, tokenizer=spec | {"post_processor": bos_post_processor("<s>", 1)}, tokenizer_config=settings
+        )
     ours, theirs = open_tokenizer(name), AutoTokenizer.from_pretrained(name)
     assert ids(ours.encode(TEXTS)) == theirs(TEXTS).input_ids
     for template in filter(None, (ours.chat_template, TEMPLATE)):

@@ -6,7 +6,7 @@ import json
 import pytest
 
 from jaxlm.data.tokenizer import SentencePieceTokenizer, open_tokenizer
-from jaxlm.data.tokenizer_files import END_OF_TEXT, added_token, byte_spec, starting_with
+from jaxlm.data.tokenizer_files import END_OF_TEXT, added_token, bos_post_processor, byte_spec
 from jaxlm.errors import InputError
 from tests.data.support import dataset_of
 from tests.data.test_tokenizer import ids, trained, write
@@ -129,7 +129,7 @@ def test_the_older_map_of_special_tokens_wins_and_templates_may_be_an_object(tmp
 @pytest.mark.parametrize(
     ("files", "message"),
     [
-        ({"tokenizer": byte_spec() | {"post_processor": starting_with(END_OF_TEXT, 9000)}}, "the id 9000"),
+        ({"tokenizer": byte_spec() | {"post_processor": bos_post_processor(END_OF_TEXT, 9000)}}, "the id 9000"),
         ({"added_tokens": {"<turn>": 300}}, "<turn> the id 300, but the next free id is 257"),
         ({"added_tokens": {"<turn>": 256}}, "<turn> the id 256"),
         (

@@ -45,9 +45,9 @@ _PART_TYPES = {
     "tool_call": "tool_calls",
 }
 
-BOOLEANS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
-ROLE_NAMES = (*_ROLES, *_SHAREGPT_ROLES, *_OTHER_ROLES)
-TURN_FIELDS = frozenset(
+_BOOLEANS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
+_ROLE_NAMES = (*_ROLES, *_SHAREGPT_ROLES, *_OTHER_ROLES)
+_TURN_FIELDS = frozenset(
     [
         *("role", "content", "name", "tool_calls", "tool_call_id", "function_call"),
         *(*_SHAREGPT_FIELDS, *_TURN_SWITCHES, *_SPAN_FIELDS, *REASONING_FIELDS, *MEDIA_FIELDS),
@@ -59,7 +59,7 @@ _PAIRS: tuple[tuple[str, str], ...] = (("prompt", "completion"), ("instruction",
 _LAYOUTS = (*((name,) for name in MESSAGE_FIELDS), _PAIRS[0], (*_PAIRS[1], "input", "history"))
 _SWITCH = {"true": True, "1": True, "false": False, "0": False, "": False}
 _RESERVED_VARIABLES = {"messages", "tools", "chat_template", "add_generation_prompt", "continue_final_message"}
-_LISTED_MESSAGES = re.compile(rf"""\s*\[\s*\{{.*?["'](?:role|from)["']:\s*["']({"|".join(ROLE_NAMES)})["']""", re.S)
+_LISTED_MESSAGES = re.compile(rf"""\s*\[\s*\{{.*?["'](?:role|from)["']:\s*["']({"|".join(_ROLE_NAMES)})["']""", re.S)
 _MAY_FOLLOW = {
     "system": (None, "system"),
     "user": (None, "system", "assistant", "tool"),
@@ -90,9 +90,9 @@ def to_conversation(record: Record, rename: Mapping[str, str], version: int = RE
     try:
         row, variables = _fields(record.row, rename, version), {}
         if version > 1:
-            for name, trains in loss_flags(row, ROW_SWITCHES, "the row").items():
+            for name, trains in _loss_flags(row, ROW_SWITCHES, "the row").items():
                 if not trains:
-                    cause = f"its {name} is {row[name]!r}; if that field means something else, {how_to_ignore(name)}"
+                    cause = f"its {name} is {row[name]!r}; if that field means something else, {_how_to_ignore(name)}"
                     return BadRow(record.location, cause, "excluded")
             row, variables = _standard_row(row), _template_variables(row)
         messages, context = _messages(row, rename, version)
@@ -103,7 +103,7 @@ def to_conversation(record: Record, rename: Mapping[str, str], version: int = RE
         trained = [number for number in answers if number >= context and weights[number]]
         if any(not (messages[number]["content"].strip() or "tool_calls" in messages[number]) for number in trained):
             return empty_row(record.location)
-        tools = to_tools(row.get("tools"))
+        tools = _to_tools(row.get("tools"))
         if version > 1 and any(map(is_too_deep, (row, messages, tools, variables))):
             raise InputError(TOO_DEEP)
         return Conversation(record.location, messages, tools, trained, variables, version)
@@ -115,13 +115,13 @@ def to_conversation(record: Record, rename: Mapping[str, str], version: int = RE
 
 def is_conversation(row: Any, rename: Mapping[str, str], version: int = READER_VERSION) -> bool:
     """Also true for a malformed conversation, so that it gets an error and is not read as text."""
-    if version > 1 and is_message(row[0] if isinstance(row, list) and row else row):
+    if version > 1 and _is_message(row[0] if isinstance(row, list) and row else row):
         return True
     if not isinstance(row, dict):
         return False
     names, pairs = {rename.get(name, name): value for name, value in row.items()}, _PAIRS
     if version > 1:
-        names, pairs = normalized_fields(names, _ROW_FIELDS), (*_PAIRS, ("chosen", "rejected"))
+        names, pairs = _normalized_fields(names, _ROW_FIELDS), (*_PAIRS, ("chosen", "rejected"))
     has_messages = any(isinstance(names.get(name), list | dict | str) for name in MESSAGE_FIELDS)
     return has_messages or any(first in names and second in names for first, second in pairs)
 
@@ -133,9 +133,9 @@ def field_names(row: Any, rename: Mapping[str, str]) -> set[str]:
 
 def unused_fields(row: Any, rename: Mapping[str, str]) -> set[str]:
     """The field names of a row and of its messages that training ignores."""
-    unused = {name for name in _message_field_names(row, rename) if name.strip().lower() not in TURN_FIELDS}
+    unused = {name for name in _message_field_names(row, rename) if name.strip().lower() not in _TURN_FIELDS}
     if isinstance(row, dict):
-        fields = normalized_fields(
+        fields = _normalized_fields(
             {rename.get(name, name): value for name, value in row.items() if value is not None}, _ROW_FIELDS
         )
         layout = next((names for names in _LAYOUTS if fields.keys() >= set(names[:2])), ())
@@ -150,19 +150,19 @@ def _fields(row: Any, rename: Mapping[str, str], version: int) -> Fields:
         row = {"messages": row}
     if not isinstance(row, dict):
         raise InputError("this source holds conversations, but the row has no fields")
-    return normalized_fields(renamed(row, rename), _ROW_FIELDS) if version > 1 else renamed(row, rename)
+    return _normalized_fields(_renamed(row, rename), _ROW_FIELDS) if version > 1 else _renamed(row, rename)
 
 
 def _standard_row(row: Fields) -> Fields:
     """Refuses media, token masks and preference pairs. Parses messages that are stored as JSON text."""
-    refuse_media(row, "the row")
+    _refuse_media(row, "the row")
     for name in MASK_FIELDS:
         if name in row and re.match(r"\[[-\d]|\[(true|false)", str(row[name]), re.IGNORECASE):
             raise InputError(
                 f"the row has a token mask in {name!r}, but jaxlm computes its own; mark turns with a weight of 0 or "
-                f"1, and {how_to_ignore(name)}"
+                f"1, and {_how_to_ignore(name)}"
             )
-    if has_value(row.get("chosen")) and not any(row.get(name) == row["chosen"] for name in MESSAGE_FIELDS):
+    if _has_value(row.get("chosen")) and not any(row.get(name) == row["chosen"] for name in MESSAGE_FIELDS):
         raise InputError(
             "the row is a preference pair, but jaxlm has no preference loss; to fine-tune on the chosen answers, "
             f"use --data.rename {_chosen_renaming(row)}"
@@ -170,13 +170,9 @@ def _standard_row(row: Fields) -> Fields:
     changes = {"tools": row["functions"]} if "functions" in row and not row.get("tools") else {}
     if _first_role(row.get("prompt")):
         changes["prompt"] = from_json(row["prompt"], "the list of messages in 'prompt'")
-    if _first_role(row.get("completion")) in (
-        "assistant",
-        "gpt",
-        "model",
-    ):  # other text is a dialogue that the model wrote
+    if _first_role(row.get("completion")) in ("assistant", "gpt", "model"):  # or else the model wrote a dialogue
         changes["completion"] = from_json(row["completion"], "the list of messages in 'completion'")
-    elif is_message(row.get("completion")):
+    elif _is_message(row.get("completion")):
         changes["completion"] = [row["completion"]]
     return row | changes
 
@@ -185,7 +181,7 @@ def _template_variables(row: Fields) -> Fields:
     variables = from_json(row.get("chat_template_kwargs") or {}, "the field 'chat_template_kwargs'")
     if not isinstance(variables, dict):
         raise InputError(f"the field 'chat_template_kwargs' holds {type(variables).__name__}, not an object")
-    variables = renamed(variables, {})
+    variables = _renamed(variables, {})
     if reserved := variables.keys() & _RESERVED_VARIABLES:
         raise InputError(f"the field 'chat_template_kwargs' may not set {min(reserved)}; remove that key")
     return variables | {"documents": row["documents"]} if _has_documents(row) else variables
@@ -221,7 +217,7 @@ def _given_messages(row: Fields) -> tuple[list[Any], int]:
             raise InputError("the field 'history' must be a list of [instruction, output] pairs")
         pairs = [*history, ("\n\n".join(filter(None, request)), row["output"])]
         return [turn for asked, said in pairs for turn in _turns(asked, "user") + _turns(said, "assistant")], 0
-    if is_message(row):
+    if _is_message(row):
         raise InputError(
             'the row is a single message, not a conversation; write each conversation as {"messages": [...]} on a '
             "line of its own, or read the messages as plain text with --data.text_field "
@@ -298,7 +294,7 @@ def _false_matches(row: Fields) -> set[str]:
     """Fields that have a known name, but a value that means something else, such as the label "math"."""
     names = set(MASK_FIELDS)  # `_standard_row` refuses a true mask
     names |= set() if _has_documents(row) else {"documents"}
-    return names if str(row.get("label", "")).strip().lower() in ("", *BOOLEANS) else names | {"label"}
+    return names if str(row.get("label", "")).strip().lower() in ("", *_BOOLEANS) else names | {"label"}
 
 
 def _chosen_renaming(row: Fields) -> str:
@@ -331,11 +327,11 @@ def to_message(given: Any, label: str, rename: Mapping[str, str], version: int) 
         raise InputError(f"{label} is {type(given).__name__}, not an object with a role and content")
     if _is_standard(given) and rename.keys().isdisjoint(given):  # the usual case, kept fast
         return dict(given)
-    message = renamed(given, {**_SHAREGPT_FIELDS, **rename})
-    return _validated(_from_other_tools(message, label) if version > 1 else message, label)
+    message = _renamed(given, {**_SHAREGPT_FIELDS, **rename})
+    return _validated(_from_other_formats(message, label) if version > 1 else message, label)
 
 
-def to_tools(given: Any) -> list[Fields] | None:
+def _to_tools(given: Any) -> list[Fields] | None:
     if not (tools := from_json(given or None, "the field 'tools'")):
         return None
     if not (isinstance(tools, list) and all(map(function_name, tools))):
@@ -348,14 +344,14 @@ def function_name(tool_or_call: Any) -> str | None:
     return name if isinstance(function, dict) and isinstance(name := function.get("name"), str) else None
 
 
-def is_message(value: Any) -> bool:
+def _is_message(value: Any) -> bool:
     if not isinstance(value, dict):
         return False
-    fields = {_SHAREGPT_FIELDS.get(name, name): item for name, item in normalized_fields(value, TURN_FIELDS).items()}
-    return "content" in fields and str(fields.get("role")).strip().lower() in ROLE_NAMES
+    fields = {_SHAREGPT_FIELDS.get(name, name): item for name, item in _normalized_fields(value, _TURN_FIELDS).items()}
+    return "content" in fields and str(fields.get("role")).strip().lower() in _ROLE_NAMES
 
 
-def renamed(fields: Fields, rename: Mapping[str, str]) -> Fields:
+def _renamed(fields: Fields, rename: Mapping[str, str]) -> Fields:
     """Applies `data.rename`. Drops nulls, which is how a table stores a field that only other rows have."""
     present = {
         name: _plain(value) for name, value in fields.items() if value is not None and rename.get(name) != IGNORE
@@ -366,7 +362,7 @@ def renamed(fields: Fields, rename: Mapping[str, str]) -> Fields:
     return {name: value for name, value in present.items() if name not in rename} | dict(moved)
 
 
-def normalized_fields(fields: Fields, known: Collection[str]) -> Fields:
+def _normalized_fields(fields: Fields, known: Collection[str]) -> Fields:
     """Lowercases known names, unless both spellings are present. Drops NaN, which pandas uses for a missing field."""
     names = (name.strip().lower() for name in fields)
     return {
@@ -384,38 +380,38 @@ def from_json(value: Any, holder: str) -> Any:
         raise InputError(f"{holder} is not JSON ({getattr(error, 'msg', error)})") from None
 
 
-def loss_flags(fields: Fields, names: Collection[str], holder: str) -> dict[str, bool]:
+def _loss_flags(fields: Fields, names: Collection[str], holder: str) -> dict[str, bool]:
     """For each of `names` that is set, such as `weight` or `train`, whether it says to train."""
     flags = {}
     for name in filter(fields.__contains__, names):
-        if (text := str(fields[name]).strip().lower()) in BOOLEANS:
-            flags[name] = BOOLEANS[text] != (name == "masked")
+        if (text := str(fields[name]).strip().lower()) in _BOOLEANS:
+            flags[name] = _BOOLEANS[text] != (name == "masked")
         elif text in ("", "nan") or (name == "label" and not re.fullmatch(r"-?[\d.]+", text)):
             continue  # a blank cell, or a label such as "math"
         else:
             raise InputError(
                 f"{holder} has the {name} {fields[name]!r:.60}, but that field turns the loss on or off; "
-                f"make it 0 or 1, or {how_to_ignore(name)}"
+                f"make it 0 or 1, or {_how_to_ignore(name)}"
             )
     return flags
 
 
-def refuse_media(fields: Fields, holder: str) -> None:
+def _refuse_media(fields: Fields, holder: str) -> None:
     for name in MEDIA_FIELDS:
-        if has_value(fields.get(name)):
+        if _has_value(fields.get(name)):
             raise InputError(
-                f"{holder} has {name!r}, but jaxlm reads only text; to train without it, {how_to_ignore(name)}"
+                f"{holder} has {name!r}, but jaxlm reads only text; to train without it, {_how_to_ignore(name)}"
             )
 
 
-def has_value(value: Any) -> bool:
+def _has_value(value: Any) -> bool:
     """Whether the value is not blank. Tables store a blank in many ways, such as NaN, or an image with null bytes."""
     if isinstance(value, list | dict):
-        return any(map(has_value, value.values() if isinstance(value, dict) else value))
+        return any(map(_has_value, value.values() if isinstance(value, dict) else value))
     return value not in (None, "", "[]") and value == value
 
 
-def how_to_ignore(name: str) -> str:
+def _how_to_ignore(name: str) -> str:
     return f"ignore it with --data.rename {name}={IGNORE}"
 
 
@@ -424,22 +420,22 @@ def _is_standard(message: Fields) -> bool:
     return len(message) == 2 and isinstance(content, str) and isinstance(role, str) and role in _ROLES
 
 
-def _from_other_tools(message: Fields, label: str) -> Fields:
-    """Translates other tools' roles, content parts, calls and loss flags. The flags become a `weight` of 0 or 1."""
+def _from_other_formats(message: Fields, label: str) -> Fields:
+    """Translates other libraries' roles, content parts, calls and loss flags. The flags become a `weight` of 0 or 1."""
     message = {
-        _SHAREGPT_FIELDS.get(name, name): value for name, value in normalized_fields(message, TURN_FIELDS).items()
+        _SHAREGPT_FIELDS.get(name, name): value for name, value in _normalized_fields(message, _TURN_FIELDS).items()
     }
-    refuse_media(message, label)
+    _refuse_media(message, label)
     for name in _SPAN_FIELDS:
-        if has_value(message.get(name)):
+        if _has_value(message.get(name)):
             raise InputError(
                 f"{label} has a {name}, but jaxlm cannot train on part of a message; give it a weight of 0 or 1, "
-                f"and {how_to_ignore(name)}"
+                f"and {_how_to_ignore(name)}"
             )
     role = str(message.get("role")).strip().lower()
     if role in _OTHER_ROLES:
         role = message["role"] = _OTHER_ROLES[role]
-    flags = loss_flags(message, _TURN_SWITCHES, label)
+    flags = _loss_flags(message, _TURN_SWITCHES, label)
     if _SHAREGPT_ROLES.get(role, role) != "assistant":
         # Tables often set `weight`, `label` and `masked` on every message, whatever its role.
         for name in sorted(flags.keys() - {"weight", "label", "masked"}):
@@ -451,10 +447,10 @@ def _from_other_tools(message: Fields, label: str) -> Fields:
     if call := message.pop("function_call", None):
         message["tool_calls"] = message.get("tool_calls") or call
     parts_train = _join_parts(message, label)
-    if calls := message.get("tool_calls" if role != "function_call" else "content"):
+    calls_field = "content" if role == "function_call" else "tool_calls"
+    if calls := message.get(calls_field):
         calls = from_json(calls, f"the tool call of {label}")
-        listed = list(map(_standard_call, calls if isinstance(calls, list) else [calls]))
-        message["tool_calls" if role != "function_call" else "content"] = listed
+        message[calls_field] = list(map(_standard_call, calls if isinstance(calls, list) else [calls]))
     # Templates read one name or the other, so `transformers` fills in both.
     if names := [name for name in ("reasoning_content", "thinking", "reasoning") if name in message]:
         message = {"thinking": message[names[0]], **message, "reasoning_content": message[names[0]]}
@@ -469,13 +465,13 @@ def _join_parts(message: Fields, label: str) -> bool:
             continue
         fields.setdefault(field, [])
         for part in parts:
-            part = renamed(part, {}) if isinstance(part, dict) else {"text": part}
+            part = _renamed(part, {}) if isinstance(part, dict) else {"text": part}
             is_bare = part.keys() <= {*_PART_FIELDS, *_TURN_SWITCHES}
             if not (target := _PART_TYPES.get(str(part.get("type", "text" if is_bare else None)))):
                 raise InputError(f"the {field} of {label} must be text or a list of text parts, not {str(part)[:60]}")
             value = next((part[name] for name in _PART_FIELDS if name in part), part)
             fields.setdefault(field if target == "content" else target, []).append(value)
-            trains.add(all(loss_flags(part, _TURN_SWITCHES, f"a part of {label}").values()))
+            trains.add(all(_loss_flags(part, _TURN_SWITCHES, f"a part of {label}").values()))
     if len(trains) > 1:
         raise InputError(
             f"only some parts of {label} are marked for training, but jaxlm cannot train on part of a message"
@@ -525,7 +521,9 @@ def _validated(message: Fields, label: str) -> Fields:
 def _call(given: Any, label: str) -> Fields:
     if not (name := function_name(given)):
         raise InputError(f"a tool call of {label} names no function")
-    call = renamed(given if "function" in given else {"type": "function", "function": given, "id": given.get("id")}, {})
+    call = _renamed(
+        given if "function" in given else {"type": "function", "function": given, "id": given.get("id")}, {}
+    )
     holder = f"the arguments to {name} in {label}"
     arguments = from_json(call["function"].get("arguments") or {}, f"the text of {holder}")
     if not isinstance(arguments, dict):

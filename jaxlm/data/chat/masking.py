@@ -79,10 +79,10 @@ class Masker:
 
     def _masked(self, conversation: Conversation, given: int) -> Masked:
         """`given` is the number of messages in the row. Rewriting may have merged the first ones into others."""
-        text, is_old = self._render(conversation), conversation.version == 1
+        text, is_version_1 = self._render(conversation), conversation.version == 1
         if text_problem(text) == NOT_UTF8:
             raise InputError(NOT_UTF8)
-        is_wrapped_twice = not is_old and _WRAPPED_TWICE.search(text)
+        is_wrapped_twice = not is_version_1 and _WRAPPED_TWICE.search(text)
         if is_wrapped_twice and (bare := _with_results_unwrapped(conversation)) != conversation:
             return self._masked(bare, given)
         if unseen := [name for name in map(function_name, conversation.tools or []) if str(name) not in text]:
@@ -95,8 +95,8 @@ class Masker:
             if message["role"] == "system" and message["content"].strip() and _mark(number) not in marked:
                 return self._masked(self._system_prompt_moved(conversation), given)
 
-        may_omit = not (is_old or _is_fully_rendered(with_marks, marked))
-        omissions = _find_omissions(conversation, self._render) if may_omit else []
+        may_omit = not (is_version_1 or _is_fully_rendered(with_marks, marked))
+        omissions = _OmissionFinder().find(conversation, self._render) if may_omit else []
         if self._keeps_reasoning:
             moved = _with_reasoning_inline(conversation, {number for kind, number in omissions if kind == "reasoning"})
             if moved != conversation:
@@ -107,11 +107,11 @@ class Masker:
         return Masked(ids, has_loss, len(text), omitted)
 
     def _with_marks(self, conversation: Conversation) -> Conversation:
-        messages = list(map(_marked, self._broken_up(conversation.messages), range(len(conversation.messages))))
+        messages = list(map(_marked, self._escape_stops(conversation.messages), range(len(conversation.messages))))
         if conversation.version > 1:
             for message, original in zip(messages, conversation.messages, strict=True):
                 message["content"] = _MarkedText(message["content"], original["content"])
-        tools, variables = self._broken_up(conversation.tools), self._broken_up(conversation.variables)
+        tools, variables = self._escape_stops(conversation.tools), self._escape_stops(conversation.variables)
         return conversation._replace(messages=messages, tools=tools, variables=variables)
 
     def _system_prompt_moved(self, conversation: Conversation) -> Conversation:
@@ -136,23 +136,23 @@ class Masker:
         """`marked` is the rendering of this conversation, which has the markers."""
         markers = [match.start() for match in _MARKS.finditer(marked)]
         for number in conversation.trained:
-            unsure = f"cannot find the text of message {number + 1}: the chat template"
+            not_found = f"cannot find the text of message {number + 1}: the chat template"
             before, own = _mark(number - 1), _mark(number)
             if marked.count(before) != 1:
-                raise InputError(f"{unsure} drops or repeats the message before it")
+                raise InputError(f"{not_found} drops or repeats the message before it")
             start = marked.index(before)
             prompt = self._prompt(conversation, number)
             prompt = prompt[prompt.find(before) :]
             header = prompt if marked.startswith(prompt, start) else _OPENED_REASONING.sub("", prompt)
             if not (header.startswith(before) and marked.startswith(header, start)):
-                raise InputError(f"{unsure} does not put it after its generation prompt")
+                raise InputError(f"{not_found} does not put it after its generation prompt")
             start += len(header)
 
             calls = conversation.messages[number].get("tool_calls", [])
-            said = marked.find(own, start) + 1 or (start if calls else 0)  # many show either the text or the calls
-            stop = self._stops.search(marked, said) if said else None
+            text_end = marked.find(own, start) + 1 or (start if calls else 0)  # many show either the text or the calls
+            stop = self._stops.search(marked, text_end) if text_end else None
             if not stop or set(_MESSAGE_MARKS.findall(marked, start, stop.start())) - {own}:
-                raise InputError(f"{unsure} drops it, or does not close it with a stop token")
+                raise InputError(f"{not_found} drops it, or does not close it with a stop token")
             if unseen := [name for name in map(function_name, calls) if str(name) not in marked[start : stop.end()]]:
                 name = str(unseen[0]).removesuffix(_BREAK)
                 raise InputError(f"the chat template leaves out the call to {name}; {_USE_TOOLS}")
@@ -189,12 +189,12 @@ class Masker:
             raise type(error)(f"{error} (--data.chat_template chatml or plain accepts any conversation)") from None
         return text.replace(_HIDDEN, "") if self._keeps_reasoning else text
 
-    def _broken_up(self, value: Any) -> Any:
+    def _escape_stops(self, value: Any) -> Any:
         """Copies the value, with `_BREAK` inside any stop token that its text contains."""
         if isinstance(value, list):
-            return list(map(self._broken_up, value))
+            return list(map(self._escape_stops, value))
         if isinstance(value, dict):
-            return {self._broken_up(name): self._broken_up(item) for name, item in value.items()}
+            return {self._escape_stops(name): self._escape_stops(item) for name, item in value.items()}
         return self._stops.sub(lambda stop: _BREAK.join(stop[0]), value) if isinstance(value, str) else value
 
 
@@ -349,17 +349,6 @@ def _is_fully_rendered(conversation: Conversation, marked: str) -> bool:
     )
 
 
-def _find_omissions(conversation: Conversation, render: Callable[[Conversation], str]) -> list[_Omission]:
-    """Renders once more, with numbered markers around every piece of text. They are ASCII, to survive any escaping."""
-    probe = _Probe()
-    marked = conversation._replace(
-        tools=conversation.tools and list(map(probe.tool, conversation.tools)),
-        messages=[probe.message(message, number) for number, message in enumerate(conversation.messages)],
-        variables=probe.variables(conversation.variables),
-    )
-    return list(dict.fromkeys(probe.omissions(render(marked), conversation.trained)))
-
-
 def _describe_omissions(omissions: Sequence[_Omission], first_number: int, keeps_reasoning: bool) -> str:
     """A message that names the first omission of each kind, and its fix."""
     firsts = dict(reversed(omissions))
@@ -371,15 +360,23 @@ def _describe_omissions(omissions: Sequence[_Omission], first_number: int, keeps
     return f"the chat template {' and '.join(causes)}; to train on all of it, {', and '.join(sorted(fixes))}"
 
 
-class _Probe:
-    """Marks the pieces of a conversation, and then looks for them in its rendering."""
+class _OmissionFinder:
+    """Renders once more, with numbered markers around every piece of text. They are ASCII, to survive any escaping."""
 
     def __init__(self) -> None:
         self._pieces: list[tuple[_Omission, str]] = []  # piece N stands between the markers 2N and 2N + 1
         self._tools: dict[str, int] = {}  # by name, the piece that is the name
         self._calls: list[tuple[int, str, int]] = []  # the message, the tool's name, and the piece that is the name
 
-    def message(self, message: Fields, number: int) -> Fields:
+    def find(self, conversation: Conversation, render: Callable[[Conversation], str]) -> list[_Omission]:
+        tools, variables = conversation.tools and list(map(self._tool, conversation.tools)), conversation.variables
+        messages = [self._message(message, number) for number, message in enumerate(conversation.messages)]
+        if isinstance(documents := variables.get("documents"), list):
+            variables = variables | {"documents": [self._marked(each, _Omission("document")) for each in documents]}
+        text = render(conversation._replace(tools=tools, messages=messages, variables=variables))
+        return list(dict.fromkeys(self._omissions(text, conversation.trained)))
+
+    def _message(self, message: Fields, number: int) -> Fields:
         content, reasoning = message["content"], _Omission("reasoning", number)
         thought, end, answer = content.rpartition("</think>") if message["role"] == "assistant" else ("", "", content)
         text = self._marked(thought, reasoning) + end + self._marked(answer, _Omission("text", number))
@@ -392,7 +389,7 @@ class _Probe:
             changes["tool_calls"] = [self._call(call, number) for call in message["tool_calls"]]
         return message | changes
 
-    def tool(self, tool: Fields) -> Fields:
+    def _tool(self, tool: Fields) -> Fields:
         self._tools[str(function_name(tool))] = len(self._pieces)
         function = tool.get("function", tool)
         marked = {
@@ -402,12 +399,7 @@ class _Probe:
         }
         return tool | {"function": function | marked} if "function" in tool else tool | marked
 
-    def variables(self, variables: Fields) -> Fields:
-        if not isinstance(documents := variables.get("documents"), list):
-            return variables
-        return variables | {"documents": [self._marked(document, _Omission("document")) for document in documents]}
-
-    def omissions(self, text: str, trained: Sequence[int]) -> Iterator[_Omission]:
+    def _omissions(self, text: str, trained: Sequence[int]) -> Iterator[_Omission]:
         places = {int(match[1]): match for match in reversed(list(_PIECE_MARKS.finditer(text)))}  # the first of each
         for index, (omission, piece) in enumerate(self._pieces):
             start, end = places.get(2 * index), places.get(2 * index + 1)
