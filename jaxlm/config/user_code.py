@@ -19,6 +19,7 @@ import shlex
 import subprocess
 import sys
 import sysconfig
+import traceback
 import types
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -88,6 +89,21 @@ def import_object(setting: str, path: str) -> Any:
         is_missing = isinstance(error, ModuleNotFoundError)
         hint = "; install it, or put it beside the config or in the working folder" if is_missing else ""
         raise InputError(f"{setting}: cannot import {path}: {in_a_line(error)}{hint}") from None
+
+
+@contextlib.contextmanager
+def reporting_errors(failure: str, module: str) -> Iterator[None]:
+    """Reports an exception of the user's code in one line, with the last line of `module` that it passed through."""
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:  # it is someone else's code, which can fail in any way
+        frames = traceback.walk_tb(error.__traceback__)
+        places = [
+            f" at {at.f_code.co_filename}:{line}" for at, line in frames if at.f_globals.get("__name__") == module
+        ]
+        raise InputError(f"{failure}{''.join(places[-1:])}: {in_a_line(error)}") from None
 
 
 def import_not_allowed(source: str, paths: Mapping[str, str], in_python: str) -> InputError:

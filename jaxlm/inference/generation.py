@@ -15,17 +15,17 @@ from jax.sharding import Mesh, NamedSharding
 
 from jaxlm.config.fields import Count, Natural, NonNegative, Section, Share
 from jaxlm.data.tokenizer import JsonTokenizer, Tokenizer
-from jaxlm.errors import refuse
+from jaxlm.errors import InputError
 from jaxlm.kernels.attention import CACHE_AXES, KVCache
 from jaxlm.kernels.ops import matmul
 from jaxlm.model.transformer import Execution, Transformer
-from jaxlm.model.weights import Params, bind, declared, is_matrix, is_stacked
+from jaxlm.model.weights import Params, Weights, bind, declared, is_matrix, is_stacked
 from jaxlm.parallel.sharding import jit_on, row_shards, sharding, spec
 
 log = logging.getLogger(__name__)
 
 _UNFINISHED = "\N{REPLACEMENT CHARACTER}"  # what a part of a character's bytes decodes to
-_SHORTEST_CHUNK, _LONGEST_CHUNK, _FEWEST_SLOTS = 16, 256, 128
+_MIN_CHUNK, _MAX_CHUNK, _MIN_SLOTS = 16, 256, 128
 
 Cache = list[tuple[jax.Array, jax.Array]]
 """Each layer's keys and values, [rows, kv_heads, slots, head_dim]."""
@@ -48,19 +48,6 @@ class Sampling(Section):
     stop: tuple[str, ...] = ()
     """Texts that end a generation, as the model's stop tokens do. They are left out of it."""
 
-    @property
-    def rule(self) -> "Rule":
-        draws = self.top_k > 0 or self.top_p < 1
-        return Rule(float(draws) if self.temperature is None else self.temperature, self.top_k, self.top_p)
-
-
-class Rule(NamedTuple):
-    """The part of `Sampling` that is compiled in."""
-
-    temperature: float
-    top_k: int
-    top_p: float
-
 
 class Piece(NamedTuple):
     """Some new text for one of the prompts."""
@@ -71,32 +58,30 @@ class Piece(NamedTuple):
 
 
 class Generator:
-    """Turns prompts of token ids into streamed text."""
+    """Generates with a KV cache. Prompts are padded on the left, so that every row writes to the same slot.
 
-    def __init__(self, model: Transformer, tokenizer: Tokenizer, dtype: Any, mesh: Mesh) -> None:
-        self.decoder = Decoder(model, dtype, mesh)
-        self._tokenizer, self._context = tokenizer, model.config.context_length
+    Prefill, in chunks, and decoding go through one function. It compiles once for each power of two in the number of
+    rows, the chunk's length and the cache's length. `weights` are in the form that `by_layer` gives.
+    """
 
-    def check(self, prompts: Sequence[np.ndarray]) -> None:
-        refuse(
-            f"prompt {number} has {len(ids):,} tokens, which leaves no room in the model's context of "
-            f"{self._context:,}; shorten it, or extend the model with --model.context_length"
-            for number, ids in enumerate(prompts, 1)
-            if len(ids) >= self._context
-        )
+    def __init__(self, model: Transformer, dtype: Any, mesh: Mesh) -> None:
+        self._config, self._dtype, self._mesh = model.config, dtype, mesh
+        self._cache_layout = NamedSharding(mesh, spec(*CACHE_AXES))
+        forward = functools.partial(_next_logits, model, dtype)
+        self._forward = jit_on(mesh, forward, donate_argnums=1, out_shardings=(sharding(mesh), self._cache_layout))
+        self._sample = jit_on(mesh, sample, static_argnums=(0, 1))
 
-    def __call__(
-        self, weights: dict[str, Any], prompts: Sequence[np.ndarray], sampling: Sampling, batch_size: int
+    def stream(
+        self, weights: Weights, tokenizer: Tokenizer, prompts: Sequence[np.ndarray], sampling: Sampling, batch_size: int
     ) -> Iterator[Piece]:
-        """The continuations of `prompts`, which have passed `check`, with those of a batch interleaved."""
+        """The continuations of `prompts`, which must be shorter than the context. Those of a batch are interleaved."""
         for first in range(0, len(prompts), batch_size):
             # An empty prompt becomes EOS, so the model starts as it would after another document.
-            batch = [ids if len(ids) else np.array([self._tokenizer.eos_id]) for ids in prompts[first:][:batch_size]]
-            budgets = [min(sampling.max_tokens, self._context - len(ids)) for ids in batch]
-            texts = {row: _Continuation(self._tokenizer, ids, sampling.stop) for row, ids in enumerate(batch)}
+            batch = [ids if len(ids) else np.array([tokenizer.eos_id]) for ids in prompts[first:][:batch_size]]
+            budgets = [min(sampling.max_tokens, self._config.context_length - len(ids)) for ids in batch]
+            texts = {row: _Continuation(tokenizer, ids, sampling.stop) for row, ids in enumerate(batch)}
             limited = dataclasses.replace(sampling, max_tokens=max(budgets))
-            steps = self.decoder.steps(weights, batch, limited, self._tokenizer.vocab_size, first)
-            for count, (tokens, _) in enumerate(steps, 1):
+            for count, (tokens, _) in enumerate(self.steps(weights, batch, limited, tokenizer.vocab_size, first), 1):
                 for row in list(texts):
                     text, is_last = texts[row].add(int(tokens[row]), is_last=count == budgets[row])
                     if count == budgets[row] < sampling.max_tokens:
@@ -108,23 +93,8 @@ class Generator:
                 if not texts:
                     break
 
-
-class Decoder:
-    """Runs the model with a KV cache. Prompts are padded on the left, so that every row writes to the same slot.
-
-    A prompt's chunks and each new token go through one function. It compiles once for each power of two in the number
-    of rows, the chunk's length and the cache's length.
-    """
-
-    def __init__(self, model: Transformer, dtype: Any, mesh: Mesh) -> None:
-        self._config, self._dtype, self._mesh = model.config, dtype, mesh
-        self._cache_layout = NamedSharding(mesh, spec(*CACHE_AXES))
-        forward = functools.partial(_next_logits, model, dtype)
-        self._forward = jit_on(mesh, forward, donate_argnums=1, out_shardings=(sharding(mesh), self._cache_layout))
-        self._sample = jit_on(mesh, sample, static_argnums=(0, 1))
-
     def steps(
-        self, weights: dict[str, Any], prompts: Sequence[np.ndarray], sampling: Sampling, vocab: int, first: int = 0
+        self, weights: Weights, prompts: Sequence[np.ndarray], sampling: Sampling, vocab: int, first: int = 0
     ) -> Iterator[tuple[np.ndarray, jax.Array]]:
         """Yields each prompt's next token, below `vocab`, and the logits it was chosen from, `max_tokens` times.
 
@@ -132,34 +102,40 @@ class Decoder:
         """
         shards, longest = row_shards(self._mesh), max(map(len, prompts))
         rows = shards * power_of_two(-(-len(prompts) // shards))
-        chunk = min(power_of_two(max(longest, _SHORTEST_CHUNK)), _LONGEST_CHUNK)
+        chunk = min(power_of_two(max(longest, _MIN_CHUNK)), _MAX_CHUNK)
         length = -(-longest // chunk) * chunk
         padded, starts = np.zeros((rows, length), np.int32), np.zeros(rows, np.int32)
         for row, prompt in enumerate(prompts):
             starts[row] = length - len(prompt)
             padded[row, starts[row] :] = prompt
 
-        cache = self._empty_cache(rows, power_of_two(max(length + sampling.max_tokens, _FEWEST_SLOTS)))
+        cache = self._empty_cache(rows, power_of_two(max(length + sampling.max_tokens, _MIN_SLOTS)))
         for slot in range(0, length, chunk):
             logits, cache = self._forward(weights, cache, padded[:, slot : slot + chunk], np.int32(slot), starts)
         seed = np.random.SeedSequence(sampling.seed).generate_state(2)
+        static = Sampling(temperature=sampling.temperature, top_k=sampling.top_k, top_p=sampling.top_p)  # compiled in
         for step in range(sampling.max_tokens):
-            tokens, used = self._sample(sampling.rule, vocab, logits, seed, np.int32(first), np.int32(step)), logits
+            tokens, used = self._sample(static, vocab, logits, seed, np.int32(first), np.int32(step)), logits
             if step + 1 < sampling.max_tokens:  # sent before the host waits for this token
                 logits, cache = self._forward(weights, cache, tokens, np.int32(length + step), starts)
             yield np.asarray(tokens)[: len(prompts), 0], used
 
-    def cache_is_complete(self, weights: dict[str, Any]) -> bool:
-        """Whether tokens affect each other only through `attend`. If so, the padding before a prompt has no effect."""
-        rows, results = row_shards(self._mesh), []
-        for padding in (0, self._config.vocab_size - 1):
-            tokens = np.full((rows, _SHORTEST_CHUNK), padding, np.int32)
-            tokens[:, -1] = self._config.vocab_size // 2
-            starts = np.full(rows, _SHORTEST_CHUNK - 1, np.int32)
-            results.append(
-                self._forward(weights, self._empty_cache(rows, _FEWEST_SLOTS), tokens, np.int32(0), starts)[0]
+    def check_custom_block(self, weights: Weights) -> None:
+        """Refuses a block whose tokens affect each other outside `attend`. The padding before a prompt shows that."""
+        if not self._config.block:
+            return
+        rows, vocab = row_shards(self._mesh), self._config.vocab_size
+
+        def logits_after(padding: int) -> np.ndarray:
+            tokens = np.tile(np.array([padding] * (_MIN_CHUNK - 1) + [vocab // 2], np.int32), (rows, 1))
+            starts = np.full(rows, _MIN_CHUNK - 1, np.int32)
+            return self._forward(weights, self._empty_cache(rows, _MIN_SLOTS), tokens, np.int32(0), starts)[0]
+
+        if not np.allclose(logits_after(0), logits_after(vocab - 1), rtol=1e-5, atol=1e-5, equal_nan=True):
+            raise InputError(
+                f"cannot generate with model.block {self._config.block}: it mixes tokens outside `attend`, "
+                "as a convolution or a token shift does, and the KV cache holds only what passes through `attend`"
             )
-        return np.allclose(results[0], results[1], rtol=1e-5, atol=1e-5, equal_nan=True)
 
     def _empty_cache(self, rows: int, slots: int) -> Cache:
         shape = (rows, self._config.kv_heads, slots, self._config.head_dim)
@@ -167,24 +143,25 @@ class Decoder:
         return [(zeros(), zeros()) for _ in range(self._config.layers)]
 
 
-def sample(rule: Rule, vocab: int, logits: jax.Array, seed: jax.Array, first: jax.Array, step: jax.Array) -> jax.Array:
+def sample(how: Sampling, vocab: int, logits: jax.Array, seed: jax.Array, first: Any, step: Any) -> jax.Array:
     """The next tokens, [rows, 1]. Logits beyond `vocab` only pad the embedding table, and are never chosen."""
-    logits = logits[:, :vocab]
-    if not rule.temperature:
+    logits, truncates = logits[:, :vocab], how.top_k > 0 or how.top_p < 1
+    temperature = float(truncates) if how.temperature is None else how.temperature
+    if not temperature:
         return logits.argmax(-1, keepdims=True)
 
     def draw(row: jax.Array, number: jax.Array) -> jax.Array:
         key = jax.random.fold_in(jax.random.fold_in(jax.random.wrap_key_data(seed), number), step)
-        if not rule.top_k and rule.top_p == 1:
+        if not truncates:
             return jax.random.categorical(key, row)
-        best, tokens = jax.lax.top_k(row, min(rule.top_k or vocab, vocab))
-        chances = jax.nn.softmax(best)
-        return tokens[jax.random.categorical(key, jnp.where(chances.cumsum() - chances < rule.top_p, best, -jnp.inf))]
+        best, tokens = jax.lax.top_k(row, min(how.top_k or vocab, vocab))
+        probs = jax.nn.softmax(best)
+        return tokens[jax.random.categorical(key, jnp.where(probs.cumsum() - probs < how.top_p, best, -jnp.inf))]
 
-    return jax.vmap(draw)(logits / rule.temperature, first + jnp.arange(len(logits)))[:, None]
+    return jax.vmap(draw)(logits / temperature, first + jnp.arange(len(logits)))[:, None]
 
 
-def by_layer(model: Transformer, params: Params, dtype: Any) -> dict[str, Any]:
+def by_layer(model: Transformer, params: Params, dtype: Any) -> Weights:
     """The weights in the form that decodes fastest: each stacked weight as a list of its layers, transposed.
 
     A slice of a stacked weight would be copied at every token. It empties `params` as it goes, to save memory.
@@ -196,13 +173,10 @@ def by_layer(model: Transformer, params: Params, dtype: Any) -> dict[str, Any]:
     return weights
 
 
-def restacked(weights: dict[str, Any]) -> Params:
+def restacked(weights: Weights) -> Params:
     """The inverse of `by_layer`. It empties `weights` as it goes."""
-    params = {}
-    for name in list(weights):
-        value = weights.pop(name)
-        params[name] = _join(value) if isinstance(value, list) else value
-    return params
+    popped = ((name, weights.pop(name)) for name in list(weights))
+    return {name: _join(value) if isinstance(value, list) else value for name, value in popped}
 
 
 def power_of_two(at_least: int) -> int:
@@ -210,7 +184,7 @@ def power_of_two(at_least: int) -> int:
 
 
 def _next_logits(
-    model: Transformer, dtype: Any, weights: dict[str, Any], arrays: Cache, tokens: jax.Array, slot: Any, starts: Any
+    model: Transformer, dtype: Any, weights: Weights, arrays: Cache, tokens: jax.Array, slot: Any, starts: Any
 ) -> tuple[jax.Array, Cache]:
     """The logits [rows, vocab] after `tokens` [rows, chunk], and the cache with those tokens written from `slot` on."""
     params: Any = {name: tuple(x.T for x in w) if isinstance(w, list) else w for name, w in weights.items()}

@@ -18,7 +18,7 @@ from jaxlm.data.encoding import masked_conversations
 from jaxlm.data.records import NOT_UTF8, text_problem
 from jaxlm.data.sources import ChatSource, ReadStats, Source, TokenSource
 from jaxlm.data.tokenizer import Tokenizer
-from jaxlm.errors import InputError
+from jaxlm.errors import InputError, refuse
 from jaxlm.formats.saved_model import SavedModel
 from jaxlm.inference.generation import Generator, Piece, Sampling, by_layer, power_of_two, restacked
 from jaxlm.inference.scoring import Passage, Score, Scorer, pack, total
@@ -35,7 +35,7 @@ log = logging.getLogger(__name__)
 Prompt = str | Sequence[Message]
 """Text to continue, or a conversation to answer."""
 
-_SHORTEST_ROW, _DEFAULT_ROW = 64, 2048
+_MIN_SEQ_LEN, _DEFAULT_SEQ_LEN = 64, 2048
 _DOCUMENTS_AT_ONCE = 512
 
 
@@ -51,11 +51,10 @@ class LanguageModel:
         self._saved, self._model, self._device = saved, saved.transformer(), jax.local_devices()[0]
         in_bfloat16 = precision == "bfloat16" or (precision == "auto" and multiplies_in_bfloat16(self._device))
         self._dtype, self._mesh = jnp.bfloat16 if in_bfloat16 else jnp.float32, _mesh_for(saved.config)
-        self._generator = Generator(self._model, self.tokenizer, self._dtype, self._mesh)
+        self._generator = Generator(self._model, self._dtype, self._mesh)
         self._scorers: dict[tuple[int, bool], Scorer] = {}
         self._weights: dict[str, Any] = {}
-        self._is_by_layer = False
-        self._can_generate = not self.config.block  # a custom block is checked on first use
+        self._is_by_layer = self._block_is_checked = False
 
     def generate(self, prompts: Prompt | Sequence[Prompt], *, batch_size: int = 8, **sampling: Any) -> Any:
         """The text that follows a prompt, or a list for a list of prompts. `sampling` sets `Sampling`'s fields."""
@@ -71,40 +70,40 @@ class LanguageModel:
 
     def score(self, texts: str | Sequence[str], *, seq_len: int | None = None) -> Any:
         """The `Score` of a text, or a list for a list. It covers every token but the first, and a closing EOS."""
-        documents = (
-            np.append(ids, self.tokenizer.eos_id) for ids in self.tokenizer.encode(list(map(_checked, _listed(texts))))
-        )
-        scores = self.score_ids(list(map(Passage, documents)), seq_len)
+        encoded = self.tokenizer.encode(list(map(_checked, _listed(texts))))
+        scores = self.score_ids([Passage(np.append(ids, self.tokenizer.eos_id)) for ids in encoded], seq_len)
         return scores[0] if isinstance(texts, str) else scores
 
     def stream_ids(self, prompts: Sequence[np.ndarray], sampling: Sampling, batch_size: int) -> Iterator[Piece]:
         sampling = typed(sampling)
         if batch_size < 1:
             raise InputError(f"batch_size must be at least 1, not {batch_size}")
-        self._generator.check(prompts)
+        refuse(
+            f"prompt {number} has {len(ids):,} tokens, which leaves no room in the model's context of "
+            f"{self.config.context_length:,}; shorten it, or extend the model with --model.context_length"
+            for number, ids in enumerate(prompts, 1)
+            if len(ids) >= self.config.context_length
+        )
         with use_compile_cache():
             weights = self._weights_for(decoding=True)
-            self._can_generate = self._can_generate or self._generator.decoder.cache_is_complete(weights)
-        if not self._can_generate:
-            raise InputError(
-                f"cannot generate with model.block {self.config.block}: it mixes tokens outside `attend`, "
-                "as a convolution or a token shift does, and the KV cache holds only what passes through `attend`"
-            )
+            if not self._block_is_checked:
+                self._generator.check_custom_block(weights)
+                self._block_is_checked = True
 
         def pieces() -> Iterator[Piece]:
             with use_compile_cache():
-                yield from self._generator(weights, prompts, sampling, batch_size)
+                yield from self._generator.stream(weights, self.tokenizer, prompts, sampling, batch_size)
 
         return pieces()
 
     @use_compile_cache()
     def score_ids(self, passages: Sequence[Passage], seq_len: int | None, count_misses: bool = False) -> list[Score]:
         context = self.config.context_length
-        seq_len = min(context, _DEFAULT_ROW) if seq_len is None else seq_len
+        seq_len = min(context, _DEFAULT_SEQ_LEN) if seq_len is None else seq_len
         if not 1 <= seq_len <= context:
             raise InputError(f"seq_len must be from 1 to the model's context of {context:,} tokens, not {seq_len:,}")
         # Attention costs less in shorter rows.
-        length = min(seq_len, power_of_two(max([_SHORTEST_ROW, *(len(ids) - 1 for ids, _ in passages)])))
+        length = min(seq_len, power_of_two(max([_MIN_SEQ_LEN, *(len(ids) - 1 for ids, _ in passages)])))
         rows, places = pack(passages, length)
         scored = self._scorer(length, count_misses).by_token(self._weights_for(decoding=False), rows, range(len(rows)))
         parts: list[list[Score]] = [[] for _ in passages]
@@ -117,9 +116,8 @@ class LanguageModel:
             return self.tokenizer.encode([_checked(prompt)])[0]
         if not (_is_one(prompt) and all("role" in message for message in prompt)):
             raise InputError(f"a prompt is text or a list of messages, each with a role, not {prompt!r:.100}")
-        return self.tokenizer.encode_rendered(
-            [_checked(render_chat(self.tokenizer, prompt, add_generation_prompt=True))]
-        )[0]
+        text = _checked(render_chat(self.tokenizer, prompt, add_generation_prompt=True))
+        return self.tokenizer.encode_rendered([text])[0]
 
     def _weights_for(self, decoding: bool) -> dict[str, Any]:
         """Scoring and decoding want the weights in different forms. Only one is kept."""
@@ -133,10 +131,8 @@ class LanguageModel:
 
     def _scorer(self, length: int, count_misses: bool) -> Scorer:
         if (length, count_misses) not in self._scorers:
-            config = self.config
-            workload = Workload(
-                length, config.heads // config.kv_heads, config.head_dim, self._dtype, config.windows, True
-            )
+            config, group = self.config, self.config.heads // self.config.kv_heads
+            workload = Workload(length, group, config.head_dim, self._dtype, config.windows, packed=True)
             kernel = choose_kernel(candidates("auto", self._device.platform), workload, self._device)
             how = Execution(self._dtype, KERNELS[kernel], packed=True)
             tokens_at_once = 512 if self._device.platform == "cpu" else 8192

@@ -1,4 +1,4 @@
-"""Attention in plain XLA, a tile of scores at a time, so that memory grows linearly with the length.
+"""Flash attention in plain XLA: an online softmax over tiles of scores, so memory grows linearly with the length.
 
 Only the tiles that the masks leave are computed. Every matmul is a three-dimensional batched one, with a token's
 grouped query heads as neighbouring rows: the form that XLA runs fastest on a CPU. A stream is one key head of one row.
@@ -16,7 +16,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jaxlm.kernels.attention import MASKED, RESULTS, AttentionSpec, pad_rows
 
 BLOCK = 256
-_MOST_UNROLLED_BLOCKS = 4
+_MAX_UNROLLED_BLOCKS = 4
 
 
 class _Span(NamedTuple):
@@ -76,7 +76,7 @@ def _over_tiles(
         scores = spec.scaled(_matmul("bqd,bkd->bqk", rows.of(q), keys.of(k), k.dtype), size)
         return visit(carry, rows, keys, jnp.where(mask, scores, MASKED))
 
-    if count <= _MOST_UNROLLED_BLOCKS:  # a few queries at a time, with all their keys: larger matmuls, and less masked
+    if count <= _MAX_UNROLLED_BLOCKS:  # a few queries at a time, with all their keys: larger matmuls, and less masked
         step = block if block <= BLOCK // 2 else math.ceil(block / 2)
         for start in range(0, length, step):
             first, end = max(start - window + 1, 0) if window else 0, min(start + step, length)
@@ -105,31 +105,31 @@ def _forward(
     q: jax.Array, k: jax.Array, v: jax.Array, segments: jax.Array | None, spec: AttentionSpec, block: int
 ) -> Any:
     def visit(carry: Any, rows: _Span, keys: _Span, scores: jax.Array) -> Any:
-        out, top, total = map(rows.of, carry)
-        new_top = jnp.maximum(top, scores.max(-1, keepdims=True))
-        weights, fade = jnp.exp(scores - new_top), jnp.exp(top - new_top)
-        out = out * fade + _matmul("bqk,bkd->bqd", weights, keys.of(v), v.dtype)
-        return tuple(map(rows.set, carry, (out, new_top, total * fade + weights.sum(-1, keepdims=True))))
+        out, row_max, total = map(rows.of, carry)
+        new_max = jnp.maximum(row_max, scores.max(-1, keepdims=True))
+        weights, rescale = jnp.exp(scores - new_max), jnp.exp(row_max - new_max)
+        out = out * rescale + _matmul("bqk,bkd->bqd", weights, keys.of(v), v.dtype)
+        return tuple(map(rows.set, carry, (out, new_max, total * rescale + weights.sum(-1, keepdims=True))))
 
     per_row = jnp.zeros((*q.shape[:-1], 1), jnp.float32)
     start = (jnp.zeros(q.shape, jnp.float32), per_row + MASKED, per_row)
-    out, top, total = _over_tiles(visit, start, q, k, segments, spec, block)
-    out, log_total = (checkpoint_name(x, RESULTS) for x in ((out / total).astype(q.dtype), top + jnp.log(total)))
-    return out, (q, k, v, segments, out, log_total)
+    out, row_max, total = _over_tiles(visit, start, q, k, segments, spec, block)
+    out, lse = (checkpoint_name(x, RESULTS) for x in ((out / total).astype(q.dtype), row_max + jnp.log(total)))
+    return out, (q, k, v, segments, out, lse)
 
 
 def _backward(spec: AttentionSpec, block: int, saved: Any, d_out: jax.Array) -> Any:
-    q, k, v, segments, out, log_total = saved
-    expected = (d_out.astype(jnp.float32) * out).sum(-1, keepdims=True)
+    q, k, v, segments, out, lse = saved
+    delta = (d_out.astype(jnp.float32) * out).sum(-1, keepdims=True)
     # The keys' gradients are fastest from transposed queries, which XLA would fold back into the matmul. It would
     # also keep the forward pass's scores in place of computing them again.
-    q, q_t, d_out_t, expected = jax.lax.optimization_barrier((q, q.mT, d_out.mT, expected))
+    q, q_t, d_out_t, delta = jax.lax.optimization_barrier((q, q.mT, d_out.mT, delta))
 
     def visit(carry: Any, rows: _Span, keys: _Span, scores: jax.Array) -> Any:
         d_q, d_k_t, d_v_t = carry
-        weights = jnp.exp(scores - rows.of(log_total))
+        weights = jnp.exp(scores - rows.of(lse))
         d_weights = _matmul("bqd,bkd->bqk", rows.of(d_out), keys.of(v), v.dtype)
-        d_scores = spec.scaled(weights * (d_weights - rows.of(expected)), q.shape[-1])
+        d_scores = spec.scaled(weights * (d_weights - rows.of(delta)), q.shape[-1])
         return (
             rows.add(d_q, _matmul("bqk,bkd->bqd", d_scores, keys.of(k), k.dtype)),
             keys.add(d_k_t, _matmul("bdq,bqk->bdk", rows.of(q_t, 2), d_scores, k.dtype), 2),

@@ -14,8 +14,8 @@ import jax.numpy as jnp
 from jaxlm.parallel.cpu import tracing_for_cpu
 from jaxlm.parallel.sharding import MESH_AXES, parts, spec
 
-MOST_LOGITS = 2**27  # in a chunk: enough rows to hide the memory traffic of the head's gradient
-FEWEST_CHUNKS = 4
+MAX_CHUNK_LOGITS = 2**27  # enough rows to hide the memory traffic of the head's gradient
+MIN_CHUNKS = 4
 
 
 def token_logprobs(hidden: jax.Array, head: jax.Array, targets: jax.Array) -> jax.Array:
@@ -39,17 +39,13 @@ def token_losses(hidden: jax.Array, head: jax.Array, targets: jax.Array) -> jax.
     return on_each_device(hidden, _padded(head, hidden.dtype), targets)
 
 
-def _token_losses_forward(hidden: jax.Array, head: jax.Array, targets: jax.Array) -> Any:
-    return token_losses(hidden, head, targets), (hidden, head, targets)
-
-
 def _token_losses_backward(inputs: Any, d_losses: jax.Array) -> Any:
     hidden, head, targets = inputs
     _, d_hidden, d_head = _losses_and_gradients(hidden, head, targets, d_losses)
     return d_hidden, d_head, None
 
 
-token_losses.defvjp(_token_losses_forward, _token_losses_backward)
+token_losses.defvjp(lambda *inputs: (token_losses(*inputs), inputs), _token_losses_backward)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(4,))
@@ -150,7 +146,7 @@ def _padded(head: jax.Array, dtype: Any) -> jax.Array:
 def _chunks(x: jax.Array, shard: jax.Array) -> jax.Array:
     """[batch, seq, ...] as [chunks, tokens, ...], padded with zeros."""
     x = x.reshape(-1, *x.shape[2:])
-    count = max(FEWEST_CHUNKS, 2 ** math.ceil(math.log2(len(x) * len(shard) / MOST_LOGITS)))
+    count = max(MIN_CHUNKS, 2 ** math.ceil(math.log2(len(x) * len(shard) / MAX_CHUNK_LOGITS)))
     return jnp.pad(x, [(0, -len(x) % count)] + [(0, 0)] * (x.ndim - 1)).reshape(count, -1, *x.shape[1:])
 
 

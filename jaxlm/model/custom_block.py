@@ -1,23 +1,22 @@
 """`model.block`: imports a user's block, and checks it by tracing it once, before anything compiles."""
 
-import traceback
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, get_args
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 
 from jaxlm.config import MeshConfig, ModelConfig
-from jaxlm.config.user_code import import_object
-from jaxlm.errors import InputError, in_a_line, refuse
+from jaxlm.config.user_code import import_object, reporting_errors
+from jaxlm.errors import InputError, refuse
 from jaxlm.kernels.attention import AttentionSpec
 from jaxlm.model.layers import Block, rotation
-from jaxlm.model.weights import bind, declared, is_matrix
+from jaxlm.model.weights import Role, bind, declared, is_matrix
 from jaxlm.parallel.sharding import MESH_AXES, abstract_mesh
 
-_AXES = ("width", "heads", "mlp", "vocab", None)
-_ROLES = ("matrix", "embedding", "norm", "bias")
+_AXES = tuple(axis for axis in MESH_AXES if axis not in ("batch", "seq", "layers"))
+_ROLES = tuple(role for role in get_args(Role) if role != "adapter")
 _BATCH, _SEQ = 3, 5  # of the traced input
 
 
@@ -27,11 +26,9 @@ def custom_block(config: ModelConfig) -> Block:
     block_class = import_object("model.block", path)
     if not (isinstance(block_class, type) and issubclass(block_class, Block)):
         raise InputError(f"model.block: {path} must be a subclass of jaxlm.extend.Block")
-    try:
+    with reporting_errors(f"model.block: {path} failed", block_class.__module__):
         block = block_class(config)
         problems = list(_weight_problems(block)) or list(_call_problems(block, config))
-    except Exception as error:  # it is someone else's code, which can fail in any way
-        problems = [f"failed{_place(error, block_class)}: {in_a_line(error)}"]
     refuse(f"model.block: {path} {problem}" for problem in problems)
     return block
 
@@ -57,7 +54,8 @@ def _call_problems(block: Block, config: ModelConfig) -> Iterator[str]:
     calls = []
 
     def attend(q: jax.Array, k: jax.Array, v: jax.Array, **options: Any) -> jax.Array:
-        AttentionSpec(**options)  # raises for an option that does not exist
+        if any(isinstance(option, jax.Array) for option in AttentionSpec(**options)):
+            raise TypeError("attend's options must be Python numbers; for a learned scale, multiply q by it")
         calls.append([q.shape, k.shape, v.shape])
         return q
 
@@ -88,10 +86,3 @@ def _call_problems(block: Block, config: ModelConfig) -> Iterator[str]:
 
 def _shape(value: Any) -> Any:
     return getattr(value, "shape", f"a {type(value).__name__}")
-
-
-def _place(error: Exception, block_class: type) -> str:
-    """The innermost line of the user's module that the error passed through."""
-    frames = traceback.walk_tb(error.__traceback__)
-    own = [(frame, line) for frame, line in frames if frame.f_globals.get("__name__") == block_class.__module__]
-    return f" at {own[-1][0].f_code.co_filename}:{own[-1][1]}" if own else ""

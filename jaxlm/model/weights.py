@@ -17,6 +17,8 @@ from jaxlm.parallel.sharding import sharding
 
 Params = dict[str, jax.Array]
 """Arrays by dotted name, such as `blocks.attention.q.kernel`."""
+Weights = dict[str, Any]
+"""`Params` rearranged for speed: perhaps fused, and perhaps with each stacked weight as a sequence of its layers."""
 Axis = tuple[str | None, int]
 """A logical name from the sharding table, and a size."""
 Role = Literal["matrix", "adapter", "embedding", "norm", "bias"]

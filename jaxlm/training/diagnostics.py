@@ -98,22 +98,24 @@ def _norm_table(program: Program, grads: Params, params: Params, updates: Params
 
     The first row is the whole model's. Each layer has a row only with `log.per_layer`.
     """
-    layers = program.config.model.layers if program.config.log.per_layer else 0
+    per_layer = program.config.log.per_layer
     weights, size = declared(program.model), float(sum(x.size for x in grads.values()))
     specs = {name: sharding(program.mesh, weights[name].shape, weights[name].axes).spec for name in grads}
 
     # Each device sums its own shards, so that one all-reduce of the table is all that they exchange.
     @functools.partial(jax.shard_map, in_specs=(specs,) * 3, out_specs=spec(), check_vma=False)
     def on_each_device(grads: Params, params: Params, updates: Params) -> jax.Array:
-        whole, by_layer = jnp.zeros((1, 4)), jnp.zeros((layers, 4))
+        whole = jnp.zeros((1, 4))
+        by_group = {group: jnp.zeros((len(layers) if per_layer else 0, 4)) for group, layers in program.model.groups}
         for name, update in updates.items():
             grad, param = grads[name].astype(jnp.float32), params[name].astype(jnp.float32)
             copies = program.mesh.size * update.size / math.prod(weights[name].shape)
             sums = _sums_along_first_axis([grad**2, param**2, update**2, (grad == 0).astype(jnp.float32)]) / copies
             whole += sums.sum(0)
-            if layers and is_stacked(weights[name]):
-                by_layer += sums
-        return jax.lax.psum(jnp.concatenate([whole, by_layer]), program.mesh.axis_names) / jnp.array([1, 1, 1, size])
+            if per_layer and is_stacked(weights[name]):
+                by_group[name.split(".")[0]] += sums
+        table = jnp.concatenate([whole, *by_group.values()])
+        return jax.lax.psum(table, program.mesh.axis_names) / jnp.array([1, 1, 1, size])
 
     return on_each_device(grads, params, updates)
 

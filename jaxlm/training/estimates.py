@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, Self
 import jax
 import jax.numpy as jnp
 
-from jaxlm.kernels.logprobs import FEWEST_CHUNKS, MOST_LOGITS
+from jaxlm.kernels.logprobs import MAX_CHUNK_LOGITS, MIN_CHUNKS
 from jaxlm.model.transformer import FlopsPerToken, flops_per_token
 from jaxlm.model.weights import declared, is_stacked
 from jaxlm.parallel.devices import memory_limit, peak_flops
@@ -248,7 +248,7 @@ def _loss_scratch(candidate: Candidate) -> float:
     """Bytes of the gathered output head and of one chunk of logits, each with its float32 gradient."""
     model, mesh = candidate.config.model, candidate.mesh.shape
     vocab = model.vocab_size / mesh["tensor"]
-    logits = min(candidate.tokens_at_once * vocab / FEWEST_CHUNKS, MOST_LOGITS)
+    logits = min(candidate.tokens_at_once * vocab / MIN_CHUNKS, MAX_CHUNK_LOGITS)
     head = vocab * model.width
     exchanged = 4 * head if mesh["fsdp"] > 1 else 0  # a copy of the gradient, laid out for its collective
     return (candidate.itemsize + 4) * (head + logits) + exchanged

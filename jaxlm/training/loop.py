@@ -190,7 +190,8 @@ class Trainer:
             row = self.logger.end_row(scores, is_complete=bool(scores) or not validates)
         if scores and step and (prompt := self.config.eval.prompt) is not None:
             with self.timers("eval"):
-                self.logger.log_sample(step, validation.sample(self.weights, prompt))
+                if (text := validation.sample(self.weights, prompt)) is not None:
+                    self.logger.log_sample(step, text)
         if row and self.callbacks.any_process_has_one:
             with self.timers("eval"):
                 self.callbacks(row)

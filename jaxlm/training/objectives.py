@@ -1,5 +1,8 @@
 """What training minimises: the `Objective` interface, and next-token cross-entropy."""
 
+from collections.abc import Callable
+from typing import Any
+
 import jax
 
 from jaxlm.config import Config
@@ -7,7 +10,6 @@ from jaxlm.config.user_code import import_object
 from jaxlm.data.rows import Batch, padding_row
 from jaxlm.errors import InputError
 from jaxlm.kernels.logprobs import token_logprobs, weighted_loss
-from jaxlm.model.transformer import Execution, Transformer
 
 Metrics = dict[str, jax.Array]
 
@@ -15,17 +17,17 @@ Metrics = dict[str, jax.Array]
 class BoundModel:
     """The model with this step's weights, as an objective sees it. Its forward pass on `batch` runs only once."""
 
-    def __init__(self, transformer: Transformer, how: Execution, batch: Batch) -> None:
-        self._transformer, self._how, self._batch = transformer, how, batch
-        self._hidden, self.aux = transformer(batch.tokens, batch.segments, batch.positions, how)
-        self.output_head = transformer.output_head  # [vocab, width]
+    def __init__(self, forward: Callable[..., Any], output_head: jax.Array, batch: Batch) -> None:
+        self._forward, self._batch = forward, batch
+        self._hidden, self.aux = forward(batch.tokens, batch.segments, batch.positions)
+        self.output_head = output_head  # [vocab, width]
 
     def hidden_states(self, batch: Batch) -> jax.Array:
         """[batch, seq, width]: the last hidden states, in the compute dtype. Other inputs cost another forward pass."""
         own = self._batch
         if batch.tokens is own.tokens and batch.segments is own.segments and batch.positions is own.positions:
             return self._hidden
-        return self._transformer(batch.tokens, batch.segments, batch.positions, self._how)[0]
+        return self._forward(batch.tokens, batch.segments, batch.positions)[0]
 
     def token_logprobs(self, batch: Batch) -> jax.Array:
         """[batch, seq]: the log-probability of each target, in float32. The full logits are never held in memory."""

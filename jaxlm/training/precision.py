@@ -11,12 +11,9 @@ import optax
 from jaxlm.checkpoint.format import hash_with_index
 from jaxlm.model.fusion import fused_model, fused_params
 from jaxlm.model.transformer import Transformer
-from jaxlm.model.weights import Params, declared, is_stacked
+from jaxlm.model.weights import Params, Weights, declared, is_stacked
 from jaxlm.parallel.sharding import sharding
 from jaxlm.training.state import Program
-
-Weights = dict[str, Any]
-"""`Params` as the forward pass takes them: perhaps fused, and for unrolled layers with each stack as a tuple."""
 
 _MIN_LOSS_SCALE, _MAX_LOSS_SCALE = 1.0, 2.0**32  # every scale is a power of two, which rounds nothing
 _STEPS_TO_DOUBLE_SCALE = 1000

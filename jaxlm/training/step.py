@@ -10,12 +10,12 @@ from jax.sharding import PartitionSpec
 
 from jaxlm.data.rows import Batch
 from jaxlm.model.lora import seed_dropout
-from jaxlm.model.weights import Params, bind
+from jaxlm.model.weights import Params, Weights, bind
 from jaxlm.parallel.sharding import constrain, jit_on, sharding
 from jaxlm.training import diagnostics
 from jaxlm.training.objectives import BoundModel, Metrics
 from jaxlm.training.optimizers import is_elementwise
-from jaxlm.training.precision import Weights, cast_like, constrain_weights, to_float32, update_loss_scale, working_copy
+from jaxlm.training.precision import cast_like, constrain_weights, to_float32, update_loss_scale, working_copy
 from jaxlm.training.state import Program, State, abstract_frozen, abstract_state, random_key, shardings_of
 from jaxlm.training.step_checks import check_step
 
@@ -25,7 +25,7 @@ def lower_step(program: Program) -> jax.stages.Lowered:
     check_step(program)
     mesh, state = program.mesh, abstract_state(program)
     layout = program.objective.batch_layout()
-    batch = jax.tree.map(lambda x: x.update(sharding=sharding(mesh, x.shape, ("batch", "seq"))), layout)
+    batch = jax.tree.map(lambda x: x.update(sharding=sharding(mesh, x.shape, ("batch", "seq")[: x.ndim])), layout)
     lr = jax.ShapeDtypeStruct((), jnp.float32, sharding=sharding(mesh))
     seed = jax.ShapeDtypeStruct((2,), jnp.uint32, sharding=sharding(mesh))
     diagnose = jax.ShapeDtypeStruct((), bool, sharding=sharding(mesh))
@@ -127,7 +127,7 @@ def _accumulate(
     def scaled_loss(weights: Weights, frozen: Params, rows: Rows) -> tuple[jax.Array, Metrics]:
         transformer = bind(model, frozen | weights)
         seed_dropout(transformer, random_key(seed), rows.indices)
-        bound = BoundModel(transformer, program.execution, rows.batch)
+        bound = BoundModel(functools.partial(transformer, how=program.execution), transformer.output_head, rows.batch)
         loss, sums = program.objective._normalized_loss(bound, rows.batch, normalizer / scale)
         metrics = {name: jnp.float32(total) / normalizer for name, total in sums.items()}
         # The blocks' auxiliary outputs are [layers, batch, seq]. Layers add up their loss, and average the rest.

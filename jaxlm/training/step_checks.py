@@ -1,10 +1,7 @@
 """Refuses settings and user code that a step cannot run. It only traces: nothing here compiles or allocates."""
 
-import contextlib
 import dataclasses
-import sys
-import traceback
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -12,8 +9,9 @@ import jax.numpy as jnp
 import optax
 
 from jaxlm.config import OptimConfig
+from jaxlm.config.user_code import reporting_errors
 from jaxlm.data.rows import Batch
-from jaxlm.errors import InputError, in_a_line, refuse
+from jaxlm.errors import InputError, refuse
 from jaxlm.model.lora import model_to_train
 from jaxlm.model.weights import Params, declared
 from jaxlm.parallel.sharding import jit_on
@@ -58,7 +56,8 @@ def _check_imported_optimizer(config: OptimConfig) -> None:
 
     name = f"optim.name: {config.name}"
     arguments = f" with optim.args {config.args}" if config.args else ""
-    with _user_code(f"{name}{arguments} cannot make an update", config.name):
+    module = config.name.replace(":", ".").rpartition(".")[0]
+    with reporting_errors(f"{name}{arguments} cannot make an update", module):
         state = jax.eval_shape(init_and_update, {"kernel": jax.ShapeDtypeStruct((256, 256), jnp.float32)})
     if optax.tree.get_all_with_path(state, "ScheduleFreeState"):
         raise InputError(f"{name} is schedule-free, and jaxlm's learning rate schedule would corrupt its average")
@@ -78,7 +77,7 @@ def _check_custom_objective(program: Program) -> None:
     if config.log.noise_scale and found.normalizer is not Objective.normalizer:
         raise InputError(f"log.noise_scale needs a loss that is a mean over tokens, but {path} overrides normalizer")
     if config.model.vocab_size:
-        with _user_code(f"{name} failed", path):
+        with reporting_errors(f"{name} failed", found.__module__):
             layout = program.objective.batch_layout()
             if layout != Objective(config).batch_layout():
                 raise InputError(f"{name} overrides batch_layout, but the data loader supplies only the default layout")
@@ -93,8 +92,10 @@ def _trace_objective(program: Program, batch: Batch, name: str) -> None:
     batch = jax.tree.map(lambda x: x[: program.global_micro_batch_size], batch)
 
     def loss(table: jax.Array) -> jax.Array:
-        stand_in: Any = _EmbeddingOnly(table)
-        result: Any = objective.loss(BoundModel(stand_in, program.execution, batch), batch)
+        def forward(tokens: jax.Array, *_: jax.Array) -> Any:  # with no layers, it is quick and cannot be what fails
+            return table[tokens].astype(program.execution.dtype), {}
+
+        result: Any = objective.loss(BoundModel(forward, table, batch), batch)
         if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)):
             raise InputError(f"{name}.loss must return (sum, dict of metrics), not {_describe(result)}")
         total, metrics = result
@@ -109,30 +110,6 @@ def _trace_objective(program: Program, batch: Batch, name: str) -> None:
         return total
 
     jax.grad(loss)(jnp.zeros((model.vocab_size, model.width)))
-
-
-class _EmbeddingOnly:
-    """Has a `Transformer`'s inputs and outputs but no layers, so it is quick to trace and cannot be what fails."""
-
-    def __init__(self, table: jax.Array) -> None:
-        self.output_head = table
-
-    def __call__(self, tokens: jax.Array, segments: jax.Array, positions: jax.Array, how: Any) -> Any:
-        return self.output_head[tokens].astype(how.dtype), {}
-
-
-@contextlib.contextmanager
-def _user_code(failure: str, import_path: str) -> Iterator[None]:
-    """Reports any exception in one line, with the last line that it passed in the module of `import_path`."""
-    try:
-        yield
-    except InputError:
-        raise
-    except Exception as error:  # it is someone else's code, which can fail in any way
-        module = sys.modules.get(import_path.replace(":", ".").rpartition(".")[0])
-        frames = [x for x in traceback.extract_tb(error.__traceback__) if x.filename == getattr(module, "__file__", "")]
-        place = f" at {frames[-1].filename}:{frames[-1].lineno}" if frames else ""
-        raise InputError(f"{failure}{place}: {in_a_line(error)}") from None
 
 
 def _is_scalar(value: Any) -> bool:

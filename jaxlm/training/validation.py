@@ -50,11 +50,10 @@ class Validation:
         self._program, self._config, self._dataset, self._steps = program, program.config, dataset, steps
         self._rows = _rows(program.config, dataset)
         how = dataclasses.replace(program.execution, scan_layers=True)  # unrolling would not repay its compile time
-        self.scorer = Scorer(
-            program.model, how, program.mesh, program.global_micro_batch_size, program.config.data.seq_len
-        )
-        self._generator = Generator(program.model, dataset.tokenizer, how.dtype, program.mesh)
-        self._training_loss = jit_on(program.mesh, functools.partial(_training_loss, program))
+        model, mesh = program.model, program.mesh
+        self.scorer = Scorer(model, how, mesh, program.global_micro_batch_size, program.config.data.seq_len)
+        self._generator, self._can_generate = Generator(model, how.dtype, mesh), True
+        self._training_loss = jit_on(mesh, functools.partial(_training_loss, program))
 
     def is_due(self, step: int) -> bool:
         when = self._config.eval
@@ -77,13 +76,24 @@ class Validation:
         bits = overall.bits_per_byte(self._text_bytes)
         return {"val_loss": overall.loss, "val_perplexity": overall.perplexity, "val_bits_per_byte": bits, **each}
 
-    def sample(self, params: Params, prompt: str) -> str:
-        """The prompt and its continuation. The weights are copied, into the room that gradients take in a step."""
-        program, ids = self._program, self._dataset.tokenizer.encode([prompt])
+    def sample(self, params: Params, prompt: str) -> str | None:
+        """The prompt and its continuation, or None for a custom block that cannot generate."""
+        if not self._can_generate:
+            return None
+        # This copy of the weights takes the room that gradients take in a step.
+        weights = by_layer(self._program.model, dict(params), self._program.execution.dtype)
+        try:
+            self._generator.check_custom_block(weights)  # every time, since a weight that mixes tokens may start at 0
+        except InputError as error:
+            log.warning(f"{error}. Training goes on without eval.prompt samples")
+            self._can_generate = False
+            return None
+        tokenizer = self._dataset.tokenizer
+        ids = tokenizer.encode([prompt])
         room = min(_SAMPLE_TOKENS, self._config.model.context_length - len(ids[0]))
         sampling = Sampling(max_tokens=room, temperature=_SAMPLE_TEMPERATURE, seed=self._config.seed)
-        weights = by_layer(program.model, dict(params), program.execution.dtype)
-        return prompt + "".join(piece.text for piece in self._generator(weights, ids, sampling, batch_size=1))
+        pieces = self._generator.stream(weights, tokenizer, ids, sampling, batch_size=1)
+        return prompt + "".join(piece.text for piece in pieces)
 
     def batch_loss(self, params: Params, frozen: Params, step: int) -> float:
         """The training loss that a step would have, in the objective's own units, without training on its batch."""

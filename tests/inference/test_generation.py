@@ -12,7 +12,7 @@ from jaxlm.cli.generate import read_prompts
 from jaxlm.data.tokenizer import ByteTokenizer
 from jaxlm.errors import InputError
 from jaxlm.formats.saved_model import open_model
-from jaxlm.inference.generation import Decoder, Sampling, _Continuation, by_layer, sample
+from jaxlm.inference.generation import Generator, Sampling, _Continuation, by_layer, sample
 from jaxlm.model.transformer import Transformer
 from jaxlm.model.weights import abstract_params
 from jaxlm.parallel.sharding import build_mesh
@@ -46,7 +46,7 @@ def test_cached_decoding_equals_the_full_forward_pass(tmp_path, settings, device
     model = Transformer(saved.config)
     weights = by_layer(model, saved.load(abstract_params(model, mesh, np.float32)), np.float32)
     prompts = [np.random.default_rng(size).integers(0, 256, size) for size in (1, 11, longest)]
-    steps = Decoder(model, np.float32, mesh).steps(weights, prompts, Sampling(max_tokens=20, temperature=1.0), 257)
+    steps = Generator(model, np.float32, mesh).steps(weights, prompts, Sampling(max_tokens=20, temperature=1.0), 257)
     tokens, logits = (np.stack(each, axis=1) for each in zip(*steps, strict=True))
 
     whole = [np.concatenate([ids, new, np.zeros(longest - len(ids))]) for ids, new in zip(prompts, tokens, strict=True)]
@@ -67,7 +67,7 @@ def test_cached_decoding_equals_the_full_forward_pass(tmp_path, settings, device
 )
 def test_each_rule_draws_from_its_distribution_and_never_from_padding(options, expected):
     logits = np.tile(np.log([0.1, 0.5, 0.15, 0.25, 9.0]), (4000, 1))
-    drawn = jax.jit(sample, static_argnums=(0, 1))(Sampling(**options).rule, 4, logits, np.uint32([1, 2]), 0, 0)
+    drawn = jax.jit(sample, static_argnums=(0, 1))(Sampling(**options), 4, logits, np.uint32([1, 2]), 0, 0)
     shares = np.bincount(drawn[:, 0], minlength=4) / 4000
     np.testing.assert_allclose(shares, expected, atol=0.03)
     np.testing.assert_array_equal(shares == 0, np.equal(expected, 0))

@@ -8,7 +8,7 @@ import pytest
 
 from jaxlm import MeshConfig
 from jaxlm.kernels.logprobs import token_logprobs, token_losses, weighted_loss
-from jaxlm.parallel.sharding import MESH_AXES, build_mesh, jit_on
+from jaxlm.parallel.sharding import MESH_AXES, build_mesh, jit_on, sharding
 
 
 def mesh_of(data=1, fsdp=1, tensor=1):
@@ -36,7 +36,7 @@ def assert_near_plain_softmax(actual, inputs, tolerance):
     expected = value_and_gradients(plain_logprobs, *inputs)
     errors = [float(abs(np.float32(a) - b).max() / abs(b).max()) for a, b in zip(actual, expected, strict=True)]
     print(f"relative errors: {errors}")
-    assert max(errors) < tolerance
+    assert all(error < tolerance for error in errors)  # `max` would pass over a NaN
 
 
 @pytest.mark.parametrize(
@@ -115,16 +115,27 @@ def test_the_weighted_loss_and_its_gradients_match_optax(sizes, vocab, z, as_on_
 
 
 @pytest.mark.parametrize("tensor", [1, 4])
-def test_the_full_logits_never_exist(tensor):
-    rows, length, vocab = 8, 8192, 65536
-    shapes = [((rows, length, 16), jnp.float32), ((vocab, 16), jnp.float32), ((rows, length), jnp.int32)]
-    arguments = [jax.ShapeDtypeStruct(*shape) for shape in [*shapes, ((rows, length), jnp.float32)]]
+@pytest.mark.parametrize(
+    ("length", "vocab", "limit"),
+    [(256, 8192, 0.5), (8192, 65536, 0.15)],
+    ids=["the fewest chunks", "the largest chunks"],
+)
+def test_the_full_logits_never_exist(length, vocab, limit, tensor):
+    """A device's temporary memory stays under `limit` times its share of the float32 logits."""
+    mesh, rows = mesh_of(tensor=tensor), 8
+    hidden, targets, weights = (
+        jax.ShapeDtypeStruct((rows, length, *rest), dtype)
+        for rest, dtype in [((16,), jnp.float32), ((), jnp.int32), ((), jnp.float32)]
+    )
+    head = jax.ShapeDtypeStruct((vocab, 16), jnp.float32, sharding=sharding(mesh, (vocab, 16), ("vocab", "width")))
 
     def share_of_the_logits(function):
-        size = jit_on(mesh_of(tensor=tensor), function).lower(*arguments).compile().memory_analysis().temp_size_in_bytes
+        size = (
+            jit_on(mesh, function).lower(hidden, head, targets, weights).compile().memory_analysis().temp_size_in_bytes
+        )
         print(f"{size:,} bytes")
         return size / (4 * rows * length * vocab / tensor)
 
-    assert share_of_the_logits(jax.grad(weighted_loss, (0, 1))) < tensor / 8
-    assert share_of_the_logits(functools.partial(value_and_gradients, token_logprobs)) < tensor / 8
+    assert share_of_the_logits(jax.grad(weighted_loss, (0, 1))) < limit
+    assert share_of_the_logits(functools.partial(value_and_gradients, token_logprobs)) < limit
     assert share_of_the_logits(functools.partial(value_and_gradients, plain_logprobs)) >= 1

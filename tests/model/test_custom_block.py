@@ -28,6 +28,7 @@ from tests.support import (
     small_config,
     small_program,
 )
+from tests.training.runs import events
 
 EXAMPLE = "examples.custom_block.GatedBlock"
 SHARDED = {"mesh.data": 2, "mesh.fsdp": 2, "mesh.tensor": 2}
@@ -55,6 +56,7 @@ def test_the_example_trains_its_own_weights_and_resumes_bit_for_bit(run, example
     rows = [row for row in read_jsonl(run / "metrics.jsonl") if "loss" in row]
     assert rows[-1]["loss"] < rows[0]["loss"] - 0.5
     assert rows[0]["attention_gate"] == pytest.approx(0.5, abs=0.02)
+    assert events(run, "sample")[0]["text"].startswith("the")
     params = saved_arrays(run / "checkpoints/6")
     assert params["blocks.mlp_scale"].shape == (2, 32)
     assert 0.001 < np.abs(params["blocks.mlp_scale"] - 0.1).mean() < 0.1
@@ -165,10 +167,12 @@ class TokenShift(Block):
 
 
 @pytest.mark.slow
-def test_a_block_that_mixes_tokens_outside_attend_is_scored_but_does_not_generate(config, use_devices):
+def test_a_block_that_mixes_tokens_outside_attend_is_scored_but_does_not_generate(config, use_devices, capsys):
     use_devices(1)
     block = f"{__name__}.TokenShift"
-    jaxlm.fit(override(config, {"model.block": block}))
+    assert jaxlm.fit(override(config, {"model.block": block, "eval.prompt": "the", "eval.every": 2}))["step"] == 6
+    assert "".join(capsys.readouterr()).count("`attend`. Training goes on without eval.prompt samples") == 1
+    assert not events(config.out_dir, "sample")
     model = jaxlm.load(config.out_dir, block=block)
     assert model.score("the cat").tokens == 7
     with pytest.raises(InputError, match="mixes tokens outside `attend`"):
@@ -212,6 +216,7 @@ Faulty = None
         (computing(lambda self, x, *_: (self.missing(x), {})), r"test_custom_block.py:\d+: AttributeError"),
         (computing(lambda self, x, _, attend: (attend(x, x, x), {})), "must call attend with q, k and v of shapes"),
         (computing(lambda self, x, _, attend: (attend(x, x, x, cap=1), {})), "unexpected keyword argument 'cap'"),
+        (computing(lambda self, x, _, attend: (attend(x, x, x, scale=x.max()), {})), "for a learned scale, multiply q"),
         (computing(attends_twice), "calls attend 2 times"),
     ],
 )

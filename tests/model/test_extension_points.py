@@ -1,5 +1,6 @@
 """What later features will add: a group of blocks, a mesh axis, an activation function, a matmul."""
 
+import collections
 import dataclasses
 import inspect
 import typing
@@ -10,17 +11,21 @@ import numpy as np
 import pytest
 
 from jaxlm import MeshConfig, ModelConfig
+from jaxlm.config.fields import override
 from jaxlm.model import transformer
 from jaxlm.model.layers import ACTIVATIONS, Block
 from jaxlm.model.lora import with_adapters
 from jaxlm.model.transformer import flops_per_token
 from jaxlm.model.weights import bind, declared, unstacked
 from jaxlm.parallel.sharding import MESH_AXES, build_mesh, division_problems, jit_on
+from jaxlm.training.diagnostics import to_metrics
 from jaxlm.training.state import Program
+from jaxlm.training.step import lower_step
 from tests.model.support import assert_cached_decoding_equals_the_full_pass, forward
-from tests.support import assert_trees_close, differentiator, random_batch, random_state, small_program
+from tests.support import assert_trees_close, differentiator, random_batch, random_state, small_program, take_steps
 
 WINDOWED = {"model.layers": 6, "model.window": 4, "model.attention_pattern": ("local", "global")}
+WithContext = dataclasses.make_dataclass("WithContext", [("context", int, 2)], bases=(MeshConfig,), frozen=True)
 
 
 class Reporting(Block):
@@ -64,6 +69,16 @@ def test_aux_is_stacked_in_order_over_the_layers_that_return_it(monkeypatch, sca
     np.testing.assert_array_equal(aux["scale"][:, 7, 31], params["blocks.mlp_norm.scale"][reported, 0])
 
 
+def test_two_groups_log_the_norms_of_each_layer(monkeypatch):
+    use_two_groups(monkeypatch, Block, 1)
+    program = small_program({"model.layers": 3, "log.per_layer": True})
+    params = random_state(program).params
+    row = to_metrics(take_steps(program, 1, state=random_state(program), diagnose=True)[1][0], {})
+    for layer, (group, index) in enumerate([("blocks.", 0), ("upper.", 0), ("upper.", 1)]):
+        square = sum((x[index] ** 2).sum() for name, x in params.items() if name.startswith(group))
+        assert row[f"param_norm/layer_{layer}"] == pytest.approx(square**0.5, rel=1e-5)
+
+
 def test_two_groups_decode(monkeypatch):
     use_two_groups(monkeypatch, Block, 3)
     program = small_program(WINDOWED)
@@ -76,8 +91,7 @@ def test_a_mesh_axis_is_a_table_entry_and_a_config_field(monkeypatch):
     expected, _ = forward(alone, params, tokens)
 
     monkeypatch.setitem(MESH_AXES, "seq", ("context",))
-    config = dataclasses.make_dataclass("WithContext", [("context", int, 2)], bases=(MeshConfig,), frozen=True)
-    mesh = build_mesh(config(tensor=2), jax.devices())
+    mesh = build_mesh(WithContext(tensor=2), jax.devices())
     assert dict(mesh.shape) == {"data": 1, "fsdp": 2, "context": 2, "tensor": 2}
     layouts = []
 
@@ -91,6 +105,27 @@ def test_a_mesh_axis_is_a_table_entry_and_a_config_field(monkeypatch):
     assert set(layouts) == {(4, 16, 32)}
     odd = dataclasses.replace(alone.config, data=dataclasses.replace(alone.config.data, seq_len=33))
     assert list(division_problems(odd, mesh)) == ["data.seq_len (33) must be a multiple of mesh.context (2)"]
+
+
+def test_gradients_are_summed_over_a_context_axis(monkeypatch):
+    alone = small_program({"data.documents": "isolated", "train.micro_batch_size": 2})
+    arguments = (random_state(alone).params, {}, random_batch(0))
+    expected = differentiator(alone)(*arguments)
+    monkeypatch.setitem(MESH_AXES, "seq", ("context",))
+    mesh = build_mesh(WithContext(data=2, fsdp=2), jax.devices()[:8])
+    program = Program(override(alone.config, {"train.micro_batch_size": 1}), mesh)
+    assert_trees_close(differentiator(program)(*arguments), expected, 1e-5)
+
+
+def test_the_step_takes_a_batch_with_a_value_for_each_row():
+    program = small_program({"mesh.data": 2, "mesh.fsdp": 2, "train.micro_batch_size": 1}, devices=4)
+    plain, seen = program.objective.batch_layout(), set()
+    extended = collections.namedtuple("WithRewards", [*plain._fields, "rewards"])
+    program.objective.batch_layout = lambda: extended(*plain, jax.ShapeDtypeStruct((8,), jnp.float32))
+    loss = program.objective.loss
+    program.objective.loss = lambda model, batch: seen.add(batch.rewards.shape) or loss(model, batch)
+    lower_step(program)
+    assert seen == {(2,)}
 
 
 def test_each_activation_has_a_function_that_takes_a_gate_only_if_its_name_says_so():
