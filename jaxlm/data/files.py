@@ -27,7 +27,6 @@ OnRead = Callable[[int], None]
 _CONCURRENT_REQUESTS = 32
 _ENCODED_LIMIT = 2**26  # bytes
 _PAGE = 2**22  # bytes
-_WILDCARD = re.compile(r"[*?\[]")
 
 
 class File(NamedTuple):
@@ -39,10 +38,8 @@ class File(NamedTuple):
     def name(self) -> str:
         return self.path.rpartition("/")[2]
 
-    @property
-    def problem(self) -> str | None:
-        """Why the file cannot be read, worded to follow its path."""
-        return None
+    def require_readable(self) -> None:
+        """Raises for the kinds of file that can be listed but not read."""
 
     def open(self, on_read: OnRead | None = None) -> io.BufferedReader:
         """Opens a stream, which calls `on_read` with the size of each block that it fetches."""
@@ -50,7 +47,7 @@ class File(NamedTuple):
 
 
 def file_at(path: str) -> File | None:
-    """The file at `path`, or None. A pipe or a dangling link is a file with a `problem`."""
+    """The file at `path`, or None. Pipes and dangling links count as files."""
     if not is_remote(path):
         return _local_file(path) if os.path.lexists(path) and not os.path.isdir(path) else None
     # fsspec's `isfile` would return False for an outage or a permission error.
@@ -64,18 +61,17 @@ def files_in(folder: str) -> list[File]:
     """Every file at any depth, in natural order. A hidden local folder is listed as one entry, and is not entered."""
     if not is_remote(folder):
         return natural_order(_walk(folder)) if os.path.isdir(folder) else []
-    found = {}
     with contextlib.suppress(FileNotFoundError), remote(folder) as filesystem:
-        found = filesystem.find(folder, detail=True)
-    # A name that ends in a slash stands for an empty folder.
-    return natural_order(_remote_file(folder, info) for name, info in found.items() if not name.endswith("/"))
+        found = filesystem.find(folder, detail=True)  # a name that ends in a slash stands for an empty folder
+        return natural_order(_remote_file(folder, info) for name, info in found.items() if not name.endswith("/"))
+    return []
 
 
 def split_glob(path: str) -> tuple[str, str]:
     """Splits a path into a folder and the pattern within it, if any. An existing folder is never read as a pattern."""
     parts = path.split("/")
     for count, part in enumerate(parts):
-        if _WILDCARD.search(part) and not is_folder("/".join(parts[: count + 1])):
+        if glob.escape(part) != part and not is_folder("/".join(parts[: count + 1])):
             return "/".join(parts[:count]), "/".join(parts[count:])
     return path, ""
 
@@ -100,12 +96,6 @@ def natural_order(files: Iterable[File]) -> list[File]:
         return [int(run) if index % 2 else run for index, run in enumerate(runs)], file.path
 
     return sorted(set(files), key=key)
-
-
-def require_readable(files: Iterable[File]) -> None:
-    for file in files:
-        if file.problem:
-            raise InputError(f"{file.path} {file.problem}")
 
 
 def fetch_all(fetch: Callable[[Item], Result], items: Iterable[Item], is_remote: bool) -> list[Result]:
@@ -160,26 +150,23 @@ class LocalCopy:
 
 
 class _SpecialFile(File):
-    """A pipe, a device or a dangling link. It may be listed, but reading it is an error."""
+    """A pipe, a device or a dangling link."""
 
-    @property
-    def problem(self) -> str:
+    def require_readable(self) -> None:
         if not os.path.exists(self.path):
-            return f"is a link to {os.path.realpath(self.path)}, which does not exist"
-        return "is a pipe or a device, but data is read more than once; save it to a file first"
+            raise InputError(f"{self.path} is a link to {os.path.realpath(self.path)}, which does not exist")
+        raise InputError(f"{self.path} is a pipe or a device, but data is read more than once; save it to a file first")
 
 
 class _EncodedObject(File):
     """An object stored with `Content-Encoding: gzip`. It arrives decompressed, and cannot be read by range."""
 
-    @property
-    def problem(self) -> str | None:
-        if self.size <= _ENCODED_LIMIT and not self.name.lower().endswith((".gz", ".bin", ".idx")):
-            return None
-        return (
-            "is stored with Content-Encoding: gzip, so it cannot be read by range; "
-            "upload it again without that (no -Z or -z), as a .gz file if it is to be compressed"
-        )
+    def require_readable(self) -> None:
+        if self.size > _ENCODED_LIMIT or self.name.lower().endswith((".gz", ".bin", ".idx")):
+            raise InputError(
+                f"{self.path} is stored with Content-Encoding: gzip, so it cannot be read by range; "
+                "upload it again without that (no -Z or -z), as a .gz file if it is to be compressed"
+            )
 
     def open(self, on_read: OnRead | None = None) -> io.BufferedReader:
         content = read_bytes(self.path)
@@ -211,9 +198,10 @@ class _RangeReader(io.RawIOBase):
         return self._position
 
     def readinto(self, buffer: Any) -> int:
-        stop = min(self._position + len(buffer), self._file.size)
-        block = read_bytes(self._file.path, self._position, stop) if self._position < stop else b""
-        if self._position < stop and file_at(self._file.path) != self._file:
+        if (stop := min(self._position + len(buffer), self._file.size)) <= self._position:
+            return 0
+        block = read_bytes(self._file.path, self._position, stop)
+        if file_at(self._file.path) != self._file:
             raise InputError(f"{self._file.path} changed while it was read; try again once nothing is writing to it")
         buffer[: len(block)] = block
         self._position += len(block)

@@ -15,10 +15,9 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from jaxlm.config.sections import ROW_SWITCHES, Format
-from jaxlm.data.files import File, file_at, files_in, glob_matches, natural_order, require_readable, split_glob
+from jaxlm.data.files import File, file_at, files_in, glob_matches, natural_order, split_glob
 from jaxlm.data.readers import TFDS_MARKER, TFDS_PREFIX, has_reader, tfds_files
-from jaxlm.data.records import first_line
-from jaxlm.errors import InputError, StorageError, did_you_mean
+from jaxlm.errors import InputError, StorageError, did_you_mean, in_a_line
 from jaxlm.storage import full_path
 
 log = logging.getLogger(__name__)
@@ -89,24 +88,25 @@ def _list_files(name: str, format: Format, version: int, held_out: bool) -> tupl
     if not found:
         raise InputError(f"no data file at {name}{_hub_hint(location)}")
     if isinstance(found, File):
-        files, row_split = [found], asked or (HELD_OUT if held_out else ALL if _ends_in_held_out(found.name) else TRAIN)
+        training_split = ALL if _ends_in_held_out(found.name) else TRAIN  # naming test.jsonl asks for its test rows
+        files, row_split = [found], asked or (HELD_OUT if held_out else training_split)
     else:
         files, row_split = _split_of(location, found, asked, format, version, held_out)
     if not files:
         raise InputError(f"no data file at {name}")
-    if version > 1:
-        require_readable(files)
-    return files, row_split if version > 1 else ALL
+    if version == 1:
+        return files, ALL
+    for file in files:
+        file.require_readable()
+    return files, row_split
 
 
 def _split_of(
     location: str, found: _Found, asked: str, format: Format, version: int, held_out: bool
 ) -> tuple[list[File], str]:
     """Like `list_files`, for a folder or a glob."""
-    declared = _Declared(asked)
-    if version > 1 and not found.pattern:
-        declared = _declared_in(found.files, asked, location)
-    asked, config, folder, globs = declared
+    may_declare = version > 1 and not found.pattern
+    asked, config, folder, globs = _declared_in(found.files, asked, location) if may_declare else _Declared(asked)
     source, prefix = (f"{location}#{config}", f"{location}#{config}/") if config else (location, f"{location}#")
     every = _data_in(location, found, format, version)
     data = {path.removeprefix(folder): file for path, file in every.items() if path.startswith(folder)}
@@ -123,9 +123,8 @@ def _split_of(
         if not asked and (version == 1 or (found.pattern and not taken)):
             taken = list(splits)
         if not taken:
-            raise InputError(
-                f"{source} has no train split; choose a split, as in {some_of(prefix + s for s in splits)}"
-            )
+            choices = some_of(prefix + split for split in splits)
+            raise InputError(f"{source} has no train split; choose a split, as in {choices}")
         if empty := [split for split in taken if not splits[split]]:
             raise InputError(
                 f"{source} has no data file for its split {empty[0]}: {some_of(globs[empty[0]])}; "
@@ -137,14 +136,16 @@ def _split_of(
         row_split = TRAIN if _standard_name(row_split) == TRAIN else ALL
     if suspects and not (asked or held_out):
         log.warning(f"{location}: training on {_counted(suspects)} named like a test or validation split")
-    skipped = {split: rest for split, paths in splits.items() if (rest := [p for p in paths if p not in read])}
-    if lines := "".join(f"\n  {split or 'no split'}: {_counted(paths)}" for split, paths in skipped.items()):
-        names = some_of(split or "files of no split" for split in splits if split not in skipped)
-        (log.info if asked else log.warning)(
-            f"{source} has splits. Reading {names}, and skipping{lines}\n"
-            f"Choose a split with {prefix}SPLIT, which works in data.valid too, or read all with {prefix}{ALL}"
-        )
+    _log_skipped_splits(prefix, splits, read, logging.INFO if asked else logging.WARNING)
     return [file for path, file in data.items() if path in read], row_split
+
+
+def _log_skipped_splits(prefix: str, splits: Splits, read: Collection[str], level: int) -> None:
+    skipped = {split: rest for split, paths in splits.items() if (rest := [path for path in paths if path not in read])}
+    if lines := "".join(f"\n  {split or 'no split'}: {_counted(paths)}" for split, paths in skipped.items()):
+        taken = some_of(split or "files of no split" for split in splits if split not in skipped)
+        fix = f"Choose a split with {prefix}SPLIT, which works in data.valid too, or read all with {prefix}{ALL}"
+        log.log(level, f"{prefix[:-1]} has splits. Reading {taken}, and skipping{lines}\n{fix}")
 
 
 def _data_in(location: str, found: _Found, format: Format, version: int) -> Files:
@@ -233,7 +234,7 @@ def _standard_library() -> list[File]:
     for folder, subfolders, names in os.walk(sysconfig.get_path("stdlib")):
         subfolders[:] = set(subfolders) - _NOT_BUILTIN
         paths += [os.path.join(folder, name) for name in names if name.endswith(".py")]
-    return natural_order(file for file in map(file_at, paths) if file and not file.problem)
+    return natural_order(file for path in paths if os.path.isfile(path) and (file := file_at(path)))
 
 
 # Choosing the splits to read
@@ -403,7 +404,7 @@ def _configs_in(readme: File) -> dict[str, Mapping[str, Any]]:
         # Older datasets list only names, which say nothing of the files.
         return {str(config["config_name"]): config for config in configs if not isinstance(config, str)}
     except Exception as error:  # YAML's own, or that of a value of another shape
-        cause = "each needs a config_name" if isinstance(error, KeyError | TypeError) else first_line(error)
+        cause = "each needs a config_name" if isinstance(error, KeyError | TypeError) else in_a_line(error)
         raise InputError(f"{readme.path}: cannot read the `configs` at its top: {cause}") from None
 
 

@@ -9,21 +9,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from jaxlm.data import store
 from jaxlm.data.files import File, LocalCopy, fetch_all, file_at
-from jaxlm.data.store import (
-    DTYPES,
-    HEADER,
-    I32,
-    I64,
-    INT32,
-    MAGIC,
-    UINT16,
-    Delimiter,
-    Layout,
-    TokenFile,
-    TokenStore,
-    read_array,
-)
+from jaxlm.data.store import DTYPES, HEADER, I32, I64, Delimiter, Layout, TokenFile, TokenStore, read_array
 from jaxlm.data.tokenizer import Tokenizer
 from jaxlm.errors import InputError
 from jaxlm.storage import is_remote, read_bytes
@@ -32,14 +20,7 @@ log = logging.getLogger(__name__)
 
 # llm.c starts a file with 256 int32. The first three are the magic, the version and the number of tokens.
 _LLMC_HEADER, _LLMC_HEADER_SIZE = struct.Struct("<3i"), 1024
-_LLMC_FORMATS = {20240520: (1, UINT16), 20240801: (7, INT32)}  # GPT-2's and Llama 3's: the version and dtype code
-_LLMC_OTHERS = {
-    20240326: "an llm.c model",
-    20240327: "an llm.c debug state",
-    20240328: "an llm.c tokenizer",
-    20240522: "an llm.c multiple-choice test",
-    20240803: "an llm.c model",
-}
+_LLMC_FORMATS = {20240520: (1, store.UINT16), 20240801: (7, store.INT32)}  # GPT-2, Llama 3: version and dtype
 _NOT_TOKENS = {
     b"PK\3\4": "a zip archive, such as PyTorch's weights",
     b"\x80\2\x8a\n": "PyTorch's weights",
@@ -50,8 +31,13 @@ _NOT_TOKENS = {
     b"\x28\xb5\x2f\xfd": "Zstandard data",
     b"LITPKDS": "a LitGPT chunk",
     b"version https://git-lfs": "a Git LFS pointer; run `git lfs pull`",
-    MAGIC: "a Megatron index",
-} | {struct.pack("<i", magic): what for magic, what in _LLMC_OTHERS.items()}
+    store.MAGIC: "a Megatron index",
+    struct.pack("<i", 20240326): "an llm.c model",
+    struct.pack("<i", 20240803): "an llm.c model",
+    struct.pack("<i", 20240327): "an llm.c debug state",
+    struct.pack("<i", 20240328): "an llm.c tokenizer",
+    struct.pack("<i", 20240522): "an llm.c multiple-choice test",
+}
 _MEGATRON_NAME = re.compile(r"_(document|sentence)\.bin$")
 _NANOGPT_NAME = re.compile(r"(train|val|test)\.bin$")
 _CONTROL_BYTE = re.compile(rb"[\0-\x08\x0e-\x1a]")  # rare in text, and common in the small ids of frequent tokens
@@ -68,12 +54,12 @@ class TokenSource:
     name: str
     files: Sequence[File]  # pairs of a `.bin` and its `.idx`, or only `.bin` files
     version: int  # `data.reader_version`
-    unindexed: Sequence[TokenFile] = ()  # the opened `.bin` files, if there are no indexes
+    opened: Sequence[TokenFile]  # one for each `.bin`
 
     def open(self, vocab_size: int, tokenizer: Tokenizer | None = None) -> TokenStore:
         """Documents end at the tokenizer's EOS. Without a tokenizer, and in version 1, the indexes decide."""
         copy = LocalCopy()
-        files = [dataclasses.replace(file, read_index=copy.read_bytes) for file in self._open_files()]
+        files = [dataclasses.replace(file, read_index=copy.read_bytes) for file in self.opened]
         if self.version == 1 or not tokenizer:
             return TokenStore(files, vocab_size)
         delimiter = self._delimiter(tokenizer)
@@ -85,43 +71,27 @@ class TokenSource:
             return bare if delimiter.id in tail or not len(tail) else None
 
         found = fetch_all(delimited, files, is_remote(self.name))
-        if lacking := [file for file, bare in zip(files, found, strict=True) if not bare]:
-            log.warning(
-                f"{lacking[0].bin_path} has no document separator (id {delimiter.id:,}) near its end: "
-                + (
-                    "it was written by another tokenizer, or without --append-eod, so its index separates the documents"
-                    if lacking[0].idx_path
-                    else "it is one long document, or data.tokenizer is not the one that wrote it"
-                )
+        if lacking := next((file for file, bare in zip(files, found, strict=True) if not bare), None):
+            cause = (
+                "it was written by another tokenizer, or without --append-eod, so its index separates the documents"
+                if lacking.idx_path
+                else "it is one long document, or data.tokenizer is not the one that wrote it"
             )
+            log.warning(f"{lacking.bin_path} has no document separator (id {delimiter.id:,}) near its end: {cause}")
         return TokenStore([bare or file for file, bare in zip(files, found, strict=True)], vocab_size, delimiter)
 
     def check_indexes(self) -> None:
-        """Checks the whole of each index. `open` checks only the two ends."""
-        for tokens, index in self._pairs():
-            layout = _open_megatron(tokens, index).layout
-            for first in range(0, layout.sequences, 2**20):
-                _check_sequences(index, layout, first, min(first + 2**20, layout.sequences))
-
-    def _pairs(self) -> list[tuple[File, File]]:
-        return [] if self.unindexed else list(zip(self.files[::2], self.files[1::2], strict=True))
-
-    def _open_files(self) -> Sequence[TokenFile]:
-        def opened(pair: tuple[File, File]) -> TokenFile:
-            file = _open_megatron(*pair)
-            sequences = file.layout.sequences
-            if self.version > 1 and sequences:
-                for first in {0, max(sequences - _CHECKED_SEQUENCES, 0)}:
-                    _check_sequences(pair[1], file.layout, first, min(first + _CHECKED_SEQUENCES, sequences))
-            return file
-
-        return self.unindexed or fetch_all(opened, self._pairs(), is_remote(self.name))
+        """Checks the whole of each index. `find_token_source` checks only the two ends."""
+        if self.opened[0].idx_path:
+            for index, file in zip(self.files[1::2], self.opened, strict=True):
+                for first in range(0, file.layout.sequences, 2**20):
+                    _check_sequences(index, file.layout, first, 2**20)
 
     def _delimiter(self, tokenizer: Tokenizer) -> Delimiter:
-        if not self.unindexed:
+        first = self.opened[0]
+        if first.idx_path:
             return Delimiter(tokenizer.eos_id)
-        first = self.unindexed[0]
-        if first.layout.dtype_code == INT32:  # llm.c's files for Llama 3 have its BOS
+        if first.layout.dtype_code == store.INT32:  # llm.c's files for Llama 3 have its BOS
             return Delimiter(int([*tokenizer.encode([""])[0], tokenizer.eos_id][0]), comes_first=True)
         if tokenizer.vocab_size > 2**16:
             raise InputError(
@@ -144,11 +114,15 @@ def find_token_source(name: str, files: Sequence[File], version: int) -> TokenSo
 
     found = fetch_all(find, names, is_remote(name))
     present = list(filter(None, found))
+    for file in present:
+        file.require_readable()
     if any(found[1::2]) or version == 1:
         if None in found:
             missing = "".join(names[found.index(None)])
             raise InputError(f"{missing} is missing: Megatron's token files come as a .bin with its .idx")
-        return TokenSource(name, present, version)
+        pairs = zip(present[::2], present[1::2], strict=True)
+        opened = fetch_all(lambda pair: _open_megatron(*pair, checks_ends=version > 1), pairs, is_remote(name))
+        return TokenSource(name, present, version, opened)
     opened = fetch_all(_open_unindexed, present, is_remote(name))
     kinds = {(file.header_size, file.layout.dtype_code): file.bin_path for file in opened}
     if len(kinds) > 1:
@@ -156,10 +130,10 @@ def find_token_source(name: str, files: Sequence[File], version: int) -> TokenSo
     return TokenSource(name, present, version, opened)
 
 
-def _open_megatron(tokens: File, index: File) -> TokenFile:
+def _open_megatron(tokens: File, index: File, checks_ends: bool) -> TokenFile:
     header = read_bytes(index.path, 0, HEADER.size) if index.size >= HEADER.size else bytes(HEADER.size)
     magic, version, code, sequences, entries = HEADER.unpack(header)
-    if magic != MAGIC or version != 1:
+    if magic != store.MAGIC or version != 1:
         raise InputError(f"{index.path} is not a Megatron index of version 1 (--dataset-impl mmap)")
     if code not in DTYPES:
         what = "floats" if code in (6, 7) else "of no known type"
@@ -177,12 +151,16 @@ def _open_megatron(tokens: File, index: File) -> TokenFile:
     # GPT-NeoX leaves the document index stale when it merges files. Then each sequence is a document.
     grouped = 1 < entries <= sequences and last(I64, documents_at, entries) == sequences
     layout = Layout(code, size // itemsize, sequences, entries - 1 if grouped else sequences, grouped)
+    if checks_ends and sequences:
+        for first in {0, max(sequences - _CHECKED_SEQUENCES, 0)}:
+            _check_sequences(index, layout, first, _CHECKED_SEQUENCES)
     return TokenFile(tokens.path, index.path, layout)
 
 
-def _check_sequences(index: File, layout: Layout, first: int, last: int) -> None:
+def _check_sequences(index: File, layout: Layout, first: int, count: int) -> None:
     """Raises unless these sequences are text and lie end to end, because rows are cut straight from the `.bin`."""
     sequences, itemsize = layout.sequences, DTYPES[layout.dtype_code].itemsize
+    last = min(first + count, sequences)
     sizes = read_array(index.path, I32, HEADER.size, first, last).astype(I64)
     offsets = read_array(index.path, I64, HEADER.size + 4 * sequences, first, min(last + 1, sequences))
     expected = np.append(0, sizes.cumsum() * itemsize) + (offsets[0] if first else 0)
@@ -214,7 +192,7 @@ def _open_unindexed(tokens: File) -> TokenFile:
                 f"{tokens.path[:-4]}.idx is missing, and {tokens.name} is not a token file of nanoGPT or llm.c, "
                 f"which need no index: {cause}"
             )
-        return TokenFile(tokens.path, None, Layout(UINT16, tokens.size // 2, 0, 0))
+        return TokenFile(tokens.path, None, Layout(store.UINT16, tokens.size // 2, 0, 0))
     known, code = _LLMC_FORMATS[magic]
     if version != known or count < 0:
         raise InputError(

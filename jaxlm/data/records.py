@@ -15,7 +15,7 @@ from collections.abc import Collection, Iterator, Sequence
 from typing import IO, Any, Literal, NamedTuple
 
 from jaxlm.config.sections import CHAT_FIELDS, TEXT_FIELDS
-from jaxlm.errors import InputError, JaxlmError
+from jaxlm.errors import InputError, JaxlmError, in_a_line
 
 BLOCK = 2**20  # characters or bytes in one read
 RECORD_LIMIT = 2**26  # bytes
@@ -102,12 +102,8 @@ def reporting_read_errors(path: str) -> Iterator[None]:
     except ImportError as error:
         raise InputError(f"{path}: reading this format needs a package that is missing: {error.name}") from None
     except Exception as error:  # each decompressor and parser has its own exception types
-        cause = getattr(error, "strerror", None) or f"it is truncated or damaged ({first_line(error)})"
+        cause = getattr(error, "strerror", None) or f"it is truncated or damaged ({in_a_line(error)})"
         raise InputError(f"{path}: cannot read the file: {cause}") from None
-
-
-def first_line(error: Exception) -> str:
-    return str(error).partition("\n")[0]
 
 
 # Plain text
@@ -180,7 +176,7 @@ def read_json_v1(path: str, stream: Any, format: str) -> Records:
         for number, row in enumerate(ijson.items(stream, "item", use_float=True, buf_size=BLOCK), 1):
             yield Record(f"{path}, row {number}", row)
     except (ijson.JSONError, UnicodeDecodeError) as error:
-        raise InputError(f"{path}, row {number + 1}: the JSON is truncated or invalid ({first_line(error)})") from None
+        raise InputError(f"{path}, row {number + 1}: the JSON is truncated or invalid ({in_a_line(error)})") from None
 
 
 def _json_lines(path: str, stream: IO[bytes], limits_depth: bool) -> Records:

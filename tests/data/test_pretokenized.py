@@ -143,6 +143,13 @@ def test_a_bin_with_no_index_is_not_misread(tmp_path, name, content, message):
         dataset_of(tmp_path / name)
 
 
+def test_an_index_that_is_a_dangling_link_is_not_taken_for_no_index(tmp_path):
+    STREAM.astype("<u2").tofile(tmp_path / "train.bin")
+    (tmp_path / "train.idx").symlink_to("gone")
+    with pytest.raises(InputError, match=r"train\.idx is a link to .*gone, which does not exist"):
+        dataset_of(tmp_path / "train.bin")
+
+
 def test_the_files_of_a_source_and_its_tokenizer_must_agree(tmp_path, monkeypatch):
     (tmp_path / "a.bin").write_bytes(llmc(STREAM))
     write_megatron(tmp_path / "b", DOCUMENTS)

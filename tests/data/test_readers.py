@@ -562,9 +562,15 @@ def test_files_that_datasets_saved(tmp_path):
         ("a.tsv", 'id\ttext\n1\t"Hello\n\n2\tmid\n3\tbye"\n', ["Hello\n\n2\tmid\n3\tbye"]),
         ("a.tsv", 'text\n"Hello."\nShe said "hello".\n', ["Hello.", 'She said "hello".']),
         ("a.json", r'[{"text": "cut \ud83d off"}]', ["cut ? off"]),
+        ("a.json", '\ufeff[\r\n{"text": "one"},\r\n{"text": "two"}]', ["one", "two"]),
         ("a.jsonl", nested(200), ["a"]),
     ],
     ids=lambda value: value[:20] if isinstance(value, str) else "",
 )
 def test_version_1_gives_the_documents_that_its_runs_were_started_on(tmp_path, name, content, texts):
     assert documents(file_of(tmp_path, name, content), version=1) == texts
+
+
+def test_version_1_names_the_row_where_a_json_array_is_cut_off(tmp_path):
+    with pytest.raises(InputError, match=r"a\.json, row 2: the JSON is truncated or invalid"):
+        documents(file_of(tmp_path, "a.json", '[{"text": "one"}, {"text": "tw'), version=1)
