@@ -16,10 +16,9 @@ from jaxlm.config import MeshConfig, ModelConfig
 from jaxlm.data.tokenizer import Tokenizer
 from jaxlm.data.tokenizer_files import GENERATION_FILE, PLAIN_CLASS, SETTINGS_FILE, SPEC_FILE
 from jaxlm.errors import InputError, refuse
-from jaxlm.formats.families import Family, Json
-from jaxlm.formats.hf_config import family_for, write_config, write_json
+from jaxlm.formats.families import Family, Json, family_for, write_config
 from jaxlm.formats.peft import write_adapter
-from jaxlm.formats.safetensors_files import write_weights
+from jaxlm.formats.safetensors_files import write_json, write_weights
 from jaxlm.formats.saved_model import AdaptedModel, SavedModel, open_as_stored
 from jaxlm.model.transformer import Transformer
 from jaxlm.model.weights import Params, abstract_params

@@ -1,13 +1,18 @@
 """The model families of `transformers` that jaxlm imports and exports, one `Family` record each.
 
+The functions below the records translate a `config.json` to a `ModelConfig` and back.
 To add a family, add its record to `FAMILIES`, and a variant to `tests/formats/test_parity.py`.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-from jaxlm.config import presets
+from jaxlm.config import ModelConfig, presets
+from jaxlm.config.fields import typed
 from jaxlm.config.presets import Presets
+from jaxlm.config.sections import READER_VERSION
+from jaxlm.errors import InputError, refuse
 
 Json = dict[str, Any]
 
@@ -161,3 +166,193 @@ GPT_NEOX = Family(
 
 FAMILIES = (LLAMA, MISTRAL, MINISTRAL, QWEN2, QWEN3, GPT_NEOX)
 """An export takes the first that fits, so a Mistral without a window is written as a Llama."""
+
+
+# --- Reading and writing config.json ---
+
+_SIZES = {  # integers that every file must have
+    "layers": "num_hidden_layers",
+    "width": "hidden_size",
+    "heads": "num_attention_heads",
+    "mlp_width": "intermediate_size",
+    "vocab_size": "vocab_size",
+    "context_length": "max_position_embeddings",
+}
+_COMMON_KEYS = _SIZES | {"tie_embeddings": "tie_word_embeddings"}
+_LAYER_TYPES = {"full_attention": "global", "sliding_attention": "local"}
+_RAMP = {"factor": "rope_factor", "original_max_position_embeddings": "rope_original_length"}
+_ROPE_SCALINGS: dict[str, dict[str, str]] = {  # for each `rope_type`, its keys and their fields
+    "default": {},
+    "linear": {"factor": "rope_factor"},
+    "llama3": _RAMP | {"low_freq_factor": "rope_slow_turns", "high_freq_factor": "rope_fast_turns"},
+    "yarn": _RAMP | {"beta_slow": "rope_slow_turns", "beta_fast": "rope_fast_turns"},
+}
+_UNSUPPORTED = {
+    "quantization_config": "use the model's unquantized weights",
+    "auto_map": "jaxlm never runs a model's own code; remove auto_map if the architecture is a standard one",
+    "rope_interleaved": "jaxlm has only the RoPE layout of `transformers`",
+    "per_layer_config": "layers can differ only in their sliding window",
+    "attention_dropout": "set it to 0 to train without dropout",
+    "hidden_dropout": "set it to 0 to train without dropout",
+}
+_UNSUPPORTED_SINCE_VERSION_2 = {
+    "attention_chunk_size": "jaxlm has sliding windows, but no chunked attention",
+    "kv_sharing_modes": "layers cannot share keys and values",
+    "num_kv_shared_layers": "layers cannot share keys and values",
+    "is_encoder_decoder": "jaxlm has only decoder-only models",
+    "pruned_heads": "every layer must have all its heads",
+    "configuration_files": "remove it, and rename the config file that you want to config.json",
+    "transformers_weights": "remove it, and rename the file that it names to model.safetensors",
+}
+
+
+def family_named(model_type: Any) -> Family:
+    for family in FAMILIES:
+        if family.model_type == model_type:
+            return family
+    supported = ", ".join(family.model_type for family in FAMILIES)
+    raise InputError(f"model_type is {model_type}, which is not supported; jaxlm reads {supported}")
+
+
+def family_for(model: ModelConfig) -> Family:
+    """The first family whose `config.json` reads back as this resolved config."""
+
+    def lacks(family: Family) -> list[str]:
+        read_back = vars(_translate(family, family.defaults | write_config(family, model)).resolved())
+        return [f"model.{name}={value}" for name, value in vars(model).items() if read_back[name] != value]
+
+    candidates = [family for family in FAMILIES if not (family.heads_must_divide_width and model.width % model.heads)]
+    nearest = min(candidates, key=lambda family: len(lacks(family)))
+    if lacking := lacks(nearest):
+        raise InputError(
+            "no model family in `transformers` has this combination of settings; "
+            f"the nearest, {nearest.model_type}, lacks {', '.join(lacking)}"
+        )
+    return nearest
+
+
+def read_config(family: Family, file: Json, version: int = READER_VERSION) -> ModelConfig:
+    """The resolved config that computes what `transformers` would. `version` is the run's `data.reader_version`."""
+    file = family.defaults | file
+    refuse(_problems(family, file))
+    if version > 1:
+        refuse(_problems_since_version_2(family, file))
+    model = _translate(family, file)
+    refuse(model.problems())
+    return model.resolved()
+
+
+def write_config(family: Family, model: ModelConfig) -> Json:
+    """The family's closest `config.json` to a resolved config. Versions 4 and 5 of `transformers` both read it."""
+    file: Json = {"architectures": [family.architecture], "model_type": family.model_type}
+    file |= {key: getattr(model, field) for field, key in (_COMMON_KEYS | family.keys).items()}
+    synonyms = [name for name, activation in family.activations.items() if activation == model.activation]
+    file["hidden_act"] = (synonyms or list(family.activations))[0]
+    if family.has_attention_bias:
+        file["attention_bias"] = model.attention_bias == "all"
+
+    # Version 5 reads version 4's form of the RoPE settings, but not the reverse.
+    scaling = {key: getattr(model, field) for key, field in _ROPE_SCALINGS.get(model.rope_scaling, {}).items()}
+    file["rope_scaling"] = {"rope_type": model.rope_scaling, **scaling} if scaling else None
+    file[family.rope_theta_key] = model.rope_theta
+    if family.rope_fraction_key:
+        file[family.rope_fraction_key] = model.rope_fraction
+
+    if family.window:
+        file["sliding_window"] = model.window or None
+    if family.window in ("layer_types", "qwen") and model.attention_pattern:
+        unit = ["sliding_attention" if window else "full_attention" for window in model.windows]
+        file["layer_types"] = unit * (model.layers // len(unit))
+    if family.window == "qwen":
+        file |= {"use_sliding_window": bool(model.window), "max_window_layers": 0}
+    return file
+
+
+def _translate(family: Family, file: Json) -> ModelConfig:
+    """For a file that has no problems. None leaves a field at its default."""
+    fields: Json = {field: file.get(key) for field, key in (_COMMON_KEYS | family.keys).items()}
+    fields["activation"] = family.activations[file["hidden_act"]]
+    fields["attention_bias"] = "all" if family.has_attention_bias and file.get("attention_bias") else "none"
+
+    rope, original = _rope_parameters(family, file), "original_max_position_embeddings"
+    rope[original] = file.get(original) or rope.get(original) or file["max_position_embeddings"]
+    fields |= {field: rope.get(key) for key, field in _ROPE_SCALINGS[rope["rope_type"]].items()}
+    fields |= {"rope_theta": rope["rope_theta"], "rope_fraction": rope["partial_rotary_factor"]}
+    fields["rope_scaling"] = rope["rope_type"].replace("default", "none")
+    return typed(ModelConfig(**fields | _window_fields(family, file) | family.fixed), "model.")
+
+
+def _rope_parameters(family: Family, file: Json) -> Json:
+    """The `rope_parameters` of `transformers` 5, from a file of either version."""
+    stated = file.get("rope_scaling") or file.get("rope_parameters") or {}
+    if not isinstance(stated, dict):
+        raise InputError(f"rope_scaling or rope_parameters must be a JSON object, not {stated!r}")
+    return {
+        "rope_theta": file.get(family.rope_theta_key),
+        "partial_rotary_factor": file.get(family.rope_fraction_key or "partial_rotary_factor") or 1,
+        "rope_type": stated.get("type", "default"),
+        **{key: value for key, value in stated.items() if value is not None},
+    }
+
+
+def _window_fields(family: Family, file: Json) -> Json:
+    is_qwen = family.window == "qwen"
+    if not (family.window and file.get("sliding_window")) or (is_qwen and not file.get("use_sliding_window")):
+        return {}
+    kinds = [_LAYER_TYPES[kind] for kind in file.get("layer_types") or ()]
+    if not kinds:
+        first_local = file["max_window_layers"] if is_qwen else 0
+        if not isinstance(first_local, int | float):
+            raise InputError(f"max_window_layers must be an integer, not {first_local!r}")
+        kinds = ["global" if layer < first_local else "local" for layer in range(file["num_hidden_layers"])]
+    return {"window": file["sliding_window"], "attention_pattern": kinds} if "local" in kinds else {}
+
+
+def _problems(family: Family, file: Json) -> Iterator[str]:
+    """What jaxlm cannot compute as `transformers` would."""
+    for key in _SIZES.values():
+        if not isinstance(file.get(key), int):
+            yield f"{key} must be an integer, not {file[key]!r}" if key in file else f"{key} is missing"
+    yield from (f"{key} is not supported: {fix}" for key, fix in _UNSUPPORTED.items() if file.get(key))
+    if file.get("is_causal") is False:
+        yield "is_causal=false is not supported: attention is always causal"
+    if str(file["hidden_act"]) not in family.activations:
+        yield f"hidden_act={file['hidden_act']} is not supported; this family takes {', '.join(family.activations)}"
+
+    if not isinstance(kinds := file.get("layer_types") or [], list):
+        yield f"layer_types must be a list, not {kinds!r}"
+    elif unknown := [kind for kind in map(str, kinds) if kind not in _LAYER_TYPES]:
+        yield from (f"{kind} in layer_types is not supported; jaxlm has {', '.join(_LAYER_TYPES)}" for kind in unknown)
+
+    rope = _rope_parameters(family, file)
+    if rope["partial_rotary_factor"] != 1 and not family.rope_fraction_key:
+        yield f"partial_rotary_factor is not supported for {family.model_type}"
+    if str(rope["rope_type"]) not in _ROPE_SCALINGS:
+        yield f"the RoPE scaling type {rope['rope_type']} is not supported; jaxlm has {', '.join(_ROPE_SCALINGS)}"
+        return
+    scaling_keys = _ROPE_SCALINGS[rope["rope_type"]]
+    known = {"type", "rope_type", "rope_theta", "partial_rotary_factor", "finetuned", *scaling_keys}
+    for key, value in rope.items():
+        if key not in known and (key, value) != ("truncate", True):
+            yield f"the RoPE setting {key} is not supported"
+
+
+def _problems_since_version_2(family: Family, file: Json) -> Iterator[str]:
+    """A run with `data.reader_version` 1 may have started from a file that has these, and must still resume."""
+    yield from (f"{key} is not supported: {fix}" for key, fix in _UNSUPPORTED_SINCE_VERSION_2.items() if file.get(key))
+    layers, kinds = file["num_hidden_layers"], file.get("layer_types")
+    if kinds and len(kinds) != layers:
+        yield f"layer_types has {len(kinds)} entries, but the model has {layers} layers"
+    if not family.rope_fraction_key:
+        return
+    rope = _rope_parameters(family, file)
+    implied = {  # if a file gives these too, versions of `transformers` disagree on which value counts
+        "rope_theta": rope["rope_theta"] or 10_000,
+        "partial_rotary_factor": rope["partial_rotary_factor"],
+        "head_dim": file["hidden_size"] // (file["num_attention_heads"] or 1),
+    }
+    for key, value in implied.items():
+        if file.get(key) not in (None, value):
+            yield f"{key}={file[key]} contradicts the other settings, which make it {value}; remove it"
+    if file[family.rope_fraction_key] == 0:
+        yield f"{family.rope_fraction_key}=0 is not supported: attention always has rotary embeddings"

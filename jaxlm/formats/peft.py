@@ -19,8 +19,7 @@ from jaxlm.config.fields import LARGEST_NUMBER
 from jaxlm.data.model_folder import ModelFolder
 from jaxlm.errors import InputError, refuse
 from jaxlm.formats.families import Family
-from jaxlm.formats.hf_config import write_json
-from jaxlm.formats.safetensors_files import Arrays, TensorFiles, TensorGroup, tensor_groups, write_tensors
+from jaxlm.formats.safetensors_files import Arrays, TensorFiles, TensorGroup, tensor_groups, write_json, write_tensors
 from jaxlm.model.lora import A, B
 
 log = logging.getLogger(__name__)

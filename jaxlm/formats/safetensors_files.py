@@ -5,6 +5,7 @@ Both directions go one tensor at a time, and each host keeps only the shards of 
 
 import functools
 import hashlib
+import json
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -18,7 +19,6 @@ from jaxlm.config import ModelConfig
 from jaxlm.data.model_folder import ModelFolder
 from jaxlm.errors import InputError, StorageError
 from jaxlm.formats.families import Family
-from jaxlm.formats.hf_config import write_json
 from jaxlm.model.transformer import Transformer, block_groups
 from jaxlm.model.weights import Params, Role, declared, is_stacked
 from jaxlm.parallel.distributed import all_gather_object
@@ -193,6 +193,11 @@ def write_tensors(path: Path, tensors: Arrays) -> None:
     except safetensors.SafetensorError as error:
         raise StorageError(f"cannot write the weights: {error}") from None
     path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors makes it private, and servers run as other users
+
+
+def write_json(path: Path, content: Any) -> None:
+    """Writes readable UTF-8. Text that has no UTF-8 form, such as an odd file name, gets JSON's escapes."""
+    path.write_text(json.dumps(content, ensure_ascii=False, indent=2) + "\n", "utf-8", "backslashreplace")
 
 
 def in_batches(arrays: Iterable[tuple[str, Any]], size: Callable[[Any], int], limit: int) -> Iterator[dict[str, Any]]:

@@ -34,8 +34,7 @@ from jaxlm.data.tokenizer_files import (
     template_setting,
 )
 from jaxlm.errors import InputError
-from jaxlm.formats.families import Family
-from jaxlm.formats.hf_config import family_for, family_named, read_config
+from jaxlm.formats.families import Family, family_for, family_named, read_config
 from jaxlm.formats.peft import ADAPTER_CONFIG, adapter_base, read_adapter
 from jaxlm.formats.safetensors_files import INDEX_FILE, Arrays, TensorFiles, in_batches, open_weights, read_weights
 from jaxlm.model.lora import A, adapted_kernels, is_adapter, merge, model_to_train, trained_names, with_adapters

@@ -9,7 +9,7 @@ from jaxlm import MeshConfig, ModelConfig
 from jaxlm.cli import main
 from jaxlm.data.tokenizer import ByteTokenizer
 from jaxlm.formats.export import write_config_files
-from jaxlm.formats.hf_config import family_for
+from jaxlm.formats.families import family_for
 from jaxlm.formats.safetensors_files import SHARD_BYTES, write_weights
 from jaxlm.formats.saved_model import open_model
 from jaxlm.kernels.attention import reference

@@ -8,8 +8,7 @@ import pytest
 from jaxlm import ModelConfig
 from jaxlm.config.presets import PRESETS
 from jaxlm.errors import InputError
-from jaxlm.formats.families import FAMILIES, GPT_NEOX, LLAMA, TensorRule
-from jaxlm.formats.hf_config import family_for, read_config, write_config
+from jaxlm.formats.families import FAMILIES, GPT_NEOX, LLAMA, TensorRule, family_for, read_config, write_config
 from jaxlm.formats.safetensors_files import tensor_groups
 from tests.formats.support import NEOX, SMALL
 
