@@ -133,12 +133,10 @@ class RemoteProcess:
         )
         self._outbox: queue.SimpleQueue[str | None] = queue.SimpleQueue()
         self._outbox.put(first_message)
-        self._output: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
         self._status: dict[bytes, int] = {}  # the worker's pid, and later its exit code
-        self._answered, self._began, self._killed = threading.Event(), time.monotonic(), False
+        self._answered, self._ended = threading.Event(), threading.Event()
+        self._began, self._killed = time.monotonic(), False
         threading.Thread(target=self._send, daemon=True).start()
-        self._receiver = threading.Thread(target=self._receive, daemon=True)
-        self._receiver.start()
 
     def has_started(self) -> bool:
         """Waits up to a minute for the agent's answer."""
@@ -151,8 +149,22 @@ class RemoteProcess:
         return self._status[b"pid"] if self.has_started() else self._connection.pid
 
     def lines(self) -> Iterator[bytes]:
-        while (line := self._output.get()) is not None:
-            yield line
+        """Also reads the agent's answers, so the other methods need a thread that consumes these lines."""
+        assert self._connection.stdout
+        with contextlib.suppress(OSError), self._connection.stdout as lines:
+            for line in lines:
+                text, _, status = line.partition(_MARK)
+                # Text after the exit code is srun's, and must not be taken for the worker's last line.
+                if text and b"code" not in self._status:
+                    yield text
+                if status.endswith(b"\n"):
+                    name, number = status.split()
+                    self._status[name] = int(number)
+                    self._answered.set()
+            if set(self._status) == {b"pid"} and not self._killed:
+                yield b"the connection to its host was lost\n"
+        self._answered.set()
+        self._ended.set()
 
     def send_signal(self, sig: int) -> None:
         self._outbox.put(signal.Signals(sig).name)  # numbers differ between systems
@@ -166,7 +178,7 @@ class RemoteProcess:
         """A lost connection counts as a transient failure, whatever code ssh or srun gives."""
         self._connection.wait()
         self._outbox.put(None)
-        self._receiver.join(_EXIT_TIMEOUT)
+        self._ended.wait(_EXIT_TIMEOUT)
         return self._status.get(b"code", -signal.SIGKILL if self._killed else JaxlmError.exit_code)
 
     def _send(self) -> None:
@@ -182,30 +194,14 @@ class RemoteProcess:
                 pipe.write(message.encode() + b"\n")
                 pipe.flush()
 
-    def _receive(self) -> None:
-        assert self._connection.stdout
-        with contextlib.suppress(OSError), self._connection.stdout as lines:
-            for line in lines:
-                text, _, status = line.partition(_MARK)
-                # Text after the exit code is srun's, and must not be taken for the worker's last line.
-                if text and b"code" not in self._status:
-                    self._output.put(text)
-                if status.endswith(b"\n"):
-                    name, number = status.split()
-                    self._status[name] = int(number)
-                    self._answered.set()
-            if set(self._status) == {b"pid"} and not self._killed:
-                self._output.put(b"the connection to its host was lost\n")
-        self._output.put(None)
-        self._answered.set()
-
 
 Process = LocalProcess | RemoteProcess
 
 
 def run_agent() -> None:
     """The host's end of the connection. Runs one worker, and kills it if the supervisor disappears."""
-    inbox = open(0, "rb", buffering=0)  # noqa: SIM115  (a buffer would hide lines from `select`)
+    inbox = open(os.dup(0), "rb", buffering=0)  # noqa: SIM115  (a buffer would hide lines from `select`)
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)  # or a worker that reads its input would take the supervisor's signals
     worker = Slot("").start(**json.loads(inbox.readline()))
 
     def send(line: bytes) -> None:

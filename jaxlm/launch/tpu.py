@@ -1,7 +1,7 @@
 """`jaxlm launch tpu` on the user's machine: request a pod, deploy the run, follow its log, and replace a lost pod.
 
 All state is in the cloud, so a launcher can die and another can take over. `tpu_pod.py` wraps gcloud, and
-`tpu_bundle.py` builds what the pod receives. On the pod, `tpu_controller.sh` runs `tpu_supervisor.py`.
+`tpu_bundle.py` builds what the pod receives. On the pod, `tpu_controller.sh` installs and runs it.
 """
 
 import contextlib

@@ -8,7 +8,6 @@ import socket
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -29,13 +28,11 @@ _MAX_RESCUE_SECONDS = 900
 _INTERRUPTED_CODES = (Interrupted.exit_code, -signal.SIGTERM, -signal.SIGINT, -signal.SIGHUP)
 
 
-@dataclass(frozen=True)
-class Address:
+class Address(NamedTuple):
     """Where the supervisor serves the rendezvous and JAX's coordination service."""
 
     host: str = "127.0.0.1"  # by which the workers reach this machine
     bind: str = "127.0.0.1"  # the interface to listen on
-    port: int = 0  # 0 is any free port
 
 
 class Exit(NamedTuple):
@@ -106,10 +103,10 @@ def coordination_service(address: Address, processes: int) -> Iterator[dict[str,
     Yields the environment variables by which the workers connect to it.
     """
     try:
-        with socket.create_server((address.bind, address.port)) as probe:
+        with socket.create_server((address.bind, 0)) as probe:
             port = probe.getsockname()[1]
     except OSError as error:
-        raise InputError(f"cannot listen on {address.bind}:{address.port}: {error.strerror}") from None
+        raise InputError(f"cannot listen on {address.bind}: {error.strerror}") from None
     service = start_coordination_service(f"{address.bind}:{port}", processes)
     try:
         with host_rendezvous(address.bind, 0, processes) as rendezvous_port:

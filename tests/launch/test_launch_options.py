@@ -3,8 +3,12 @@
 import os
 import re
 import shlex
+import signal
 import subprocess
 import sys
+import threading
+from importlib.metadata import PackageNotFoundError
+from unittest.mock import Mock
 
 import pytest
 
@@ -13,7 +17,7 @@ from jaxlm.config.loading import load_config, shipped_configs
 from jaxlm.errors import InputError
 from jaxlm.launch import slurm
 from jaxlm.launch.hosts import filter_hosts, localhost_slots, read_hostfile
-from jaxlm.launch.slots import Slot
+from jaxlm.launch.slots import AGENT_MODULE, Slot
 from jaxlm.launch.tpu_bundle import shared_files
 from tests.support import ROOT
 
@@ -80,6 +84,20 @@ def test_without_a_hostfile_the_devices_are_this_machines(monkeypatch):
 def test_the_code_of_a_command_that_reached_no_agent_is_not_the_workers():
     process = Slot("far", agent=["sh", "-c", "echo no route; exit 2"]).start([], {})
     assert (list(process.lines()), process.wait(), process.has_started()) == ([b"no route\n"], 1, False)
+
+
+def test_a_remote_worker_that_reads_its_input_takes_none_of_the_supervisors_signals(tmp_path):
+    """As `jaxlm.debug` does. The worker here is a stand-in, which reads to the end of its input."""
+    worker = "import sys, time\nif 'jaxlm.train' in sys.orig_argv: print(repr(sys.stdin.read())); time.sleep(600)"
+    (tmp_path / "sitecustomize.py").write_text(worker)
+    environment = {"PYTHONPATH": str(tmp_path), "PYTHONUNBUFFERED": "1"}
+    process = Slot("far", environment, [sys.executable, "-m", AGENT_MODULE]).start([], {})
+    (give_up := threading.Timer(60, process.send_signal, [signal.SIGKILL])).start()
+    lines = process.lines()
+    first = next(lines)
+    give_up.cancel()
+    process.send_signal(signal.SIGTERM)
+    assert (first, list(lines), process.wait()) == (b"''\n", [], -signal.SIGTERM)
 
 
 @pytest.mark.parametrize(
@@ -195,3 +213,7 @@ def test_a_pod_gets_the_same_config_and_this_environments_versions(tmp_path, mon
     monkeypatch.setattr("importlib.metadata.requires", lambda package: declared)
     files = shared_files(load_config("tiny", ["--log.to", "wandb"]))
     assert files["requirements.txt"] == b"a>=1\nb; (os_name == 'posix')\nc\n"
+
+    monkeypatch.setattr("importlib.metadata.requires", Mock(side_effect=PackageNotFoundError))
+    with pytest.raises(InputError, match="jaxlm must be installed"):
+        shared_files(load_config("tiny"))
