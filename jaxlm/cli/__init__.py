@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from jaxlm import __version__
 from jaxlm._compat import check_versions
 from jaxlm.errors import Interrupted, JaxlmError, OutOfMemoryError, StorageError
-from jaxlm.monitor.console import say
+from jaxlm.monitor.console import messages_shown, say
 
 COMMANDS = {
     "train": "pretrain or fine-tune a model, or resume a run",
@@ -36,7 +36,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     command = parser.parse_args(arguments[:1]).command
     try:
         check_versions()
-        importlib.import_module(f"jaxlm.cli.{command}").main(arguments[1:])
+        with messages_shown():
+            importlib.import_module(f"jaxlm.cli.{command}").main(arguments[1:])
     except JaxlmError as error:
         say(f"error: {error}")
         return error.exit_code

@@ -54,11 +54,10 @@ def main(arguments: Sequence[str]) -> None:
     from jaxlm.parallel.distributed import is_leader
 
     source = None
-    with messages_shown():
-        if not options.tasks:
-            source = find_source(options.data, fields, skips_bad_rows, options.rename, options.format, held_out=True)
-            refuse(unused_renames("--rename", [source]))
-        model = jaxlm.load(options.model, precision=options.precision, base=options.base, **vars(changes))
+    if not options.tasks:
+        source = find_source(options.data, fields, skips_bad_rows, options.rename, options.format, held_out=True)
+        refuse(unused_renames("--rename", [source]))
+    model = jaxlm.load(options.model, precision=options.precision, base=options.base, **vars(changes))
     results: Mapping[str, Any]
     with messages_shown(is_leader()):
         if source:

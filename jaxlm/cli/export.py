@@ -5,7 +5,6 @@ from collections.abc import Sequence
 import jaxlm
 from jaxlm.cli.options import model_parser, parse_with_changes
 from jaxlm.errors import printable
-from jaxlm.monitor.console import messages_shown
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -27,6 +26,5 @@ def main(arguments: Sequence[str]) -> None:
     import jax
 
     jax.config.update("jax_platforms", "cpu")  # a training run may be using the accelerator
-    with messages_shown():
-        jaxlm.export(**vars(options), **vars(changes))
+    jaxlm.export(**vars(options), **vars(changes))
     print(printable(options.out))

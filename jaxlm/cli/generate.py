@@ -44,8 +44,7 @@ def main(arguments: Sequence[str]) -> None:
 
     from jaxlm.parallel.distributed import is_leader
 
-    with messages_shown():
-        model = jaxlm.load(options.model, precision=options.precision, base=options.base, **vars(changes))
+    model = jaxlm.load(options.model, precision=options.precision, base=options.base, **vars(changes))
     asked = [[{"role": "user", "content": prompt}] for prompt in prompts] if options.chat else prompts
     with messages_shown(is_leader()):
         pieces = _in_order(model.stream(asked, batch_size=options.batch_size, **sampling))

@@ -13,7 +13,6 @@ from jaxlm.data.prepare import find_sources
 from jaxlm.data.rows import Batch, ChatRows
 from jaxlm.data.tokenizer import Tokenizer
 from jaxlm.errors import printable
-from jaxlm.monitor.console import messages_shown
 from jaxlm.training.starting_point import resumed_model, starting_point, warn_of_other_tokens, with_resumed_reader
 
 _COLOUR, _BRACKETS = ("\x1b[1;32m", "\x1b[0m"), ("⟦", "⟧")
@@ -27,13 +26,12 @@ def main(arguments: Sequence[str]) -> None:
     if options.step < 1:
         parser.error("--step must be at least 1")
 
-    with messages_shown():
-        config = with_resumed_reader(config)
-        sources = find_sources(config.data)
-        run = resumed_model(config, sources)
-        config, _, tokenizer = starting_point(config, run)
-        dataset = open_dataset(config, sources, tokenizer)
-        warn_of_other_tokens(run, dataset)
+    config = with_resumed_reader(config)
+    sources = find_sources(config.data)
+    run = resumed_model(config, sources)
+    config, _, tokenizer = starting_point(config, run)
+    dataset = open_dataset(config, sources, tokenizer)
+    warn_of_other_tokens(run, dataset)
     batch = dataset.batch(options.step)
     if options.json:
         print(json.dumps({name: array.tolist() for name, array in batch._asdict().items()}))

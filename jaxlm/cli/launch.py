@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import dataclasses
 import logging
+import math
 import os
 import re
 import shlex
@@ -21,7 +22,6 @@ from jaxlm.launch.slots import PORTABLE_VARIABLES, forwarded_variables
 from jaxlm.launch.supervisor import Job, RestartPolicy, Supervisor
 from jaxlm.launch.tpu_pod import Pod, PodRequest, accelerator_type
 from jaxlm.launch.workers import Address
-from jaxlm.monitor.console import messages_shown
 from jaxlm.storage import is_remote
 
 log = logging.getLogger(__name__)
@@ -33,8 +33,7 @@ def main(arguments: Sequence[str]) -> None:
     options, unknown = parser.parse_known_args(arguments[:split])
     if unknown:
         parser.error(f"unknown option {printable(unknown[0])}; the flags of `jaxlm train` go after a lone --")
-    with messages_shown():
-        options.launch(options, arguments[split + 1 :])
+    options.launch(options, arguments[split + 1 :])
 
 
 def _local(options: argparse.Namespace, training: Sequence[str]) -> None:
@@ -216,7 +215,7 @@ def _minutes(text: str) -> int:
     if not (match := re.fullmatch(r"(?:(\d+)-)?(\d+):(\d\d):(\d\d)|(\d+)", text)):
         raise argparse.ArgumentTypeError(f"must be MINUTES or [DAYS-]HH:MM:SS, not {text!r}")
     days, hours, minutes, seconds, plain = (int(part or 0) for part in match.groups())
-    return plain + 60 * (24 * days + hours) + minutes + -(-seconds // 60)
+    return plain + 60 * (24 * days + hours) + minutes + math.ceil(seconds / 60)
 
 
 def _bare(text: str) -> str:

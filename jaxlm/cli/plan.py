@@ -22,7 +22,6 @@ def main(arguments: Sequence[str]) -> None:
 
     import jax
 
-    from jaxlm.monitor.console import messages_shown
     from jaxlm.parallel.compiling import use_compile_cache
     from jaxlm.plan.planner import as_json, as_text, make_plan
     from jaxlm.plan.targets import named_target
@@ -33,6 +32,6 @@ def main(arguments: Sequence[str]) -> None:
     else:
         target = named_target(options.target)
         jax.config.update("jax_platforms", "cpu")  # leaves this machine's own accelerators to whoever has them
-    with messages_shown(), use_compile_cache() if options.target is None else contextlib.nullcontext():
+    with use_compile_cache() if options.target is None else contextlib.nullcontext():
         plan = make_plan(config, target, options.search)
     print(json.dumps(as_json(plan)) if options.json else as_text(plan))

@@ -14,7 +14,6 @@ from jaxlm.data.rows import ChatRows
 from jaxlm.data.sources import RecordSource
 from jaxlm.data.tokenizer import ByteTokenizer, open_tokenizer
 from jaxlm.errors import InputError, printable
-from jaxlm.monitor.console import messages_shown
 from jaxlm.training.starting_point import resumed_model, starting_point, warn_of_other_tokens, with_resumed_reader
 
 _HEADINGS = ("source", "documents", "tokens", "trained tokens", "tokens/char", "share", "epochs")
@@ -32,25 +31,22 @@ def main(arguments: Sequence[str]) -> None:
     )
     options, config = parse_with_config(parser, arguments)
 
-    from jaxlm.training.setup import budget_in_steps
-
-    with messages_shown():
-        config = with_resumed_reader(config)
-        if options.check:
-            return _check(config)
-        sources = find_sources(config.data)
-        run = resumed_model(config, sources)
-        config, _, inherited = starting_point(config, run)
-        tokenizer = choose_tokenizer(config, sources, inherited)
-        if options.shard:
-            cache, every = Cache(config.data), sources.train + sources.valid
-            cache.prepare(every, tokenizer, options.shard)
-            if not cache.finish(every, tokenizer):
-                print(f"Shard {options.shard.number}/{options.shard.total} is done; others are not yet.")
-                return
-        dataset = open_dataset(config, sources, tokenizer)
-        warn_of_other_tokens(run, dataset)
-    _show_statistics(dataset, budget_in_steps(config, dataset))
+    config = with_resumed_reader(config)
+    if options.check:
+        return _check(config)
+    sources = find_sources(config.data)
+    run = resumed_model(config, sources)
+    config, _, inherited = starting_point(config, run)
+    tokenizer = choose_tokenizer(config, sources, inherited)
+    if options.shard:
+        cache, every = Cache(config.data), sources.train + sources.valid
+        cache.prepare(every, tokenizer, options.shard)
+        if not cache.finish(every, tokenizer):
+            print(f"Shard {options.shard.number}/{options.shard.total} is done; others are not yet.")
+            return
+    dataset = open_dataset(config, sources, tokenizer)
+    warn_of_other_tokens(run, dataset)
+    _show_statistics(dataset, config)
     _show_unused_fields(sources)
 
 
@@ -75,8 +71,10 @@ def _check(config: Config) -> None:
     print("No bad rows.")
 
 
-def _show_statistics(dataset: Dataset, steps: int) -> None:
-    shares, epochs, lines = dataset.shares, dataset.epochs(steps), [_HEADINGS]
+def _show_statistics(dataset: Dataset, config: Config) -> None:
+    from jaxlm.training.setup import budget_in_steps
+
+    shares, epochs, lines = dataset.shares, dataset.epochs(budget_in_steps(config, dataset)), [_HEADINGS]
     for name, (store, _, stats) in dataset.tokenized.items():
         density = f"{len(store) / stats.characters:.3f}" if stats.characters else "-"
         trained, share, passes = "-", "validation", "-"

@@ -19,10 +19,8 @@ def main(arguments: Sequence[str]) -> None:
     if os.path.exists(out) and not out.lower().endswith((".html", ".htm")):
         raise InputError(f"--out {options.out} already exists and is not an .html file, so it is not overwritten")
 
-    from jaxlm.monitor.console import messages_shown
     from jaxlm.monitor.report import render_report
 
-    with messages_shown():
-        page = render_report(options.runs)
+    page = render_report(options.runs)
     write_bytes(out, page.encode(errors="replace"))  # a name or a sample may hold half a character
     print(printable(out))
