@@ -25,8 +25,6 @@ _ROUTINE = ("sample", "worker_started")
 _MARKS = {"resumed": "restart", "recovered": "restart", "rolled_back": "rollback"}
 _REWINDS = ("started", *_MARKS)
 
-_NUMERIC_FIELDS = ("step", "from_step", "steps_lost", "first", "last", "goodput")  # of an event
-_MAX_TIMESTAMP = 1e11  # in the year 5138
 _STEP_SCHEMA = pa.schema({"step": pa.float64()})
 
 
@@ -158,16 +156,14 @@ def _objects(content: bytes, path: str, is_valid: Callable[[Row], bool] = lambda
 
 
 def _is_valid_event(event: Row) -> bool:
-    """Whether each field that the report shows has the right type."""
-    seconds, skipped, time = event.get("seconds"), event.get("skipped") or [0, 0], event.get("time", 0)
-    if not (isinstance(event.get("event"), str) and isinstance(skipped, list) and len(skipped) == 2):
+    """Whether the report can show it."""
+    try:
+        step = _incident(event).step
+    except (AttributeError, LookupError, TypeError, ValueError, OverflowError, OSError):  # a field of the wrong type
         return False
-    numbers = [time, *skipped, *(event[name] for name in _NUMERIC_FIELDS if event.get(name) is not None)]
-    numbers += seconds.values() if isinstance(seconds, dict) else ()
-    numbers += [event.get("first"), event.get("last")] if "first" in event else ()
     if event["event"] == "sample":
-        numbers.append(event.get("step") if "text" in event else None)
-    return all(map(is_number, numbers)) and 0 <= time < _MAX_TIMESTAMP and isinstance(event.get("path", ""), str)
+        return is_number(step) and "text" in event
+    return step is None or is_number(step)
 
 
 def _flattened(section: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -47,7 +47,8 @@ class Records:
 
     def __init__(self, run_folder: str | os.PathLike[str], writes: bool = True) -> None:
         self._writes, folder = writes, full_path(run_folder)
-        self._metrics, self._events = _MetricsFile(f"{folder}/metrics.jsonl"), _JsonlFile(f"{folder}/events.jsonl")
+        self._metrics = _JsonlFile(f"{folder}/metrics.jsonl", by_step=True)
+        self._events = _JsonlFile(f"{folder}/events.jsonl", by_step=False)
 
     def metrics(self, after: int = -1) -> Iterator[Row]:
         """The stored rows after that step, without any that are damaged."""
@@ -132,16 +133,15 @@ class _Edit(NamedTuple):
 
 
 class _JsonlFile:
-    """A file of JSON objects, in the order in which they were added.
+    """A file of JSON objects, in the order in which they were added. With `by_step`, one for each step, in order.
 
     It keeps edits pending until they are stored: at once on a disk, and by a background thread in a bucket.
     """
 
-    def __init__(self, path: str) -> None:
-        self.path = path
-        self._lock = threading.Lock()  # guards the next two
+    def __init__(self, path: str, by_step: bool) -> None:
+        self.path, self._by_step = path, by_step
+        self._lock = threading.Lock()  # guards `_pending`
         self._pending: list[_Edit] = []
-        self._pending_bytes = 0
         self._is_failing = False
         self._is_checked = False  # whether the file is known to end with our last write
         self._stored_at = -math.inf
@@ -151,9 +151,8 @@ class _JsonlFile:
     def edit(self, edits: Sequence[_Edit]) -> None:
         """Also retries the edits that have failed."""
         with self._lock:
-            accepted = [edit for edit in edits if self._pending_bytes < _MAX_PENDING_BYTES or not edit.line]
-            self._pending += accepted
-            self._pending_bytes += sum(len(edit.line) for edit in accepted)
+            has_room = sum(len(edit.line) for edit in self._pending) < _MAX_PENDING_BYTES
+            self._pending += [edit for edit in edits if has_room or not edit.line]
             if not (self._pending and self._idle.is_set()):
                 return
             self._idle.clear()
@@ -175,7 +174,6 @@ class _JsonlFile:
                 self._stored_at = time.monotonic()
                 if is_stored:
                     del self._pending[: len(edits)]
-                    self._pending_bytes -= sum(len(edit.line) for edit in edits)
                 if not (is_stored and self._pending):
                     return self._idle.set()
 
@@ -200,45 +198,32 @@ class _JsonlFile:
     def _rewrite_tail(self, edits: list[_Edit]) -> None:
         """Reads the end of the file, drops damaged lines, applies the edits, and writes from the first difference."""
         end = file_size(self.path)
-        start, lines = lines_around(self.path, self._offset_of(edits))
-        valid = [line if line.endswith(b"\n") else line + b"\n" for line in lines if self._is_valid(line)]
+        near = find_step(self.path, min(edit.step for edit in edits), _step_of) if self._by_step else end
+        start, lines = lines_around(self.path, near)
+        parse = _parse_row if self._by_step else parse_line
+        valid = [line.removesuffix(b"\n") + b"\n" for line in lines if parse(line) is not None]
         if (damaged := sum(bool(line.strip()) for line in lines) - len(valid)) and not self._is_failing:
             log.warning(f"{self.path} has {damaged:,} damaged {'line' if damaged == 1 else 'lines'}, now removed")
-        wanted = self._apply(valid, edits)
+        wanted = _apply_by_step(valid, edits) if self._by_step else _append_missing(valid, edits)
         same = list(itertools.takewhile(lambda pair: pair[0] == pair[1], zip(lines, wanted, strict=False)))
         offset = start + sum(len(line) for line, _ in same)
         write_at(self.path, None if offset == end else offset, b"".join(wanted[len(same) :]))
 
-    def _offset_of(self, edits: list[_Edit]) -> int:
-        """About where in the file the earliest edit belongs."""
-        return file_size(self.path)
 
-    def _is_valid(self, line: bytes) -> bool:
-        return parse_line(line) is not None
-
-    def _apply(self, lines: list[bytes], edits: list[_Edit]) -> list[bytes]:
-        """The lines after the edits. They may already hold some of the edits."""
-        stored = set(lines)
-        return [*lines, *(line for _, line in edits if line not in stored)]
+def _append_missing(lines: list[bytes], edits: list[_Edit]) -> list[bytes]:
+    """After a failed write, the lines may already hold some of the edits."""
+    stored = set(lines)
+    return [*lines, *(line for _, line in edits if line not in stored)]
 
 
-class _MetricsFile(_JsonlFile):
-    """Has one line for each step, in order of step."""
-
-    def _offset_of(self, edits: list[_Edit]) -> int:
-        return find_step(self.path, min(edit.step for edit in edits), _step_of)
-
-    def _is_valid(self, line: bytes) -> bool:
-        return _parse_row(line) is not None
-
-    def _apply(self, lines: list[bytes], edits: list[_Edit]) -> list[bytes]:
-        by_step = {step: line for line in lines if (step := _step_of(line)) is not None}
-        for step, line in edits:
-            if line:
-                by_step.setdefault(step, line)
-            else:
-                by_step = {at: kept for at, kept in by_step.items() if at <= step}
-        return [by_step[step] for step in sorted(by_step)]
+def _apply_by_step(lines: list[bytes], edits: list[_Edit]) -> list[bytes]:
+    by_step = {step: line for line in lines if (step := _step_of(line)) is not None}
+    for step, line in edits:
+        if line:
+            by_step.setdefault(step, line)
+        else:
+            by_step = {at: kept for at, kept in by_step.items() if at <= step}
+    return [by_step[step] for step in sorted(by_step)]
 
 
 # Append-only files, on a disk or in a bucket. The CSV and TensorBoard trackers use these too.

@@ -76,19 +76,24 @@ class Trackers:
 
     def add(self, row: Row) -> None:
         for sender in self._senders:
-            sender.put(Point.of(row))
+            with sender.lock:
+                sender.points.append(Point.of(row))
 
     def add_text(self, name: str, step: int, text: str) -> None:
         for sender in self._senders:
-            sender.put(Text(name, step, text))
+            with sender.lock:
+                sender.texts.append(Text(name, step, text))
 
-    def close(self, seconds: float = 3, succeeded: bool = False) -> None:
-        """Sends what is queued, for at most `seconds`. Any thread may call it. The next start sends the rest."""
-        deadline = time.monotonic() + seconds
-        for sender in self._senders:
-            sender.stop(succeeded)
-        for sender in self._senders:
+    def close(self, seconds: float, succeeded: bool = False) -> None:
+        """Sends what is queued, for at most `seconds`. The next start sends the rest. Only the first call counts."""
+        deadline, senders, self._senders = time.monotonic() + seconds, self._senders, []
+        for sender in senders:
+            sender.succeeded = succeeded
+            sender.stopping.set()
+        for sender in filter(threading.Thread.is_alive, senders):
             sender.join(max(deadline - time.monotonic(), 0))
+            if sender.is_alive():
+                log.warning(f"{sender.name} did not answer in time; {_HOW_TO_CATCH_UP}")
 
 
 class Point(NamedTuple):
@@ -144,56 +149,37 @@ class Tracker(abc.ABC):
         return
 
 
-class _Sender:
-    """The thread that feeds one tracker. It keeps the tracker's imports, delays and failures from the training loop."""
+class _Sender(threading.Thread):
+    """Feeds one tracker. It keeps the tracker's imports, delays and failures from the training loop."""
 
     def __init__(self, name: str, config: Config, folder: str, rank: int) -> None:
-        self._name, self._records = name, Records(folder, writes=False)
+        super().__init__(name=name, daemon=True)
+        self._records = Records(folder, writes=False)
         self._open = lambda: pkgutil.resolve_name(_TRACKERS[name])(config, folder, rank)
-        self._tracker: Tracker | None = None  # only the thread touches it
-        self._thread = threading.Thread(target=self._run, name=name, daemon=True)
-        self._stopping, self._succeeded, self._abandoned = threading.Event(), False, False
-        self._lock = threading.Lock()  # guards the next three
+        self._tracker: Tracker | None = None  # only this thread touches it
+        self.stopping, self.succeeded = threading.Event(), False
+        self.lock = threading.Lock()  # guards the next three
         self._rewinds: list[int] = []
-        self._points: collections.deque[Point] = collections.deque(maxlen=_MAX_QUEUED)
-        self._texts: collections.deque[Text] = collections.deque(maxlen=_MAX_QUEUED)
-
-    def put(self, item: Point | Text) -> None:
-        with self._lock:
-            if isinstance(item, Point):
-                self._points.append(item)
-            else:
-                self._texts.append(item)
+        self.points: collections.deque[Point] = collections.deque(maxlen=_MAX_QUEUED)
+        self.texts: collections.deque[Text] = collections.deque(maxlen=_MAX_QUEUED)
 
     def rewind(self, step: int, kept: Sequence[Row]) -> None:
-        with self._lock:
+        with self.lock:
             self._rewinds.append(step)
-            self._points = collections.deque((Point.of(row) for row in kept), _MAX_QUEUED)
-            self._texts = collections.deque((text for text in self._texts if text.step <= step), _MAX_QUEUED)
-        if self._thread.ident is None:  # not sooner, so that a refused run writes nothing
-            self._thread.start()
+            self.points = collections.deque(map(Point.of, kept), _MAX_QUEUED)
+            self.texts = collections.deque((text for text in self.texts if text.step <= step), _MAX_QUEUED)
+        if self.ident is None:  # not sooner, so that a refused run writes nothing
+            self.start()
 
-    def stop(self, succeeded: bool) -> None:
-        if not self._stopping.is_set():
-            self._succeeded = succeeded
-            self._stopping.set()
-
-    def join(self, seconds: float) -> None:
-        if self._thread.is_alive() and not self._abandoned:
-            self._thread.join(seconds)
-            self._abandoned = self._thread.is_alive()
-            if self._abandoned:
-                log.warning(f"{self._name} did not answer in time; {_HOW_TO_CATCH_UP}")
-
-    def _run(self) -> None:
+    def run(self) -> None:
         pause, failing, last = _SEND_SECONDS, False, False
         while not last:
-            last = self._stopping.wait(pause)
+            last = self.stopping.wait(pause)
             try:
                 try:
                     self._send(last)
                 except RunDeleted:
-                    log.warning(f"this run was deleted in {self._name}, so jaxlm is creating a new one there")
+                    log.warning(f"this run was deleted in {self.name}, so jaxlm is creating a new one there")
                     self._tracker = None
                     self._send(last)
             except FolderLost:  # the run reports this itself
@@ -202,36 +188,36 @@ class _Sender:
                 if last or not failing:
                     cause = _CREDENTIALS.sub("", " ".join(str(error).split()) or type(error).__name__)[:300]
                     outlook = _HOW_TO_CATCH_UP if last else "training goes on"
-                    log.warning(f"cannot log to {self._name} ({outlook}): {cause}")
+                    log.warning(f"cannot log to {self.name} ({outlook}): {cause}")
                 pause, failing = min(2 * pause, _MAX_RETRY_SECONDS), True
             else:
                 if failing:
-                    log.info(f"{self._name} has caught up")
+                    log.info(f"{self.name} has caught up")
                 pause, failing = _SEND_SECONDS, False
 
     def _send(self, last: bool) -> None:
         tracker = self._tracker = self._tracker or self._open()
-        with self._lock:
-            rewinds, points, texts = list(self._rewinds), list(self._points), list(self._texts)
+        with self.lock:
+            rewinds, points, texts = list(self._rewinds), list(self.points), list(self.texts)
         if rewinds:
             tracker.rewind(min(rewinds))
-            with self._lock:
+            with self.lock:
                 del self._rewinds[: len(rewinds)]
         missing = self._points_after(tracker.last_step, points)
         while batch := list(itertools.islice(missing, _BATCH_ROWS)):
             tracker.add(batch)
-        with self._lock:  # the newest stays, to show that none is missing before the next
-            while len(self._points) > 1 and self._points[1].step <= tracker.last_step and not self._rewinds:
-                self._points.popleft()
+        with self.lock:  # the newest stays, to show that none is missing before the next
+            while len(self.points) > 1 and self.points[1].step <= tracker.last_step and not self._rewinds:
+                self.points.popleft()
         try:
             for text in texts:
                 tracker.add_text(text)
-                with self._lock:
-                    if text in self._texts:
-                        self._texts.remove(text)
+                with self.lock:
+                    if text in self.texts:
+                        self.texts.remove(text)
         finally:
             if last:
-                tracker.close(self._succeeded)
+                tracker.close(self.succeeded)
 
     def _points_after(self, step: int, newest: list[Point]) -> Iterator[Point]:
         """Reads `metrics.jsonl` for any gap between `step` and the queued points."""

@@ -169,10 +169,11 @@ def test_any_damaged_line_is_named(tmp_path, caplog, line):
 
 def test_events_with_damaged_fields_and_a_cut_config_are_left_out(report, tmp_path, capsys):
     fields = [{"event": 1}, {"time": 1e99}, {"step": "x"}, {"first": 1}, {"skipped": [1]}, {"seconds": {"a": None}}]
+    fields += [{"path": 1}, {"goodput": "high"}, {"event": "resumed", "step": [1]}, {"step": None}]
     run = write_run(tmp_path / "run", steps(), [*({"event": "sample", "step": 1, "text": ""} | x for x in fields)])
     (run / "config.json").write_text('{"seed": ')
     assert report(run).traces(name=" ")[0]["x"] == [*range(1, 11)]
-    assert re.search(r"config.json is damaged.*events.jsonl:1 .*with 5 more", capsys.readouterr().err, re.DOTALL)
+    assert re.search(r"config.json is damaged.*events.jsonl:1 .*with 9 more", capsys.readouterr().err, re.DOTALL)
 
 
 def test_a_run_that_has_only_begun_has_a_page(report, tmp_path):
