@@ -14,6 +14,7 @@ import uuid
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from pathlib import PurePosixPath
 from typing import IO, Any, TypeVar
 
 from jaxlm.errors import InputError, JaxlmError, StorageError
@@ -36,14 +37,18 @@ def is_remote(path: str | os.PathLike[str]) -> bool:
     return "://" in os.fspath(path)
 
 
-def full_path(path: str | os.PathLike[str]) -> str:
-    """A URL, or an absolute path. Every path from a user goes through here before it is used."""
+def full_path(path: str | os.PathLike[str], is_data: bool = False) -> str:
+    """A URL, or an absolute path. Every path from a user goes through here before it is used.
+
+    Orbax reads `gs://bucket//run` as `gs://bucket/run`, so this does too. Only a data file's name may hold `//`.
+    """
     if not is_remote(path):
         local = os.path.abspath(os.path.expanduser(path))
         return f"/{local}" if f"{local}/".startswith(_EPATH_ROOTS) else local
     if not os.fspath(path).startswith(("gs://", "hf://")):
         raise InputError(f"cannot open {path}: use a local path, gs:// or hf://")
-    return os.fspath(path).rstrip("/")
+    url = os.fspath(path).rstrip("/")
+    return f"gs://{PurePosixPath(url.removeprefix('gs://'))}" if url.startswith("gs://") and not is_data else url
 
 
 @contextlib.contextmanager

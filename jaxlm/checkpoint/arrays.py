@@ -166,15 +166,14 @@ class _Silencer:
 
     def drain(self, errors: list[BaseException]) -> None:
         """Collects the tasks that these errors left behind, until no more of them end."""
-        with self._lock:
-            for error in errors:  # the frames of their tracebacks keep the tasks alive
-                traceback.clear_frames(error.__traceback__)
-                errors += [cause for cause in (error.__cause__, error.__context__) if cause and cause not in errors]
-            seen = None
-            while seen != self._hidden:
-                seen = self._hidden
-                time.sleep(_DRAIN_SECONDS)
-                gc.collect()
+        for error in errors:  # the frames of their tracebacks keep the tasks alive
+            traceback.clear_frames(error.__traceback__)
+            errors += [cause for cause in (error.__cause__, error.__context__) if cause and cause not in errors]
+        seen = None
+        while seen != self._hidden:
+            seen = self._hidden
+            time.sleep(_DRAIN_SECONDS)
+            gc.collect()
 
     def _keeps_record(self, record: logging.LogRecord) -> bool:
         is_orbax = "/orbax/" in record.pathname or (

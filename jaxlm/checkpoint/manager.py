@@ -5,7 +5,7 @@ import math
 import os
 import time
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, TypeVar
 
 import jax
 
@@ -25,6 +25,7 @@ from jaxlm.parallel.distributed import all_gather_object, barrier, is_leader
 from jaxlm.storage import FolderLost, accessing, exists, full_path
 
 Saved = Checkpoint | Snapshot
+SavedT = TypeVar("SavedT", bound=Saved | None)
 
 _SNAPSHOTS_KEPT = 3  # on disk: as many as a dying process writes
 
@@ -64,15 +65,14 @@ class CheckpointManager:
         self._named = None if must_resume else named
         # A job that is requeued has gone back to the named checkpoint already, and must not do so again.
         self._goes_back = bool(self._named) and not (own and _is_same_command(own.metadata, config))
-        self.newest = checkpoint_at(config.resume) if self._goes_back else own
+        self.newest = self._agreed(checkpoint_at(config.resume) if self._goes_back else own)
         if not self.newest:
             self._refuse_to_start_over()
         if must_resume and not self.newest:
             raise InputError(f"resume is `{config.resume}`, but {self._folder} holds no checkpoint")
         # Unlike a snapshot, a checkpoint has the tokenizer.
-        self.newest_checkpoint = next((saved for saved in self._to_resume() if isinstance(saved, Checkpoint)), None)
-        if len(set(all_gather_object(self.newest and step_of(self.newest)))) > 1:
-            raise Interrupted(f"the hosts do not yet see the same files in {self._folder}")
+        checkpoints = (saved for saved in self._to_resume() if isinstance(saved, Checkpoint))
+        self.newest_checkpoint = self._agreed(next(checkpoints, None))
 
     def __enter__(self) -> Self:
         self._saved_at = time.monotonic()  # preparing the data and compiling do not count towards `every_seconds`
@@ -121,8 +121,8 @@ class CheckpointManager:
 
     def restore(self, abstract: Mapping[str, Any], before: int | None = None) -> tuple[dict[str, Any], Restored]:
         """Loads the newest intact state, or the newest `before` a step. If there is none, the trees are empty."""
-        began_at = time.time()
-        for saved in self._to_resume() if before is None else self._to_roll_back(before):
+        began_at, candidates = time.time(), self._to_resume() if before is None else self._to_roll_back(before)
+        while saved := self._agreed(next(candidates, None)):
             is_snapshot = isinstance(saved, Snapshot)
             is_own = is_snapshot or os.path.dirname(saved.path) == self._series.folder
             try:
@@ -154,7 +154,9 @@ class CheckpointManager:
                 self._snapshot_folder.forget_survivors()
             self._series.rewind(restored.step)
         self.snapshots.rewind(restored.step)
-        self._saved_step = max(self._series.steps(), default=0) if restored.source == "snapshot" else restored.step
+        self._saved_step = restored.step
+        if restored.source == "snapshot":  # the leader's listing, or the processes might save at different steps
+            self._saved_step = all_gather_object(max(self._series.steps(), default=0))[0]
         return damaged
 
     def discard_after(self, step: int) -> None:
@@ -162,6 +164,12 @@ class CheckpointManager:
         self._series.rewind(step)
         self.snapshots.rewind(step)
         self.write_snapshots()
+
+    def _agreed(self, saved: SavedT) -> SavedT:
+        """Raises unless every process has found the same state. A network file system may list from a stale cache."""
+        if len(set(all_gather_object(saved and f"{type(saved).__name__} {step_of(saved)}"))) > 1:
+            raise Interrupted(f"the hosts do not yet see the same files in {self._folder}")
+        return saved
 
     def _to_resume(self) -> Iterator[Saved]:
         if self.newest:

@@ -193,7 +193,7 @@ def _resolve(name: str) -> tuple[str, str, File | _Found | None]:
 
 def _find(location: str) -> File | _Found | None:
     """An existing path is never read as a pattern."""
-    path = full_path(location)
+    path = full_path(location, is_data=True)
     if file := file_at(path):
         return file
     if files := files_in(path):

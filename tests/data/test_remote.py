@@ -94,7 +94,8 @@ def test_a_run_in_a_bucket_resumes_prunes_and_goes_back(tmp_path, bucket, jaxlm,
 
     jaxlm("train", config, "--train.stop_at", 4)
     bucket.delete("run/checkpoints/4/commit_success.txt")  # as a kill during the save would leave it
-    assert "Resuming from gs://bucket/run/checkpoints/2" in jaxlm("train", config).stderr
+    resumed = jaxlm("train", config, "--out_dir", "gs://bucket//run/")  # as from gs://$BUCKET/$EMPTY/run/
+    assert "Resuming from gs://bucket/run/checkpoints/2" in resumed.stderr
     assert [(row["step"], row["loss"]) for row in stored("metrics")] == unbroken
     assert [event["event"] for event in stored("events")] == ["started", "paused", "resumed", "finished"]
     assert folders(3) == {"4", "6"}

@@ -11,6 +11,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from etils import epath
 
 from jaxlm import storage
 from jaxlm.config.loading import read_config_file
@@ -115,6 +116,12 @@ def test_a_full_disk_is_reported_with_the_path(tmp_path, monkeypatch):
         pass
     with pytest.raises(OSError, match=r"No space left on device: .*config\.json"):
         write_bytes(f"{tmp_path}/config.json", b"{}")
+
+
+@pytest.mark.parametrize("url", ["gs://bucket//run", "gs://bucket/./run//", "gs://bucket/a/../.run"])
+def test_a_folder_in_a_bucket_is_where_orbax_writes_and_a_data_file_keeps_its_name(url):
+    assert storage.full_path(url) == str(epath.Path(url))
+    assert storage.full_path(url, is_data=True) == url.rstrip("/")
 
 
 def test_removing_takes_no_name_for_a_pattern(bucket):
