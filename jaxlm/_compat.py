@@ -202,6 +202,12 @@ def settings_to_embed_constants() -> dict[str, int]:
     return {name: sys.maxsize} if name in jax.config.values else {}
 
 
+def used_arguments(lowered: Any) -> list[str]:
+    """The names of the arguments that a lowered program uses. JAX offers its MLIR module only for debugging."""
+    main = next(op for op in lowered.compiler_ir().body.operations if op.attributes["sym_name"].value == "main")
+    return [str(argument.location) for argument in main.arguments]
+
+
 def is_cudnn_forward(primitive: Any, *_: Any, **__: Any) -> bool:
     """A remat policy that saves the outputs of cuDNN attention. JAX gives its log-sum-exp no `checkpoint_name`."""
     return bool(primitive.name == "dot_product_attention_fwd_wrapper")

@@ -130,7 +130,7 @@ def private_uses(source):
                     yield name
     for name in (ast.unparse(node) for node in ast.walk(tree) if isinstance(node, ast.Attribute)):
         is_private = name.partition(".")[0] in foreign and re.search(r"\._[a-z]\w*$", name)
-        if is_private or name.endswith((".__version_info__", ".runtime_type", "primitive.name")):
+        if is_private or name.endswith((".__version_info__", ".runtime_type", "primitive.name", ".compiler_ir")):
             yield name
 
 
@@ -229,6 +229,11 @@ def test_embedded_constants_are_in_the_text_of_a_program():
     with jax_config(**_compat.settings_to_embed_constants()):
         texts = {jax.jit(lambda x, n=n: x + np.arange(n, n + 4096)).lower(1).as_text() for n in (0, 1)}
     assert len(texts) == 2
+
+
+def test_the_arguments_that_a_program_uses_are_named():
+    (used,) = _compat.used_arguments(jax.jit(lambda first, second: second + 1).lower(1, 2))
+    assert "second" in used
 
 
 def test_the_remat_policy_picks_cudnns_forward_pass():

@@ -44,9 +44,11 @@ _UNFINISHED = ".orbax-checkpoint-tmp"
 
 
 class DamagedCheckpoint(DamageError):
-    def __init__(self, path: str | os.PathLike[str], damage: str, kind: str = "checkpoint") -> None:
-        super().__init__(f"the {kind} {path} is damaged: {damage}")
-        self.path = str(path)
+    kind = "checkpoint"
+
+    def __init__(self, path: str, damage: str) -> None:
+        super().__init__(f"the {self.kind} {path} is damaged: {damage}")
+        self.path = path
 
 
 class Checkpoint:
@@ -161,7 +163,7 @@ def checkpoint_at(name: str) -> Checkpoint:
             (checkpoint := Checkpoint(series.path(step))).confirm()
             return checkpoint
         except DamagedCheckpoint as error:
-            log.warning(f"{error}; it is passed over")
+            log.warning(f"{error}; skipping it")
             damage = error
     raise damage or InputError(f"{path} is not a jaxlm checkpoint, nor a run that has one")
 

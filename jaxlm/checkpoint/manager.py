@@ -215,7 +215,7 @@ class CheckpointManager:
         """When every checkpoint is damaged. None is set aside, so that a second try does not start over either."""
         causes = [cause for path, cause in self._damage.items() if path.startswith(f"{self._series.folder}/")]
         if causes:
-            raise DamageError(f"{'; '.join(sorted(causes))}. No sound checkpoint is left, so nothing was changed")
+            raise DamageError(f"{'; '.join(sorted(causes))}. No intact checkpoint is left, so nothing was changed")
 
 
 def _is_same_command(metadata: Mapping[str, Any], config: Config) -> bool:

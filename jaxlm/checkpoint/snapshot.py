@@ -36,6 +36,8 @@ T = TypeVar("T")
 
 FORMAT = 1
 _ARRAYS, _MANIFEST = "arrays.bin", "manifest.json"
+_BAD_MANIFEST = f"{_MANIFEST} does not match its checksum"
+_IN_MEMORY = "in memory"  # in place of a path
 _SHARE = 0.015  # of the time, which leaves 0.5% for the votes and the spike detector
 _LONE_SHARE = 0.002  # a lone process has no survivors, and uses snapshots only to roll back
 _NEVER = 2**31  # an interval
@@ -44,6 +46,10 @@ _MOST_HELD = 3
 _MOST_COPIES_WRITTEN = 3  # of a column; more replicas than that would only slow the storage down
 _USABLE_SHARE = 0.8  # of the free memory
 _POLL_SECONDS = 0.25
+
+
+class DamagedSnapshot(DamagedCheckpoint):
+    kind = "snapshot"
 
 
 class SnapshotBuffer:
@@ -166,35 +172,79 @@ def _shards_by_device(arrays: Mapping[str, jax.Array]) -> dict[Any, dict[str, An
 
 
 class Shard(NamedTuple):
+    """The fields are the keys of a shard's entry in a manifest."""
+
+    name: str  # of its array
+    dtype: str
     box: Box
     checksum: int
 
 
-@dataclass(frozen=True)
-class Part:
-    """One device's shard of every array. Both calls give them in one order, or raise `DamagedCheckpoint`."""
+class Part(NamedTuple):
+    """One device's shard of every array, by name."""
 
-    path: str  # where it is kept
     column: int  # see `replica_grid`
-    describe: Callable[[], dict[str, Shard]]
-    read: Callable[[], dict[str, np.ndarray]]
+    shards: dict[str, Shard]
+    arrays: dict[str, np.ndarray]
+    path: str = _IN_MEMORY
 
-    def verified(self) -> dict[str, np.ndarray]:
-        arrays = self.read()
-        found = checksum_vector(jax.device_put(list(arrays.values()), jax.local_devices()[0])).tolist()
-        for (name, shard), checksum in zip(self.describe().items(), found, strict=True):
-            if checksum != shard.checksum:
-                raise DamagedCheckpoint(self.path, f"{name} does not match its checksum", kind="snapshot")
+
+@dataclass
+class StoredPart:
+    """A `Part` whose files are read when they are first needed. Its `shards` and `arrays` raise if they are damaged."""
+
+    column: int
+    path: str
+    damage: dict[str, str]  # where a damaged manifest is recorded
+
+    @functools.cached_property
+    def manifest(self) -> dict[str, Any] | None:
+        try:
+            manifest = unsealed(read_bytes(f"{self.path}/{_MANIFEST}"))
+        except FileNotFoundError:  # set aside since it was listed
+            return None
+        if manifest is None:
+            self.damage[self.path] = str(DamagedSnapshot(self.path, _BAD_MANIFEST))
+        elif manifest["format"] > FORMAT:
+            raise InputError(f"{self.path} has format {manifest['format']}, from a newer jaxlm; upgrade to open it")
+        return manifest
+
+    @functools.cached_property
+    def shards(self) -> dict[str, Shard]:
+        if not self.manifest:
+            raise DamagedSnapshot(self.path, _BAD_MANIFEST)
+        return {entry["name"]: Shard(**entry) for entry in self.manifest["shards"]}
+
+    @property
+    def arrays(self) -> dict[str, np.ndarray]:
+        shards, file, arrays, offset = self.shards, f"{self.path}/{_ARRAYS}", {}, 0
+        try:
+            content: Any = read_bytes(file) if is_remote(file) else np.memmap(file, mode="r")
+            for name, shard in shards.items():
+                shape = [stop - start for start, stop in shard.box]
+                arrays[name] = np.frombuffer(content, jnp.dtype(shard.dtype), math.prod(shape), offset).reshape(shape)
+                offset += arrays[name].nbytes
+        except (FileNotFoundError, ValueError):
+            raise DamagedSnapshot(self.path, f"{_ARRAYS} is missing or truncated") from None
         return arrays
+
+
+def _verified_arrays(part: Part | StoredPart) -> dict[str, np.ndarray]:
+    arrays = part.arrays
+    found = checksum_vector(jax.device_put(list(arrays.values()), jax.local_devices()[0])).tolist()
+    for shard, checksum in zip(part.shards.values(), found, strict=True):
+        if checksum != shard.checksum:
+            raise DamagedSnapshot(part.path, f"{shard.name} does not match its checksum")
+    return arrays
 
 
 @dataclass(frozen=True)
 class Snapshot:
-    """Loads as a `Checkpoint` does. It may hold several copies of a column, and then needs only one to be sound."""
+    """Loads as a `Checkpoint` does. It may hold several copies of a column, and then needs only one to be intact."""
 
     path: str
     metadata: dict[str, Any]
-    parts: Sequence[Part]
+    parts: Sequence[Part | StoredPart]
     damage: dict[str, str] = field(default_factory=dict)  # what this process has found, by path
 
     @classmethod
@@ -209,11 +259,12 @@ class Snapshot:
         for column, device in devices.items():
             # On a CPU, NumPy would share the buffer that the next step overwrites.
             copy = np.array if device.platform == "cpu" else np.asarray
-            copies = {name: copy(shard.data) for name, shard in held[device].items()}
-            boxes = [_box(shard.index, arrays[name].shape) for name, shard in held[device].items()]
-            shards = dict(zip(copies, map(Shard, boxes, checksums.by_device[device].tolist()), strict=True))
-            parts.append(Part("in memory", column, shards.copy, copies.copy))
-        return cls("in memory", metadata, parts)
+            copies, shards = {}, {}
+            for (name, shard), checksum in zip(held[device].items(), checksums.by_device[device].tolist(), strict=True):
+                copies[name] = copy(shard.data)
+                shards[name] = Shard(name, copies[name].dtype.name, _box(shard.index, arrays[name].shape), checksum)
+            parts.append(Part(column, shards, copies))
+        return cls(_IN_MEMORY, metadata, parts)
 
     def load(self, **abstract: Any) -> dict[str, Any]:
         """The named trees, verified. Each process reads only the parts that it needs, and all fail together."""
@@ -227,7 +278,7 @@ class Snapshot:
         except DamagedCheckpoint as error:
             self.damage[error.path], has_failed = str(error), True
         if all_reduce_max(has_failed):
-            raise DamagedCheckpoint(self.path, "some shard has no sound copy", kind="snapshot")
+            raise DamagedSnapshot(self.path, "some shard has no intact copy")
         return dict(jax.tree.map_with_path(lambda path, _: loaded[array_name(path)], abstract))
 
     def _assemble(self, name: str, like: Any, opened: dict[int, dict[str, np.ndarray]], index: Any) -> np.ndarray:
@@ -239,21 +290,21 @@ class Snapshot:
         for column in sorted({part.column for part in self.parts}, key=lambda at: (at not in opened, at not in own)):
             if not missing:
                 break
-            shards = self._from_a_sound_copy(column, lambda part: part.describe())
+            shards = self._from_any_copy(column, lambda part: part.shards)
             if name not in shards or (box := shards[name].box) in used:
                 continue
             common = [[max(a[0], b[0]), min(a[1], b[1])] for a, b in zip(box, wanted, strict=True)]
             if size := math.prod(max(stop - start, 0) for start, stop in common):
                 if column not in opened:
-                    opened[column] = self._from_a_sound_copy(column, Part.verified)
+                    opened[column] = self._from_any_copy(column, _verified_arrays)
                 shard[_within(wanted, common)] = opened[column][name][_within(box, common)]
                 used.append(box)
                 missing -= size
         if missing:
-            raise DamagedCheckpoint(self.path, f"it does not hold all of {name}", kind="snapshot")
+            raise DamagedSnapshot(self.path, f"it does not hold all of {name}")
         return shard
 
-    def _from_a_sound_copy(self, column: int, get: Callable[[Part], T]) -> T:
+    def _from_any_copy(self, column: int, get: Callable[[Part | StoredPart], T]) -> T:
         *others, last = (part for part in self.parts if part.column == column)
         for part in others:
             try:
@@ -285,15 +336,12 @@ class SnapshotFolder:
         """Oldest first, whether whole or not."""
         return _numbers_in(self.folder)
 
-    def write(self, step: int, part: Part, columns: int, metadata: dict[str, Any]) -> None:
-        place, arrays = f"{self.folder}/{step}/{part.column}-{jax.process_index()}", part.read()
+    def write(self, step: int, part: Part | StoredPart, columns: int, metadata: dict[str, Any]) -> None:
+        place = f"{self.folder}/{step}/{part.column}-{jax.process_index()}"
         with writing(f"{place}/{_ARRAYS}") as file:
-            for array in arrays.values():
+            for array in part.arrays.values():
                 file.write(array.reshape(-1).view(np.uint8).data)
-        shards = [
-            {"name": name, "dtype": arrays[name].dtype.name, "box": shard.box, "checksum": shard.checksum}
-            for name, shard in part.describe().items()
-        ]
+        shards = [shard._asdict() for shard in part.shards.values()]
         manifest = {"format": FORMAT, "facts": metadata, "column": part.column, "columns": columns, "shards": shards}
         write_bytes(f"{place}/{_MANIFEST}", sealed(manifest))
 
@@ -304,13 +352,11 @@ class SnapshotFolder:
         """
         folder = f"{self.folder}/{step}"
         # A part without a manifest is one whose writer died first.
-        names = [file.split("/")[-2] for file in files_under(folder) if file.endswith(f"/{_MANIFEST}")]
-        columns = {f"{folder}/{name}": int(found[1]) for name in names if (found := re.fullmatch(r"(\d+)-\d+", name))}
-        manifest_at = functools.cache(functools.partial(_read_manifest, damage))
-        first = next(filter(None, map(manifest_at, columns)), None)
-        if first is None or len(set(columns.values())) < first["columns"]:
+        found = (re.search(rf"/((\d+)-\d+)/{_MANIFEST}$", file) for file in files_under(folder))
+        parts = [StoredPart(int(name[2]), f"{folder}/{name[1]}", damage) for name in found if name]
+        first = next((part.manifest for part in parts if part.manifest), None)
+        if first is None or len({part.column for part in parts}) < first["columns"]:
             return None
-        parts = [_part(place, column, manifest_at) for place, column in columns.items()]
         return Snapshot(folder, first["facts"], parts, damage)
 
     def remove(self, step: int) -> None:
@@ -328,44 +374,3 @@ class SnapshotFolder:
 
 def _numbers_in(folder: str) -> list[int]:
     return sorted(int(name) for name in names_in(folder) if name.isdecimal())
-
-
-def _read_manifest(damage: dict[str, str], place: str) -> dict[str, Any] | None:
-    try:
-        manifest = unsealed(read_bytes(f"{place}/{_MANIFEST}"))
-    except FileNotFoundError:  # set aside since it was listed
-        return None
-    if manifest is None:
-        damage[place] = str(_damaged_manifest(place))
-    elif manifest["format"] > FORMAT:
-        raise InputError(f"{place} has format {manifest['format']}, from a newer jaxlm; upgrade to open it")
-    return manifest
-
-
-def _damaged_manifest(place: str) -> DamagedCheckpoint:
-    return DamagedCheckpoint(place, f"{_MANIFEST} does not match its checksum", kind="snapshot")
-
-
-def _part(place: str, column: int, manifest_at: Callable[[str], dict[str, Any] | None]) -> Part:
-    def records() -> list[dict[str, Any]]:
-        if not (manifest := manifest_at(place)):
-            raise _damaged_manifest(place)
-        return manifest["shards"]
-
-    def describe() -> dict[str, Shard]:
-        return {shard["name"]: Shard(shard["box"], shard["checksum"]) for shard in records()}
-
-    def read() -> dict[str, np.ndarray]:
-        shards = records()
-        path, arrays, offset = f"{place}/{_ARRAYS}", {}, 0
-        try:
-            content: Any = read_bytes(path) if is_remote(path) else np.memmap(path, mode="r")
-            for shard in shards:
-                shape = [stop - start for start, stop in shard["box"]]
-                array = np.frombuffer(content, jnp.dtype(shard["dtype"]), math.prod(shape), offset)
-                arrays[shard["name"]], offset = array.reshape(shape), offset + array.nbytes
-        except (FileNotFoundError, ValueError):
-            raise DamagedCheckpoint(place, f"{_ARRAYS} is missing or cut short", kind="snapshot") from None
-        return arrays
-
-    return Part(place, column, functools.cache(describe), read)

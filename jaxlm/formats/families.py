@@ -8,9 +8,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-from jaxlm.config import ModelConfig, presets
 from jaxlm.config.fields import typed
-from jaxlm.config.presets import Presets
+from jaxlm.config.model import FAMILY_PRESETS, ModelConfig, Presets
 from jaxlm.config.sections import READER_VERSION
 from jaxlm.errors import InputError, refuse
 
@@ -77,7 +76,7 @@ LLAMA = Family(
         TensorRule("model.norm", "norm"),
         TensorRule("lm_head", "head"),
     ),
-    presets=presets.LLAMA,
+    presets=FAMILY_PRESETS["llama"],
     heads_must_divide_width=True,
 )
 
@@ -89,7 +88,7 @@ MISTRAL = Family(
     activations=LLAMA.activations,
     window="all",
     tensors=LLAMA.tensors,
-    presets=presets.MISTRAL,
+    presets=FAMILY_PRESETS["mistral"],
 )
 
 MINISTRAL = replace(
@@ -106,7 +105,7 @@ QWEN2 = Family(
     activations=LLAMA.activations,
     window="qwen",
     tensors=LLAMA.tensors,
-    presets=presets.QWEN2,
+    presets=FAMILY_PRESETS["qwen2"],
     replaces_tokenizer=True,
 )
 
@@ -124,7 +123,7 @@ QWEN3 = Family(
         TensorRule("model.layers.{}.self_attn.q_norm", "blocks.attention.q_norm"),
         TensorRule("model.layers.{}.self_attn.k_norm", "blocks.attention.k_norm"),
     ),
-    presets=presets.QWEN3,
+    presets=FAMILY_PRESETS["qwen3"],
 )
 
 GPT_NEOX = Family(
@@ -160,7 +159,7 @@ GPT_NEOX = Family(
         TensorRule("embed_out", "head"),
     ),
     peft_targets=("query_key_value",),
-    presets=presets.GPT_NEOX,
+    presets=FAMILY_PRESETS["gpt_neox"],
     heads_must_divide_width=True,
 )
 

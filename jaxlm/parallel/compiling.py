@@ -239,12 +239,9 @@ def _deserialize(executable: bytes, lowered: jax.stages.Lowered, mesh: Mesh) -> 
 def _cache_key(lowered: jax.stages.Lowered, mesh: Mesh, options: Options) -> str:
     """A hash of everything that decides what the compiler produces."""
     devices = list(mesh.devices.flat)
-    module: Any = lowered.compiler_ir()
-    main = next(op for op in module.body.operations if op.attributes["sym_name"].value == "main")
     parts = [
         lowered.as_text(),
-        # The text leaves out unused arguments, and does not say which they are.
-        [lowered.args_info, *(str(used.location) for used in main.arguments)],
+        [lowered.args_info, *_compat.used_arguments(lowered)],  # the text does not say which arguments it leaves out
         options,
         [os.environ.get(variable) for variable in ("XLA_FLAGS", "LIBTPU_INIT_ARGS")],
         jax.config.values,

@@ -197,8 +197,9 @@ class Trainer:
                 self.callbacks(row)
                 self.vote |= self.consensus.agree(Vote(pause=self.callbacks.want_to_stop))
         if self.save_is_due():  # told to stop since the save above
-            if rollback := self.compare_replicas():
-                return rollback
+            with self.timers("protection"):
+                if rollback := self.compare_replicas():
+                    return rollback
             self.save_if_due()
         return None
 
@@ -247,7 +248,7 @@ class Trainer:
             self.logger.log_recovery("recovered", fault.cause, fault.step, restored, fault.seconds | seconds)
 
     def restore(self, lost_work: bool, before: int | None = None) -> Restored:
-        """Loads the newest sound state, or the newest `before` a step. The folder changes only once that is loaded."""
+        """Loads the newest intact state, or the newest `before` a step. The folder changes only once that is loaded."""
         run = self.run
         trees, restored = self.checkpoints.restore(abstract_state(run.program)._asdict(), before)
         if trees:

@@ -94,7 +94,7 @@ def test_a_process_reads_only_the_first_manifest_and_those_of_its_own_columns(tm
 
 def test_a_column_whose_only_manifest_is_damaged_fails_the_load(folder, tmp_path):
     (tmp_path / "5/1-0/manifest.json").write_text("{}")
-    with pytest.raises(DamagedCheckpoint, match="some shard has no sound copy"):
+    with pytest.raises(DamagedCheckpoint, match="some shard has no intact copy"):
         load(folder.open(5, damage := {}), mesh_of(2, 2))
     assert damage[str(tmp_path / "5/1-0")].endswith("manifest.json does not match its checksum")
 
@@ -125,9 +125,9 @@ def test_every_flipped_bit_is_noticed_and_another_replica_stands_in(folder, tmp_
             assert list(damage) == [str(file.parent)]
         file.write_bytes(content)
     (tmp_path / "5/1-0/arrays.bin").write_bytes(b"short")
-    with pytest.raises(DamagedCheckpoint, match="some shard has no sound copy"):
+    with pytest.raises(DamagedCheckpoint, match="some shard has no intact copy"):
         load(folder.open(5, damage := {}), mesh_of(1, 1))
-    assert damage[str(tmp_path / "5/1-0")].endswith("arrays.bin is missing or cut short")
+    assert damage[str(tmp_path / "5/1-0")].endswith("arrays.bin is missing or truncated")
 
 
 def test_two_generations_are_held_and_a_third_from_before_suspect_steps():

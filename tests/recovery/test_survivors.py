@@ -77,10 +77,8 @@ def fault(monkeypatch, folder):
 
         def worker(me):
             buffer, watchdog = buffer_in(grid, snapshot_every=0), Watchdog(Timers(), 120)
-            shards, arrays = {"w": Shard([[0, 1]], 0)}, {"w": np.zeros(1)}
-            parts = [
-                Part("", column, shards.copy, arrays.copy) for _, column in np.argwhere(np.equal(grid, me)).tolist()
-            ]
+            shards, arrays = {"w": Shard("w", "float64", [[0, 1]], 0)}, {"w": np.zeros(1)}
+            parts = [Part(column, shards, arrays) for _, column in np.argwhere(np.equal(grid, me)).tolist()]
             buffer.held = {5: Snapshot("", {}, parts)}
             watchdog.rescue = lambda patience: buffer.write(folder, patience)
             return me in actions and actions[me](watchdog)

@@ -199,7 +199,7 @@ def test_with_no_sound_checkpoint_the_run_does_not_start_over_and_nothing_is_los
     for step, how in [(2, "manifest"), (4, "flip"), (6, "flip")]:
         damage(run / f"checkpoints/{step}", how)
     before = snapshot(run)
-    with pytest.raises(StorageError, match=r"checkpoints/2.*checkpoints/4.*checkpoints/6.*No sound checkpoint"):
+    with pytest.raises(StorageError, match=r"checkpoints/2.*checkpoints/4.*checkpoints/6.*No intact checkpoint"):
         fit(config)
     with pytest.raises(StorageError, match="checkpoints/4 is damaged"):
         fit(config, {"resume": run / "checkpoints/4"})
