@@ -110,7 +110,7 @@ def test_a_bfloat16_merge_says_how_much_it_loses(trained, tmp_path, capsys):
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [
-        ("--lora.targets q query", "one of q, k, v, o, gate, up, down, not ('q', 'query')"),
+        ("--lora.targets q query", "one of q, k, v, o, gate, up, down), not ('q', 'query')"),
         ("--lora.also_train bias", "one of norms, embeddings, head"),
         ("--init_from none", "LoRA needs a model to adapt"),
         ("--lora.rank 8 --allow_changes", "lora.rank: was 4, now 8"),
