@@ -290,7 +290,8 @@ def _require_good_row(source: TextSource | ChatSource) -> None:
         raise InputError(f"{stats.examples['bad'][0]}\n{name} starts with only bad rows")
     if stats.rows["excluded"]:
         raise InputError(f"every row of {name} is excluded from training, such as {stats.examples['excluded'][0]}")
-    raise InputError(f"{name} is empty")
+    cause = f": the text is blank in all {stats.rows['empty']:,} of its rows" if stats.rows["empty"] > 1 else ""
+    raise InputError(f"{name} is empty{cause}")
 
 
 def as_conversations(text: TextSource) -> ChatSource:

@@ -226,6 +226,7 @@ def test_a_wrong_field_name_lists_those_found(tmp_path, name, skips):
         ("a.csv", b'text\na\n"b\nc\n', "a.csv:3: the row is not CSV"),
         ("a.csv", b"text,text\na,b", "a.csv:1: two columns are named text"),
         ("a.jsonl", b'{"text": " "}\n\n', "a.jsonl is empty"),
+        ("a.csv", b"id,text\n1,\n2,\n", "a.csv is empty: the text is blank in all 2 of its rows"),
         ("a.txt", b"", "a.txt is empty"),
         ("a.jsonl.gz", b'{"text": "a"}', "a.jsonl.gz: cannot read the file"),
         ("a.bin", b"ab", "a.idx is missing"),
