@@ -4,6 +4,7 @@ This is the only module that uses Orbax, TensorStore or epath.
 """
 
 import contextlib
+import functools
 import gc
 import hashlib
 import inspect
@@ -25,6 +26,7 @@ from etils import epath
 
 from jaxlm import _compat, storage
 from jaxlm.config.sections import default_cache_dir
+from jaxlm.parallel.distributed import shared_context
 from jaxlm.storage import exists, is_remote, names_in
 
 T = TypeVar("T")
@@ -37,6 +39,7 @@ _UNSAFE_PATH = re.compile(r"gs:/|^//|[\\\ud800-\udfff]|\.__lock/")
 _BAD_CONTENT = ("DATA_LOSS", "OUT_OF_RANGE", "NOT_FOUND", "INVALID_ARGUMENT", "FAILED_PRECONDITION")
 _ORBAX_TASK = re.compile(r"/orbax/|exception=ValueError\(.[A-Z_]+: ")  # as asyncio describes one, or TensorStore's
 _DRAIN_SECONDS = 0.05
+_task_ended = threading.Event()  # one that Orbax had abandoned
 
 
 def save(path: str, contents: Mapping[str, Any]) -> Callable[[], None]:
@@ -124,77 +127,60 @@ def _operation(path: str) -> Iterator[Any]:
         _compat.make_epath_use_gcsfs()  # Orbax makes some paths without its `path_class`
     context = ocp.Context()
     context.file.path_class = OwnPath
-    with _silencer:
+    with _silenced():
         try:
             yield context
         except Exception as error:
-            _silencer.drain([error, *OwnPath.failed_reads])
+            _drain([error, *OwnPath.failed_reads])
             if OwnPath.failed_reads:  # Orbax swallows some of these, then fails as if the file were missing or empty
                 raise OwnPath.failed_reads[0] from None
             raise
 
 
-class _Silencer:
+@contextlib.contextmanager
+@shared_context
+def _silenced() -> Iterator[None]:
     """Hides the tracebacks that Orbax prints besides the error that it raises, while any thread is inside it.
 
     Each of Orbax's threads logs that error. Orbax also abandons its other tasks, and Python reports each of those.
     """
-
-    def __init__(self) -> None:
-        self._lock, self._users, self._hidden = threading.Lock(), 0, 0
-        self._undo = contextlib.ExitStack()
-
-    def __enter__(self) -> None:
-        with self._lock:
-            self._users += 1
-            if self._users > 1:
-                return
-            self._outer_hook, sys.unraisablehook = sys.unraisablehook, self._report_unraisable
-            self._undo.callback(setattr, sys, "unraisablehook", self._outer_hook)
-            for logger in map(logging.getLogger, ("absl", "asyncio")):
-                logger.addFilter(self._keeps_record)
-                self._undo.callback(logger.removeFilter, self._keeps_record)
-            # Orbax's threads drop some tasks before the error reaches the caller.
-            warnings.filterwarnings("ignore", "coroutine '.*' was never awaited")
-            self._undo.callback(_remove_warning_filter, warnings.filters[0])
-
-    def __exit__(self, *_: object) -> None:
-        with self._lock:
-            self._users -= 1
-            if self._users == 0:
-                self._undo.close()
-
-    def drain(self, errors: list[BaseException]) -> None:
-        """Collects the tasks that these errors left behind, until no more of them end."""
-        for error in errors:  # the frames of their tracebacks keep the tasks alive
-            traceback.clear_frames(error.__traceback__)
-            errors += [cause for cause in (error.__cause__, error.__context__) if cause and cause not in errors]
-        seen = None
-        while seen != self._hidden:
-            seen = self._hidden
-            time.sleep(_DRAIN_SECONDS)
-            gc.collect()
-
-    def _keeps_record(self, record: logging.LogRecord) -> bool:
-        is_orbax = "/orbax/" in record.pathname or (
-            record.name == "asyncio" and _ORBAX_TASK.search(record.getMessage())
-        )
-        return not (is_orbax and record.levelno >= logging.ERROR)
-
-    def _report_unraisable(self, unraisable: Any) -> None:
-        is_orbax = inspect.iscoroutine(unraisable.object) and "/orbax/" in unraisable.object.cr_code.co_filename
-        if is_orbax or str(unraisable.exc_value) == "Event loop is closed":  # a TensorStore read that ended too late
-            self._hidden += 1
-        else:
-            self._outer_hook(unraisable)
-
-
-_silencer = _Silencer()
-
-
-def _remove_warning_filter(added: object) -> None:
-    """`catch_warnings` would also undo the filters that other threads add during a background save."""
+    outer_hook, loggers = sys.unraisablehook, [logging.getLogger(name) for name in ("absl", "asyncio")]
+    sys.unraisablehook = functools.partial(_report_unless_orbax, outer_hook)
+    for logger in loggers:
+        logger.addFilter(_keeps_record)
+    warnings.filterwarnings("ignore", "coroutine '.*' was never awaited")  # some tasks go before the error is raised
+    added = warnings.filters[0]
+    yield
+    # `catch_warnings` would also undo the filters that other threads add during a background save.
     warnings.filters[:] = [each for each in warnings.filters if each is not added]  # type: ignore[index]
+    for logger in loggers:
+        logger.removeFilter(_keeps_record)
+    sys.unraisablehook = outer_hook
+
+
+def _keeps_record(record: logging.LogRecord) -> bool:
+    is_orbax_task = record.name == "asyncio" and _ORBAX_TASK.search(record.getMessage())
+    return record.levelno < logging.ERROR or not (is_orbax_task or "/orbax/" in record.pathname)
+
+
+def _report_unless_orbax(report: Callable[[Any], object], unraisable: Any) -> None:
+    is_orbax = inspect.iscoroutine(unraisable.object) and "/orbax/" in unraisable.object.cr_code.co_filename
+    if is_orbax or str(unraisable.exc_value) == "Event loop is closed":  # a TensorStore read that ended too late
+        _task_ended.set()
+    else:
+        report(unraisable)
+
+
+def _drain(errors: list[BaseException]) -> None:
+    """Collects the tasks that these errors left behind, until no more of them end."""
+    for error in errors:  # the frames of their tracebacks keep the tasks alive
+        traceback.clear_frames(error.__traceback__)
+        errors += [cause for cause in (error.__cause__, error.__context__) if cause and cause not in errors]
+    _task_ended.set()
+    while _task_ended.is_set():
+        _task_ended.clear()
+        time.sleep(_DRAIN_SECONDS)
+        gc.collect()
 
 
 # --- Paths ---

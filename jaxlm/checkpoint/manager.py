@@ -167,7 +167,7 @@ class CheckpointManager:
 
     def _agreed(self, saved: SavedT) -> SavedT:
         """Raises unless every process has found the same state. A network file system may list from a stale cache."""
-        if len(set(all_gather_object(saved and f"{type(saved).__name__} {step_of(saved)}"))) > 1:
+        if len(set(all_gather_object(saved and f"{type(saved).__name__} {saved.metadata['position']}"))) > 1:
             raise Interrupted(f"the hosts do not yet see the same files in {self._folder}")
         return saved
 

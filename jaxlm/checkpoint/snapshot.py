@@ -12,6 +12,7 @@ import functools
 import logging
 import math
 import re
+import socket
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -56,12 +57,10 @@ class SnapshotBuffer:
     """The snapshots that a process holds, and when to take the next. All make the same calls, `write` apart.
 
     `every` is `recovery.snapshot_every`. `state_bytes` and `step_bytes` are what one device holds of the state, and
-    during a step. `hosts` are by process index.
+    during a step.
     """
 
-    def __init__(
-        self, every: int | None, mesh: Mesh, state_bytes: int, hosts: Sequence[str], step_bytes: int = 0
-    ) -> None:
+    def __init__(self, every: int | None, mesh: Mesh, state_bytes: int, step_bytes: int = 0) -> None:
         me, grid = jax.process_index(), replica_grid(mesh)
         self._holders = [list(dict.fromkeys(device.process_index for device in column)) for column in grid.T]
         size = state_bytes * sum(me in holders for holders in self._holders)
@@ -71,7 +70,7 @@ class SnapshotBuffer:
             log.warning("some shards have all their replicas in one process; if it dies, the run needs a checkpoint")
         # The run has yet to take its own share: the copy that a checkpoint is written from, and a CPU's arrays.
         to_come = size // len(grid) + step_bytes * sum(device.platform == "cpu" for device in mesh.local_devices)
-        if every != 0 and (shortage := _memory_shortage(hosts[me], _MOST_HELD * size + to_come)):
+        if every != 0 and (shortage := _memory_shortage(_MOST_HELD * size + to_come)):
             if every is None:
                 log.warning(f"snapshots are off: with them {shortage}")
                 self._every = 0
@@ -132,13 +131,13 @@ def _each_has_a_survivor(groups: Sequence[set[int]], folder: "SnapshotFolder", p
     return True
 
 
-def _memory_shortage(host: str, need: int) -> str | None:
+def _memory_shortage(need: int) -> str | None:
     """In words, if any host or cgroup lacks room for what the processes in it need together. All must call it."""
     needed, free = collections.Counter[tuple[str, str]](), {}
-    for their_host, their_need, limits in all_gather_object([host, need, free_memory_by_limit()]):
+    for host, their_need, limits in all_gather_object([socket.gethostname(), need, free_memory_by_limit()]):
         for limit, left in limits.items():
-            needed[their_host, limit] += their_need
-            free[their_host, limit] = left
+            needed[host, limit] += their_need
+            free[host, limit] = left
     for (name, limit), total in needed.items():
         if total > _USABLE_SHARE * (left := free[name, limit]):
             place = "the host" if limit == "host" else "its cgroup"

@@ -12,7 +12,6 @@ import platform
 import re
 import uuid
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +24,8 @@ from jax.sharding import Mesh
 from jaxlm import _compat, storage
 from jaxlm.config.sections import default_cache_dir
 from jaxlm.errors import StorageError
-from jaxlm.parallel.distributed import all_gather_object, jax_config
+from jaxlm.parallel.cpu import cpu_options
+from jaxlm.parallel.distributed import all_gather_object, jax_config, shared_context
 
 log = logging.getLogger(__name__)
 
@@ -49,9 +49,18 @@ _SPARSE_CORE_OVERLAP: Options = {
 }
 
 
-def matmul_options(mesh: Mesh) -> Options:
-    """On a GPU, cuBLAS runs every matmul: it accumulates in place, and autotuning Triton slows the compile."""
-    return unless_mentioned({"xla_gpu_enable_triton_gemm": False}) if mesh.devices.flat[0].platform == "gpu" else {}
+def step_options(mesh: Mesh, dtype: Any, deterministic: bool, pipelines: bool) -> tuple[Options, Options]:
+    """The options that a training step requires, and those that only make it faster."""
+    device, required = mesh.devices.flat[0], deterministic_options(mesh) if deterministic else {}
+    if device.platform == "cpu":
+        return required, _unless_mentioned(cpu_options(dtype, deterministic))
+    if device.platform != "gpu":
+        return required, overlap_options(mesh, pipelines)
+    # For an absent GPU. From jax 0.12, XLA would ask the driver about cuDNN, so only Triton's matmuls work.
+    if _compat.is_compile_only(device) and _compat.jax_is_at_least(0, 12):
+        required |= {"xla_gpu_experimental_disable_binary_libraries": True, "xla_gpu_enable_triton_gemm": True}
+    # Otherwise cuBLAS runs every matmul: it accumulates in place, and autotuning Triton slows the compile.
+    return required, _unless_mentioned({"xla_gpu_enable_triton_gemm": False}) | overlap_options(mesh, pipelines)
 
 
 def overlap_options(mesh: Mesh, pipelines: bool) -> Options:
@@ -63,10 +72,10 @@ def overlap_options(mesh: Mesh, pipelines: bool) -> Options:
         options = _SPARSE_CORE_OVERLAP
     else:
         return {}
-    return unless_mentioned(options)
+    return _unless_mentioned(options)
 
 
-def unless_mentioned(options: Options) -> Options:
+def _unless_mentioned(options: Options) -> Options:
     """Drops the options that the user has set in XLA_FLAGS or LIBTPU_INIT_ARGS."""
     flags = " ".join(os.environ.get(variable, "") for variable in ("XLA_FLAGS", "LIBTPU_INIT_ARGS"))
     mentioned = re.findall(r"--(?:no)?(xla_\w+)", flags)
@@ -76,14 +85,6 @@ def unless_mentioned(options: Options) -> Options:
 def deterministic_options(mesh: Mesh) -> Options:
     """No atomic adds and no autotuning. CPUs and TPUs have neither."""
     return {"xla_gpu_deterministic_ops": True} if mesh.devices.flat[0].platform == "gpu" else {}
-
-
-def offline_options(mesh: Mesh) -> Options:
-    """For a GPU that is absent. From jax 0.12, XLA would ask the driver about cuDNN, so only Triton's matmuls work."""
-    device = mesh.devices.flat[0]
-    if device.platform == "gpu" and _compat.is_compile_only(device) and _compat.jax_is_at_least(0, 12):
-        return {"xla_gpu_experimental_disable_binary_libraries": True, "xla_gpu_enable_triton_gemm": True}
-    return {}
 
 
 # --- Compiling ---
@@ -142,39 +143,25 @@ def _compile(lowered: jax.stages.Lowered, required: Options, optional: Options) 
 # and `compile_with` keeps the executables itself: either all processes load one, or all compile it.
 
 _ID_BYTES = _DIGEST_BYTES = 32
-
-
-@dataclass
-class _Cache:
-    users: int = 0  # two streams of generated text can enter and leave in any order
-    folder: str | None = None  # None unless this is a multi-process run with the cache on
-    undo: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
-
-
-_cache = _Cache()
+_cache_folder: str | None = None  # None unless this is a multi-process run with the cache on
 
 
 @contextlib.contextmanager
+@shared_context  # two streams of generated text can enter and leave in any order
 def use_compile_cache() -> Iterator[None]:
     """Within it, compiled programs are kept on disk. Enter it after `join_cluster`.
 
     JAX's own settings, such as JAX_COMPILATION_CACHE_DIR and JAX_ENABLE_COMPILATION_CACHE, take precedence.
     """
-    if not _cache.users:
-        folder = jax.config.values["jax_compilation_cache_dir"] or str(default_cache_dir() / "compiled")
-        is_on = jax.process_count() > 1 and jax.config.values["jax_enable_compilation_cache"]
-        _cache.folder = storage.full_path(f"{folder}/multi-process") if is_on else None
-        _cache.undo.enter_context(jax_config(**_cache_settings(folder)))
+    global _cache_folder
+    folder = jax.config.values["jax_compilation_cache_dir"] or str(default_cache_dir() / "compiled")
+    if jax.process_count() > 1 and jax.config.values["jax_enable_compilation_cache"]:
+        _cache_folder = storage.full_path(f"{folder}/multi-process")
+    with jax_config(**_cache_settings(folder)):
         reset_cache()  # or JAX would keep to the settings of its first compilation
-    _cache.users += 1
-    try:
         yield
-    finally:
-        _cache.users -= 1
-        if not _cache.users:
-            _cache.folder = None
-            _cache.undo.close()
-            reset_cache()
+    _cache_folder = None
+    reset_cache()
 
 
 def _cache_settings(folder: str) -> dict[str, Any]:
@@ -197,7 +184,7 @@ def _load_or_compile(
 ) -> jax.stages.Compiled:
     """Loads only if every process of the mesh has an intact copy, and all copies come from the same compilation."""
     gather = all_gather_object if mesh.is_multi_process else lambda value: [value]
-    path = _cache.folder and f"{_cache.folder}/{_cache_key(lowered, mesh, options)}"
+    path = _cache_folder and f"{_cache_folder}/{_cache_key(lowered, mesh, options)}"
     stored_id, executable = _read_entry(path) if path else (None, b"")
     stored_ids, (new_id, *_) = zip(*gather([stored_id, uuid.uuid4().hex]), strict=True)
     if stored_id and len(set(stored_ids)) == 1:

@@ -8,13 +8,15 @@ Every process must call a collective, in the same order.
 """
 
 import contextlib
+import functools
 import importlib.metadata
 import itertools
 import json
 import os
 import re
 import socket
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 import jax
@@ -51,11 +53,6 @@ def is_leader() -> bool:
     return own_rank() == 0
 
 
-def ranks_by_process_index() -> dict[int, int]:
-    """A collective."""
-    return {index: rank for rank, index in enumerate(all_gather_object(jax.process_index()))}
-
-
 def all_gather_object(value: Any) -> list[Any]:
     """Every process's `value`, in rank order. The values travel as JSON through the coordinator, not the devices."""
     if jax.process_count() == 1:
@@ -80,6 +77,44 @@ def barrier(name: str) -> None:
         _compat.distributed_client().wait_at_barrier(f"jaxlm {next(_collective_ids)} {name}", _WEEK_IN_MILLISECONDS)
 
 
+# --- Settings of the whole process ---
+
+
+@contextlib.contextmanager
+def jax_config(**options: Any) -> Iterator[None]:
+    """Sets JAX options for every thread, and restores them on exit."""
+    before = {name: jax.config.values[name] for name in options}
+    try:
+        for name, value in options.items():
+            jax.config.update(name, value)
+        yield
+    finally:
+        for name, value in before.items():
+            jax.config.update(name, value)
+
+
+def shared_context(setup: Callable[[], Iterator[None]]) -> Callable[[], Iterator[None]]:
+    """Under `contextmanager`, lets blocks overlap in any order or thread: the first sets up, and the last undoes."""
+    lock, undo, users = threading.RLock(), contextlib.ExitStack(), 0  # the garbage collector may end a block
+
+    @functools.wraps(setup)
+    def enter() -> Iterator[None]:
+        nonlocal users
+        with lock:
+            if not users:
+                undo.enter_context(contextlib.contextmanager(setup)())
+            users += 1
+        try:
+            yield
+        finally:
+            with lock:
+                users -= 1
+                if not users:
+                    undo.close()
+
+    return enter
+
+
 # --- Starting up ---
 
 
@@ -101,19 +136,6 @@ def join_cluster(allows_cpus: bool = False) -> None:
         if required:
             _open_accelerator(required)
         jax.devices()  # JAX reads which GPUs are visible only now
-
-
-@contextlib.contextmanager
-def jax_config(**options: Any) -> Iterator[None]:
-    """Sets JAX options for every thread, and restores them on exit."""
-    before = {name: jax.config.values[name] for name in options}
-    try:
-        for name, value in options.items():
-            jax.config.update(name, value)
-        yield
-    finally:
-        for name, value in before.items():
-            jax.config.update(name, value)
 
 
 def own_gpu() -> str | None:

@@ -2,8 +2,10 @@
 
 import collections
 import functools
+import itertools
+import socket
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import astuple, dataclass
 from typing import Any
 
@@ -12,7 +14,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxlm.checkpoint.snapshot import Checksums, device_checksums, replica_grid
-from jaxlm.parallel.distributed import ranks_by_process_index
+from jaxlm.parallel.distributed import all_gather_object, own_rank
 from jaxlm.recovery.spikes import Rollback
 
 # A vote is a collective, which costs a few milliseconds. So short steps share one.
@@ -93,9 +95,8 @@ def _tally(votes: jax.Array) -> tuple[Vote, int]:
 class ReplicaChecker:
     """Finds silent data corruption: the replicas along the mesh's first axis must hold the same bits."""
 
-    def __init__(self, mesh: Mesh, hosts: Sequence[str], is_enabled: bool) -> None:
-        """`hosts` are by process index."""
-        self._mesh, self._hosts, self._grid = mesh, hosts, replica_grid(mesh)
+    def __init__(self, mesh: Mesh, is_enabled: bool) -> None:
+        self._mesh, self._grid = mesh, replica_grid(mesh)
         self._is_enabled = is_enabled and len(self._grid) > 1
         self._frozen_compared_at = 0
 
@@ -119,9 +120,11 @@ class ReplicaChecker:
         for column, array in np.argwhere((table != table[0]).any(0)):
             values, devices = table[:, column, array].tolist(), self._grid[:, column]
             usual, count = collections.Counter(values).most_common(1)[0]
-            has_majority, ranks = 2 * count > len(values), ranks_by_process_index()
+            has_majority = 2 * count > len(values)
             odd = devices[np.array(values) != usual] if has_majority else devices
-            places = (f"{self._hosts[d.process_index]} (process {ranks[d.process_index]}, device {d.id})" for d in odd)
+            host, local = socket.gethostname(), self._mesh.local_devices
+            own = [f"{host} (process {own_rank()}, device {device.id})" for device in odd if device in local]
+            places = itertools.chain.from_iterable(all_gather_object(own))
             others = "from the other replicas " if has_majority else ""
             return Rollback(f"{checksums.names[array]} differs {others}on {' and '.join(places)}", first)
         return None

@@ -18,16 +18,7 @@ from jaxlm.config.fields import override
 from jaxlm.config.loading import config_from_json
 from jaxlm.config.sections import Remat
 from jaxlm.errors import OutOfMemoryError, gibibytes
-from jaxlm.parallel.compiling import (
-    Options,
-    compile_with,
-    deterministic_options,
-    matmul_options,
-    offline_options,
-    overlap_options,
-    unless_mentioned,
-)
-from jaxlm.parallel.cpu import cpu_options
+from jaxlm.parallel.compiling import Options, compile_with, step_options
 from jaxlm.parallel.devices import is_out_of_memory
 from jaxlm.parallel.distributed import all_gather_object
 from jaxlm.training.estimates import Candidate, StepMemory, estimate_memory, estimate_time, local_target
@@ -69,11 +60,8 @@ def autofit(program: Program, limit: int, saved: Mapping[str, Any]) -> tuple[Pro
 
 def compile_step(program: Program, extra: Options | None = None) -> jax.stages.Compiled:
     """Compiles the step with a run's compiler options. The TPU compiler raises an error if it does not fit."""
-    train, mesh = program.config.train, program.mesh
-    required = offline_options(mesh) | (deterministic_options(mesh) if train.deterministic else {})
-    optional = matmul_options(mesh) | overlap_options(mesh, program.prefetches_weights)
-    if program.device.platform == "cpu":
-        optional = unless_mentioned(cpu_options(program.execution.dtype, train.deterministic))
+    mesh, deterministic = program.mesh, program.config.train.deterministic
+    required, optional = step_options(mesh, program.execution.dtype, deterministic, program.prefetches_weights)
     return compile_with(lower_step(program), mesh, required, optional | (extra or {}))
 
 

@@ -57,7 +57,7 @@ class Trainer:
         self.config, self.checkpoints, self.logger = run.program.config, run.checkpoints, run.metrics_logger(timers)
         self.spikes = SpikeDetector(self.config.recovery, self.config.model.vocab_size, run.steps)
         self.consensus = Consensus(run.program.mesh)
-        self.replicas = ReplicaChecker(run.program.mesh, run.hosts, self.config.recovery.compare_replicas)
+        self.replicas = ReplicaChecker(run.program.mesh, self.config.recovery.compare_replicas)
         self.profiler = Profiler(self.config.log, run.folder)
         self.last_step = min(run.steps, self.config.train.stop_at or run.steps)
         self.frozen: Params = {}  # LoRA's base weights

@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import logging
 import math
-import socket
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -58,7 +57,6 @@ class Run:
     validation: Validation
     train_step: jax.stages.Compiled
     steps: int  # the whole budget
-    hosts: list[str]  # by process index
     metadata: dict[str, Any]  # what every checkpoint says of its run; the keys are part of the format
 
     def load_base(self) -> tuple[Params, Params]:
@@ -140,13 +138,12 @@ def prepare_run(config: Config, on_data_ready: Callable[[], None] = lambda: None
     kernel = choose_kernel(kernels, program.attention_workload, device, saved.get("attention"))
     program, train_step = autofit(dataclasses.replace(program, kernel=kernel), memory_limit(mesh.local_devices), saved)
 
-    hosts = [host for _, host in sorted(all_gather_object([jax.process_index(), socket.gethostname()]))]
     state_bytes, every = shard_bytes(abstract_state(program)), config.recovery.snapshot_every
-    checkpoints.snapshots = SnapshotBuffer(every, mesh, state_bytes, hosts, peak_bytes(train_step))
+    checkpoints.snapshots = SnapshotBuffer(every, mesh, state_bytes, peak_bytes(train_step))
     metadata = {"config": config_to_json(program.config), "data": fingerprints, "attention": kernel}
     metadata |= {"devices": program.device_summary} | ({"base": base.location} if base and config.lora.rank else {})
     validation = Validation(program, dataset, steps)
-    run = Run(program, dataset, folder, checkpoints, base, validation, train_step, steps, hosts, metadata)
+    run = Run(program, dataset, folder, checkpoints, base, validation, train_step, steps, metadata)
     _print_summary(run)
     report(mesh=dict(mesh.shape))
     return run

@@ -22,7 +22,7 @@ def on_two_hosts(tmp_path, monkeypatch):
     for step in (1, 2):
         series.save(step, {"tree": {"w": jnp.zeros(2)}}, {"position": {"step": step, "tokens": 0}}, {})
     series.wait()
-    snapshots = SnapshotBuffer(0, mesh_of(1, 1), 0, ["here"])
+    snapshots = SnapshotBuffer(0, mesh_of(1, 1), 0)
     monkeypatch.setattr(
         CheckpointSeries, "steps", lambda self: [at for at in steps(self) if not (jax.process_index() and at in hidden)]
     )

@@ -13,7 +13,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxlm.checkpoint import snapshot as snapshot_module
 from jaxlm.checkpoint.format import DamagedCheckpoint
 from jaxlm.checkpoint.snapshot import SnapshotBuffer, SnapshotFolder, device_checksums
-from jaxlm.parallel import distributed as ranks
+from jaxlm.recovery import consensus
 from jaxlm.recovery.consensus import ReplicaChecker
 from tests.data.servers import serving_bucket
 from tests.support import ROOT, assert_trees_equal
@@ -37,7 +37,7 @@ def load(snapshot, mesh):
 
 
 def buffer_on(mesh, size=1):
-    return SnapshotBuffer(None, mesh, size, ["here"])
+    return SnapshotBuffer(None, mesh, size)
 
 
 def take(buffer, step, tree, last_good_step=np.inf, **metadata):
@@ -157,14 +157,13 @@ def test_by_default_none_is_taken_that_the_host_has_no_room_for(caplog):
 
 @pytest.mark.parametrize(("replicas", "named"), [(2, [1, 3]), (3, [3])])
 def test_replicas_that_differ_are_named(monkeypatch, replicas, named):
-    monkeypatch.setattr(
-        ranks, "all_gather_object", lambda index: [1, index]
-    )  # as on a pod, where rank 1 may have index 0
+    monkeypatch.setattr(consensus, "own_rank", lambda: 1)  # as on a pod, where rank 1 may have index 0
+    monkeypatch.setattr("socket.gethostname", lambda: "here")
     mesh = mesh_of(replicas, 2)
     whole = placed(mesh)["by_row"]
     shards = [shard.data + (shard.device.id == 3) for shard in whole.addressable_shards]
     tree = {"w": jax.make_array_from_single_device_arrays(whole.shape, whole.sharding, shards)}
-    cause = ReplicaChecker(mesh, ["here"], is_enabled=True).compare_all(tree, {}, 1).cause
+    cause = ReplicaChecker(mesh, is_enabled=True).compare_all(tree, {}, 1).cause
     assert cause.startswith("w differs")
     assert [device for device in range(6) if f"here (process 1, device {device})" in cause] == named
-    assert ReplicaChecker(mesh, ["here"], is_enabled=False).compare_all(tree, {}, 1) is None
+    assert ReplicaChecker(mesh, is_enabled=False).compare_all(tree, {}, 1) is None

@@ -1,5 +1,6 @@
 """Jobs that are meant for GPUs or TPUs, on stand-ins for their machines."""
 
+import contextlib
 import os
 import socket
 from collections import defaultdict
@@ -15,7 +16,7 @@ from jaxlm import _compat
 from jaxlm.cli import launch, main
 from jaxlm.errors import InputError, JaxlmError
 from jaxlm.parallel import devices, distributed
-from jaxlm.parallel.distributed import join_cluster
+from jaxlm.parallel.distributed import join_cluster, shared_context
 from tests.support import config_file, read_jsonl, run_jaxlm
 
 V5E, V6E, NETWORK_CARD = "0x0063", "0x006f", "0x0042"
@@ -238,3 +239,22 @@ def test_a_launch_with_a_broken_plugin_gives_the_cause_and_does_not_restart(tmp_
     assert "its plugin failed to load: Outdated cuDNN installation found." in result.stderr
     assert "Traceback" not in result.stderr
     assert [event["event"] for event in read_jsonl(tmp_path / "run/events.jsonl")].count("worker_started") == 2
+
+
+def test_a_shared_context_lasts_until_its_last_user_leaves_in_any_order():
+    events = []
+
+    @contextlib.contextmanager
+    @shared_context
+    def shared():
+        events.append("set up")
+        yield
+        events.append("undone")
+
+    first, second = shared(), shared()
+    first.__enter__(), second.__enter__(), first.__exit__(None, None, None)
+    assert events == ["set up"]
+    second.__exit__(None, None, None)
+    with pytest.raises(ZeroDivisionError), shared():
+        events.append(1 / 0)
+    assert events == ["set up", "undone"] * 2

@@ -20,18 +20,18 @@ from tests.threaded_cluster import on_each_process
 GIB = 2**30
 
 
-def buffer_in(grid, size=1, hosts=None, platform="tpu", step_bytes=0, snapshot_every=None):
+def buffer_in(grid, size=1, platform="tpu", step_bytes=0, snapshot_every=None):
     """`grid` has the process of each device, as [replica, column]."""
     devices = np.array([[SimpleNamespace(process_index=index, platform=platform) for index in row] for row in grid])
     local = [device for device in devices.flat if device.process_index == jax.process_index()]
-    mesh, hosts = SimpleNamespace(devices=devices, local_devices=local), hosts or "a" * jax.process_count()
-    return SnapshotBuffer(snapshot_every, mesh, size, hosts, step_bytes)
+    return SnapshotBuffer(snapshot_every, SimpleNamespace(devices=devices, local_devices=local), size, step_bytes)
 
 
-def with_room(monkeypatch, limits, **options):
+def with_room(monkeypatch, limits, hosts="aa", **options):
     """Whether two workers take snapshots, each of 1 GiB. `limits` are the GiB that each has free, by name."""
     in_bytes = [{name: free * GIB for name, free in each.items()} for each in limits]
     monkeypatch.setattr(snapshot_module, "free_memory_by_limit", lambda: in_bytes[jax.process_index()])
+    monkeypatch.setattr("socket.gethostname", lambda: hosts[jax.process_index()])
     buffers = on_each_process(monkeypatch, 2, lambda _: buffer_in([[0, 1]], GIB, **options), [snapshot_module])
     (verdict,) = {buffer.is_due(10**9, 1) for buffer in buffers}
     return verdict
