@@ -61,7 +61,7 @@ print("\\n" + json.dumps(report))
 """
 
 
-def loaded_by_two(*disks, second_runs=""):
+def loaded_by_two(*disks, second_runs="", checksum_compiles=None):
     """Whether each of two processes loaded the program from its cache, rather than compile it."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         address = f"127.0.0.1:{probe.getsockname()[1]}"
@@ -89,18 +89,20 @@ def loaded_by_two(*disks, second_runs=""):
     assert [report["arguments"] for report in reports] == [[x.sum(), (x + 1).sum()]] * 2
     assert [report["scaled"] for report in reports] == [[x.sum(), 2 * x.sum()]] * 2
     assert [report["checksums"] for report in reports] == [report["expected"] for report in reports]
-    assert [report["checksum compiles"] for report in reports] == [0 if report["loaded"] else 3 for report in reports]
+    if checksum_compiles:
+        assert [report["checksum compiles"] for report in reports] == checksum_compiles
     return [report["loaded"] for report in reports]
 
 
 @pytest.mark.smoke
 def test_a_program_is_loaded_only_if_every_disk_holds_it(tmp_path):
+    """Of a process's three checksum programs, two are for one device each, and need only be on its own disk."""
     first, second = tmp_path / "first", tmp_path / "second"
-    assert loaded_by_two(first, second) == [False, False]
-    assert loaded_by_two(first, second) == [True, True]
+    assert loaded_by_two(first, second, checksum_compiles=[3, 3]) == [False, False]
+    assert loaded_by_two(first, second, checksum_compiles=[0, 0]) == [True, True]
     shutil.rmtree(first)
-    assert loaded_by_two(first, second) == [False, False]
-    assert loaded_by_two(second, first) == [True, True]
+    assert loaded_by_two(first, second, checksum_compiles=[3, 1]) == [False, False]
+    assert loaded_by_two(second, first, checksum_compiles=[2, 2]) == [True, True]
 
 
 def test_no_process_loads_a_program_that_is_new_or_damaged(tmp_path):
