@@ -52,9 +52,13 @@ def fit(config: Config, callbacks: Sequence[Callback] = ()) -> Row:
 class Trainer:
     """Owns the state. The objects that it calls return values, and change neither the state nor each other."""
 
+    state: TrainState  # set by `restore`
+
     def __init__(self, run: Run, timers: Timers, watchdog: Watchdog, callbacks: Sequence[Callback] = ()) -> None:
-        self.run, self.timers, self.watchdog, self.callbacks = run, timers, watchdog, Callbacks(callbacks)
-        self.config, self.checkpoints, self.logger = run.program.config, run.checkpoints, run.metrics_logger(timers)
+        self.run, self.timers, self.watchdog = run, timers, watchdog
+        self.config, self.checkpoints = run.program.config, run.checkpoints
+        self.callbacks = Callbacks(callbacks)
+        self.logger = run.metrics_logger(timers)
         self.spikes = SpikeDetector(self.config.recovery, self.config.model.vocab_size, run.steps)
         self.consensus = Consensus(run.program.mesh)
         self.replicas = ReplicaChecker(run.program.mesh, self.config.recovery.compare_replicas)
@@ -120,19 +124,20 @@ class Trainer:
                 state.step, state.tokens = step, state.tokens + run.program.tokens_per_step
 
                 self.vote = tally()
-                logs = diagnose or self.save_is_due() or run.validation.is_due(step)
-                compares = self.save_is_due() or step % _STEPS_BETWEEN_REPLICA_CHECKS == 0
-                snapshots = self.checkpoints.snapshots.is_due(step, self.vote.snapshot_interval)
+                will_log = diagnose or self.save_is_due() or run.validation.is_due(step)
+                will_compare = self.save_is_due() or step % _STEPS_BETWEEN_REPLICA_CHECKS == 0
+                will_snapshot = self.checkpoints.snapshots.is_due(step, self.vote.snapshot_interval)
                 # Those need this step's result. Otherwise the host stays a step behind, and the devices stay busy.
-                if rollback := self.check_losses(up_to=step if logs or compares or snapshots else step - 1):
+                waits = will_log or will_compare or will_snapshot
+                if rollback := self.check_losses(up_to=step if waits else step - 1):
                     return rollback
 
-            if logs:
+            if will_log:
                 self.log_step(lr, metrics)
             with timers("protection"):
-                if compares and (rollback := self.compare_replicas()):
+                if will_compare and (rollback := self.compare_replicas()):
                     return rollback
-                if snapshots and (rollback := self.snapshot()):
+                if will_snapshot and (rollback := self.snapshot()):
                     return rollback
             if rollback := self.save_and_validate():
                 return rollback
@@ -229,7 +234,8 @@ class Trainer:
 
     def roll_back(self, rollback: Rollback) -> None:
         """Goes back to before the harm, and skips the batches to blame. Raises `Diverged` after too many tries."""
-        rollback, reached = self.compare_replicas() or rollback, self.state.step  # a bad bit can look like a bad batch
+        rollback = self.compare_replicas() or rollback  # a bad bit can look like a bad batch
+        reached = self.state.step
         self.spikes.count(rollback, reached)
         if rollback.is_corruption:
             self.frozen = {}  # the bad bit may be there
