@@ -167,7 +167,8 @@ class CheckpointManager:
 
     def _agreed(self, saved: SavedT) -> SavedT:
         """Raises unless every process has found the same state. A network file system may list from a stale cache."""
-        if len(set(all_gather_object(saved and f"{type(saved).__name__} {saved.metadata['position']}"))) > 1:
+        position = None if saved is None else saved.metadata["position"]
+        if len(set(all_gather_object(f"{type(saved).__name__} {position}"))) > 1:
             raise Interrupted(f"the hosts do not yet see the same files in {self._folder}")
         return saved
 
