@@ -209,7 +209,7 @@ class Callbacks:
     """The user's functions of a row. One that raises stops the run too, and its error waits until the run has saved."""
 
     def __init__(self, functions: Sequence[Callback]) -> None:
-        self._functions, self._errors = functions, list[Exception]()
+        self._functions, self._errors = functions, list[BaseException]()
         self.any_process_has_one = any(all_gather_object(bool(functions)))
         self.want_to_stop = False  # it stays true, since a rollback may come before the save
 
@@ -217,7 +217,7 @@ class Callbacks:
         try:
             for function in self._functions:
                 self.want_to_stop |= bool(function(dict(row)))
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             self._errors.append(error)
             self.want_to_stop = True
 

@@ -35,9 +35,10 @@ def test_a_true_result_saves_and_stops_and_the_run_resumes_exactly(config, tmp_p
     assert_same_run(config.out_dir, tmp_path / "unbroken", 6)
 
 
-def test_an_exception_in_a_callback_reaches_the_caller_after_the_run_has_saved(config):
-    with pytest.raises(ZeroDivisionError):
-        jaxlm.fit(config, [lambda row: not 1 / (row["step"] - 3)])
+@pytest.mark.parametrize(("fail", "error"), [(lambda: 1 / 0, ZeroDivisionError), (sys.exit, SystemExit)])
+def test_an_exception_in_a_callback_reaches_the_caller_after_the_run_has_saved(config, fail, error):
+    with pytest.raises(error):
+        jaxlm.fit(config, [lambda row: row["step"] == 3 and fail()])
     assert os.listdir(f"{config.out_dir}/checkpoints") == ["3"]
     assert jaxlm.fit(config)["step"] == 6
 
