@@ -21,7 +21,7 @@ import sys
 import sysconfig
 import traceback
 import types
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
@@ -254,12 +254,15 @@ def _read_module(name: str, package: Module | None) -> Module | None:
         return _launched.modules[name]
     if name in ("", "jaxlm", *sys.builtin_module_names):
         return None
-    folders = [os.path.dirname(package.path)] if package else _search_path()
-    if (spec := PathFinder.find_spec(name.rpartition(".")[2], folders)) is None:
+    # A folder without an __init__.py is a namespace package. It has no origin, and libraries may hold parts of it.
+    *parents, last = name.split(".")
+    folders = [os.path.join(folder, *parents) for folder in _search_path()]
+    if package and package.source != _NAMESPACE:
+        folders = [os.path.dirname(package.path)]
+    if (spec := PathFinder.find_spec(last, folders)) is None:
         return None
-    # A folder without an __init__.py is a namespace package, which has no origin.
-    locations = [Path(location).absolute() for location in spec.submodule_search_locations or [spec.origin or ""]]
-    if not (package or all(_is_user_folder(location.parent) for location in locations)):
+    found = (Path(location).absolute() for location in spec.submodule_search_locations or [spec.origin or ""])
+    if not (locations := [location for location in found if _is_user_folder(location.parents[len(parents)])]):
         return None
     if spec.origin is None:
         return Module(str(locations[0] / "__init__.py"), _NAMESPACE)
@@ -317,8 +320,12 @@ def use_user_code(code: UserCode) -> None:
 class _Importer(importlib.abc.MetaPathFinder, importlib.abc.ExecutionLoader):
     """Imports the modules that the launcher sent. It comes before Python's own finders."""
 
-    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
-        return importlib.util.spec_from_loader(name, self) if name in _launched.modules else None
+    def find_spec(self, name: str, path: Sequence[str] | None = None, target: object = None) -> ModuleSpec | None:
+        if name not in _launched.modules:
+            return None
+        on_disk = PathFinder.find_spec(name, path) if self.get_source(name) == _NAMESPACE else None
+        # A namespace package keeps the parts that this host's libraries hold.
+        return on_disk if on_disk and on_disk.origin is None else importlib.util.spec_from_loader(name, self)
 
     def get_filename(self, name: str) -> str:
         return _launched.modules[name].path

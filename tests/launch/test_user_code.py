@@ -222,6 +222,18 @@ def test_libraries_and_data_folders_stay_and_computed_imports_travel(here):
     assert "mine" not in sys.modules
 
 
+def test_a_namespace_package_that_a_library_shares_sends_only_the_users_part(here, tmp_path_factory):
+    write(library := tmp_path_factory.mktemp("library"), {"shared/theirs.py": "RATE = 2"})
+    write(here, {"shared/mine.py": "from shared.theirs import RATE\nmake = 40 + RATE"})
+    sys.path.append(str(library))
+    _, code = collect_user_code(lambda: load_config("tiny", ["--optim.name", "shared.mine.make"]))
+    assert code.modules.keys() == {"shared", "shared.mine"}
+
+    worker = "import sys; from jaxlm.config.user_code import *; use_user_code(UserCode.from_json(sys.argv[1]))\n"
+    worker += "import shared.mine; print(shared.mine.make)"
+    assert subprocess.check_output([sys.executable, "-c", worker, code.to_json()], cwd=library) == b"42\n"
+
+
 def test_what_a_module_prints_is_not_taken_for_a_failure_to_import(here):
     write(here, {"chatty.py": "import atexit\nprint('hello', end='')\natexit.register(print, 'bye')\nmake = 1"})
     _, code = collect_user_code(lambda: load_config("tiny", ["--optim.name", "chatty.make"]))
