@@ -9,8 +9,8 @@ from jaxlm.config.fields import override
 from tests.support import ROOT, config_file
 
 CALLER = """
-import ctypes, logging, os, platform, resource, signal, sys, warnings
-import fsspec, jax, jaxlm, requests
+import ctypes, gc, logging, os, platform, resource, signal, sys, threading, time, warnings
+import fsspec, jax, jaxlm, pytest, requests
 # What other packages change when they are imported is not ours to restore.
 import jaxlm.training.loop, jaxlm.inference.language_model
 from orbax.checkpoint import v1
@@ -37,15 +37,27 @@ def state():
         "open files": resource.getrlimit(resource.RLIMIT_NOFILE),
         "signals": [signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)],
         "malloc": maps_large_blocks(),
+        "sys.path": sys.path[:],
+        "threads": sorted(thread.name for thread in threading.enumerate()),
     }
 
 def assert_unchanged():
+    gc.collect()  # a caught exception keeps the loop's frame, and so its data loader
+    deadline = time.monotonic() + 10  # for threads that have been told to end
+    while state() != before and time.monotonic() < deadline:
+        time.sleep(0.1)
     after = state()
     changes = {name: (before.get(name), value) for name, value in after.items() if before.get(name) != value}
     assert not changes, changes
 
 before = state()
 assert before["malloc"] is not False
+with pytest.raises(ZeroDivisionError):
+    jaxlm.fit(sys.argv[1], [lambda row: row["step"] == 2 and 1 / 0])
+assert_unchanged()
+with pytest.raises(jaxlm.JaxlmError):
+    jaxlm.fit(jaxlm.config_from(sys.argv[1], seed=1))
+assert_unchanged()
 jaxlm.fit(sys.argv[1])
 assert_unchanged()
 model = jaxlm.load(sys.argv[2])
