@@ -138,7 +138,7 @@ def test_generation_arguments_mean_what_the_harness_makes_of_them(options):
     from jaxlm.inference.harness import _sampling
 
     ours, theirs = _sampling(options), normalize_gen_kwargs(options)
-    assert ours.rule.temperature == (theirs["temperature"] if theirs["do_sample"] else 0)
+    assert ours.temperature == (theirs["temperature"] if theirs["do_sample"] else 0)
     assert (ours.max_tokens, list(ours.stop)) == (theirs["max_gen_toks"], theirs["until"])
     with pytest.raises(jaxlm.JaxlmError, match="num_beams: 4 in a task's generation_kwargs is not supported"):
         _sampling(options | {"num_beams": 4})
