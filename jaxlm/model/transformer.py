@@ -136,6 +136,6 @@ def flops_per_token(model: Transformer, seq_len: int, trained: Collection[str] |
         if param.role in ("matrix", "adapter") or name == model.head_name
     )
     per_key = 12 * config.layers * config.heads * config.head_dim
-    reaches = [min(window or seq_len, seq_len) for window in config.windows]
-    mean_keys = sum(reach - reach * (reach - 1) / (2 * seq_len) for reach in reaches) / len(reaches)
+    windows = [min(window or seq_len, seq_len) for window in config.windows]
+    mean_keys = sum(size - size * (size - 1) / (2 * seq_len) for size in windows) / len(windows)
     return FlopsPerToken(matmuls + per_key * mean_keys, matmuls + per_key * seq_len)

@@ -107,11 +107,11 @@ class Trainer:
             self.profiler.before(step, state.arrays)
             with timers("data"):
                 batch = shard_rows(mesh, next(batches), config.train.batch_size)
-            with timers("protection"):
+            with timers("protection"):  # the time that fault tolerance costs
                 if self.spikes.may_skip(step) and (rollback := self.check_losses(up_to=step - 1)):
                     return rollback
                 skips = self.skips(step)
-                tally = self.consensus.poll(self.own_vote(), skips)  # before the step, so the devices do not wait
+                get_vote = self.consensus.poll(self.own_vote(), skips)  # before the step, so the devices do not wait
 
             lr, metrics = learning_rate(config.optim, step, run.steps), None
             diagnose = step == 1 or step % config.log.every == 0
@@ -123,7 +123,7 @@ class Trainer:
                     self.logger.count_step()
                 state.step, state.tokens = step, state.tokens + run.program.tokens_per_step
 
-                self.vote = tally()
+                self.vote = get_vote()
                 will_log = diagnose or self.save_is_due() or run.validation.is_due(step)
                 will_compare = self.save_is_due() or step % _STEPS_BETWEEN_REPLICA_CHECKS == 0
                 will_snapshot = self.checkpoints.snapshots.is_due(step, self.vote.snapshot_interval)

@@ -78,7 +78,7 @@ def train_step(
     return State(params, moments, counters), measures
 
 
-class Rows(NamedTuple):
+class IndexedRows(NamedTuple):
     """Some rows of the global batch: a replica's share, or one micro-batch."""
 
     batch: Batch
@@ -94,7 +94,7 @@ def loss_and_gradients(
     The backward pass works on values `scale` times as large, which keeps float16 gradients from underflowing.
     """
     normalizer = jnp.maximum(program.objective.normalizer(batch), 1e-9)
-    rows = Rows(batch, jnp.arange(len(batch.tokens)), batch.weights / jnp.maximum(batch.weights.sum(), 1e-9))
+    rows = IndexedRows(batch, jnp.arange(len(batch.tokens)), batch.weights / jnp.maximum(batch.weights.sum(), 1e-9))
     common = (params, frozen, normalizer, seed, scale, diagnose)
     if program.mesh.shape["data"] == 1:
         return _accumulate(program, rows, *common)
@@ -104,7 +104,7 @@ def loss_and_gradients(
     specs: dict[str, Any] = {"in_specs": (split, whole), "out_specs": (whole, whole, whole, split)}
 
     @functools.partial(jax.shard_map, axis_names={"data"}, check_vma=False, **specs)
-    def on_each_replica(rows: Rows, common: Any) -> Any:
+    def on_each_replica(rows: IndexedRows, common: Any) -> Any:
         *sums, noise = _accumulate(program, rows, *common)
         return *jax.lax.psum(sums, "data"), noise
 
@@ -113,7 +113,7 @@ def loss_and_gradients(
 
 def _accumulate(
     program: Program,
-    rows: Rows,
+    rows: IndexedRows,
     params: Params,
     frozen: Params,
     normalizer: jax.Array,
@@ -124,7 +124,7 @@ def _accumulate(
     """Gradient accumulation: `loss_and_gradients` of one replica's rows, summed over its micro-batches."""
     model, weights, to_param_grads = working_copy(program, params)
 
-    def scaled_loss(weights: Weights, frozen: Params, rows: Rows) -> tuple[jax.Array, Metrics]:
+    def scaled_loss(weights: Weights, frozen: Params, rows: IndexedRows) -> tuple[jax.Array, Metrics]:
         transformer = bind(model, frozen | weights)
         seed_dropout(transformer, random_key(seed), rows.indices)
         bound = BoundModel(functools.partial(transformer, how=program.execution), transformer.output_head, rows.batch)
@@ -138,7 +138,7 @@ def _accumulate(
         diagnostics.check_metric_names(aux, also_taken=metrics)
         return loss, metrics | {name: by_layer.mean() for name, by_layer in aux.items()}
 
-    def differentiate(weights: Weights, frozen: Params, rows: Rows) -> tuple[tuple[jax.Array, Weights], Metrics]:
+    def differentiate(weights: Weights, frozen: Params, rows: IndexedRows) -> tuple[tuple[jax.Array, Weights], Metrics]:
         if program.accumulates_in_matmuls:  # the matmuls cancel this cast for their inputs, but not for the gradients
             weights = to_float32(weights)
         (loss, metrics), grads = jax.value_and_grad(scaled_loss, has_aux=True)(weights, frozen, rows)
@@ -152,7 +152,7 @@ def _accumulate(
         results, metrics = differentiate(weights, frozen, rows)
         return *unscale(*results), metrics, None
 
-    def add_micro_batch(carry: Any, rows: Rows) -> tuple[Any, Any]:
+    def add_micro_batch(carry: Any, rows: IndexedRows) -> tuple[Any, Any]:
         weights, frozen, sums = carry
         results, metrics = differentiate(weights, frozen, rows)
         noise = None
@@ -168,7 +168,7 @@ def _accumulate(
     return *unscale(*sums), jax.tree.map(jnp.sum, metrics), noise
 
 
-def _split(program: Program, rows: Rows) -> Rows:
+def _split(program: Program, rows: IndexedRows) -> IndexedRows:
     """Splits rows into micro-batches, along a new first axis. Each takes rows at a stride, so no row changes device."""
 
     def split(x: jax.Array) -> jax.Array:
