@@ -28,7 +28,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from jaxlm.config.fields import flatten
-from jaxlm.errors import InputError, in_a_line, last_line, refuse
+from jaxlm.errors import InputError, did_you_mean, in_a_line, last_line, refuse
 
 if TYPE_CHECKING:
     from jaxlm.config import Config
@@ -86,8 +86,13 @@ def import_object(setting: str, path: str) -> Any:
     try:
         return pkgutil.resolve_name(path)
     except Exception as error:  # it is someone else's code, which can fail in any way
-        is_missing = isinstance(error, ModuleNotFoundError)
-        hint = "; install it, or put it beside the config or in the working folder" if is_missing else ""
+        hint = ""
+        if path.endswith(".py"):
+            hint = "; give module.Name, not the name of a file"
+        elif isinstance(error, ModuleNotFoundError):
+            hint = "; install it, or put it beside the config or in the working folder"
+        elif isinstance(error, AttributeError):
+            hint = _attribute_hint(error)
         raise InputError(f"{setting}: cannot import {path}: {in_a_line(error)}{hint}") from None
 
 
@@ -103,7 +108,13 @@ def reporting_errors(failure: str, module: str) -> Iterator[None]:
         places = [
             f" at {at.f_code.co_filename}:{line}" for at, line in frames if at.f_globals.get("__name__") == module
         ]
-        raise InputError(f"{failure}{''.join(places[-1:])}: {in_a_line(error)}") from None
+        hint = _attribute_hint(error) if isinstance(error, AttributeError) else ""
+        raise InputError(f"{failure}{''.join(places[-1:])}: {in_a_line(error)}{hint}") from None
+
+
+def _attribute_hint(error: AttributeError) -> str:
+    fields = getattr(error.obj, "_fields", None)  # of a named tuple, such as a batch
+    return f"; it has {', '.join(fields)}" if fields else did_you_mean(error.name or "", dir(error.obj))
 
 
 def import_not_allowed(source: str, paths: Mapping[str, str], in_python: str) -> InputError:

@@ -41,7 +41,7 @@ from jaxlm.training.autofit import autofit, peak_bytes
 from jaxlm.training.estimates import shard_bytes
 from jaxlm.training.starting_point import earlier_runs, refuse_other_run, starting_point, with_reader_version
 from jaxlm.training.state import Program, abstract_frozen, abstract_state, precision_on
-from jaxlm.training.step_checks import check_step
+from jaxlm.training.step_checks import check_objective_sums, check_step
 from jaxlm.training.validation import Validation, check_validation
 
 log = logging.getLogger(__name__)
@@ -98,6 +98,7 @@ def training_process(config: Config) -> Iterator[tuple[Timers, Watchdog]]:
 def prepare_run(config: Config, on_data_ready: Callable[[], None] = lambda: None) -> Run:
     """Validates the config and data before anything is written to the run folder, cheapest checks first."""
     device = jax.local_devices()[0]
+    # A checkpoint to resume from, or a base model, fills in what the config leaves open.
     with accessing(folder := full_path(config.out_dir)):
         checkpoints = CheckpointManager(config)
         earlier = earlier_runs(config, checkpoints)
@@ -131,7 +132,9 @@ def prepare_run(config: Config, on_data_ready: Callable[[], None] = lambda: None
         raise InputError(f"{newest.path} is at step {step_of(newest):,}, past the budget of {steps:,} steps")
     check_validation(config, dataset)
     check_step(Program(config, mesh))  # again, now that the vocabulary is known
+    check_objective_sums(Program(config, mesh))
 
+    # `autofit` chooses the micro-batch size and remat, and compiles `step.train_step` with them.
     on_data_ready()
     check_links(mesh)
     program = Program(config, mesh, has_conversations=sources.has_conversations)

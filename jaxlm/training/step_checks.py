@@ -1,20 +1,22 @@
-"""Refuses settings and user code that a step cannot run. It only traces: nothing here compiles or allocates."""
+"""Refuses settings and user code that a step cannot run, before the step is compiled."""
 
 import dataclasses
+import math
 from collections.abc import Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
-from jaxlm.config import OptimConfig
+from jaxlm.config import MeshConfig, OptimConfig
 from jaxlm.config.user_code import reporting_errors
 from jaxlm.data.rows import Batch
 from jaxlm.errors import InputError, refuse
 from jaxlm.model.lora import model_to_train
 from jaxlm.model.weights import Params, declared
-from jaxlm.parallel.sharding import jit_on
+from jaxlm.parallel.sharding import build_mesh, jit_on
 from jaxlm.training.diagnostics import check_metric_names
 from jaxlm.training.objectives import BoundModel, Objective, objective_class
 from jaxlm.training.optimizers import imported_optimizer
@@ -22,7 +24,7 @@ from jaxlm.training.state import Program
 
 
 def check_step(program: Program) -> None:
-    """It may run before the data is read. A custom objective's `loss` is traced only once the vocabulary is known."""
+    """It only traces, and may run before the data is read. A custom `loss` is traced once the vocabulary is known."""
     config = program.config
     if config.optim.is_imported:
         _check_imported_optimizer(config.optim)
@@ -46,6 +48,32 @@ def check_step(program: Program) -> None:
     if config.log.noise_scale and program.micro_batches == 1 and is_final:
         fix = f"give --train.micro_batch_size {rows // 2}" if rows > 1 else "raise train.batch_size"
         raise InputError(f"log.noise_scale needs two or more micro-batches, and this step has only one; {fix}")
+
+
+def check_objective_sums(program: Program) -> None:
+    """Refuses a custom loss or metric that is a mean. It would be divided twice, and depend on the micro-batch size."""
+    if (path := program.config.objective.name) == "lm":
+        return
+    vocab, positions = program.config.model.vocab_size, np.tile(np.arange(8, dtype=np.int32), (2, 1))
+    tokens, targets = np.random.default_rng(0).integers(vocab, size=(2, *positions.shape), dtype=np.int32)
+    batch = Batch(tokens, targets, np.ones_like(tokens), positions, np.ones(tokens.shape, np.float32))
+
+    def results(copies: int) -> dict[str, Any]:
+        rows = jax.tree.map(lambda x: jnp.tile(x, (copies, 1)), batch)
+        total, metrics = program.objective.loss(_stand_in(jax.random.normal(jax.random.key(0), (vocab, 8)), rows), rows)
+        return {"the loss": total} | {f"the metric {name!r}": value for name, value in metrics.items()}
+
+    try:
+        with jax.set_mesh(build_mesh(MeshConfig(), jax.local_devices()[:1])):
+            once, twice = jax.device_get(jax.jit(lambda: (results(1), results(2)))())
+    except Exception:  # it needs the real shapes, with which `check_step` has traced it
+        return
+    refuse(
+        f"objective.name: {path}.loss must return {name} as a sum over the rows, but twice the rows give the same "
+        "value, as a mean does. Use .sum() and do not divide: jaxlm divides by the whole batch's normalizer"
+        for name, value in once.items()
+        if value and math.isclose(value, twice[name], rel_tol=1e-3)
+    )
 
 
 def _check_imported_optimizer(config: OptimConfig) -> None:
@@ -92,10 +120,7 @@ def _trace_objective(program: Program, batch: Batch, name: str) -> None:
     batch = jax.tree.map(lambda x: x[: program.global_micro_batch_size], batch)
 
     def loss(table: jax.Array) -> jax.Array:
-        def forward(tokens: jax.Array, *_: jax.Array) -> Any:  # with no layers, it is quick and cannot be what fails
-            return table[tokens].astype(program.execution.dtype), {}
-
-        result: Any = objective.loss(BoundModel(forward, table, batch), batch)
+        result: Any = objective.loss(_stand_in(table, batch, program.execution.dtype), batch)
         if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)):
             raise InputError(f"{name}.loss must return (sum, dict of metrics), not {_describe(result)}")
         total, metrics = result
@@ -110,6 +135,11 @@ def _trace_objective(program: Program, batch: Batch, name: str) -> None:
         return total
 
     jax.grad(loss)(jnp.zeros((model.vocab_size, model.width)))
+
+
+def _stand_in(table: jax.Array, batch: Batch, dtype: Any = jnp.float32) -> BoundModel:
+    """A model that is only an embedding table. It is quick, and cannot be what fails."""
+    return BoundModel(lambda tokens, *_: (table[tokens].astype(dtype), {}), table, batch)
 
 
 def _is_scalar(value: Any) -> bool:

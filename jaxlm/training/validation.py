@@ -8,6 +8,7 @@ import statistics
 from collections.abc import Callable
 
 import jax
+import numpy as np
 
 from jaxlm.config import Config
 from jaxlm.data.dataset import Dataset, shuffled
@@ -53,6 +54,7 @@ class Validation:
         model, mesh = program.model, program.mesh
         self.scorer = Scorer(model, how, mesh, program.global_micro_batch_size, program.config.data.seq_len)
         self._generator, self._can_generate = Generator(model, how.dtype, mesh), True
+        self._checks_causality = bool(program.config.model.block)
         self._training_loss = jit_on(mesh, functools.partial(_training_loss, program))
 
     def is_due(self, step: int) -> bool:
@@ -63,6 +65,8 @@ class Validation:
 
     def __call__(self, params: Params, is_interrupted: Callable[[], bool] = lambda: False) -> Row:
         """The loss over all the scored rows and, with several sources, `val_loss/NAME`. Empty if interrupted."""
+        if self._checks_causality:  # every time, since a weight that mixes tokens may start at 0
+            self._warn_unless_causal(params)
         scores, batch_size = {}, self._config.train.batch_size
         for name, rows in self._rows.items():
             by_row = []
@@ -125,6 +129,20 @@ class Validation:
                 f"the base model seems never to have learned {', '.join(names[token] for token in unlearned)}, and "
                 "adapters alone may not teach it to end its turn. Train these tokens with --lora.also_train embeddings "
                 "head, or avoid them with --data.chat_template plain"
+            )
+
+    def _warn_unless_causal(self, params: Params) -> None:
+        """Scores two rows that differ only in their second half. The first half's losses must not differ."""
+        length, vocab = self._config.data.seq_len, self._config.model.vocab_size
+        positions, half = np.arange(length, dtype=np.int32), length // 2
+        row = Batch(positions % vocab, positions % vocab, np.ones_like(positions), positions, np.ones(length, "f"))
+        changed = row._replace(tokens=(positions + (positions >= half)) % vocab)
+        before, after = (self.scorer.by_token(params, [each], [0])[0][0, :half] for each in (row, changed))
+        if not np.allclose(before, after, rtol=0, atol=1e-5, equal_nan=True):
+            self._checks_causality = False
+            log.warning(
+                f"model.block {self._config.model.block} is not causal: a token's loss depends on later tokens, so "
+                "the training and validation losses are too low. Mix tokens only through `attend`, or from earlier ones"
             )
 
     @functools.cached_property

@@ -171,12 +171,33 @@ def test_a_block_that_mixes_tokens_outside_attend_is_scored_but_does_not_generat
     use_devices(1)
     block = f"{__name__}.TokenShift"
     assert jaxlm.fit(override(config, {"model.block": block, "eval.prompt": "the", "eval.every": 2}))["step"] == 6
-    assert "".join(capsys.readouterr()).count("`attend`. Training goes on without eval.prompt samples") == 1
+    said = "".join(capsys.readouterr())
+    assert (said.count("`attend`. Training goes on without eval.prompt samples"), said.count("not causal")) == (1, 0)
     assert not events(config.out_dir, "sample")
     model = jaxlm.load(config.out_dir, block=block)
     assert model.score("the cat").tokens == 7
     with pytest.raises(InputError, match="mixes tokens outside `attend`"):
         model.generate("the")
+
+
+class SeesTheFuture(Block):
+    """Its gate starts at 0, so it is causal until it has trained."""
+
+    def __init__(self, config):
+        super().__init__(config)
+        self.gate = weight((None, config.width), role="norm")
+
+    def __call__(self, x, rotate, attend):
+        return super().__call__(x + self.gate[...] * x.mean(1, keepdims=True), rotate, attend)
+
+
+@pytest.mark.slow
+def test_a_block_that_sees_later_tokens_gets_one_warning(config, use_devices, capsys):
+    use_devices(1)
+    jaxlm.fit(override(config, {"model.block": f"{__name__}.SeesTheFuture", "eval.every": 2}))
+    before, after = "".join(capsys.readouterr()).split("is not causal")
+    assert "step 0/6  validation" in before
+    assert "step 6/6  validation" in after
 
 
 def declaring(make):

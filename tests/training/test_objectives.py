@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import jaxlm
 from jaxlm.config.fields import override
 from jaxlm.data.dataset import open_dataset
 from jaxlm.data.prepare import find_sources
@@ -18,7 +19,7 @@ from jaxlm.training.diagnostics import check_metric_names
 from jaxlm.training.objectives import Objective
 from jaxlm.training.state import step_seed
 from jaxlm.training.step import loss_and_gradients, lower_step
-from jaxlm.training.step_checks import check_step
+from jaxlm.training.step_checks import check_objective_sums, check_step
 from tests.support import (
     assert_trees_close,
     config_file,
@@ -174,6 +175,8 @@ def with_while_loop(self, model, batch):
         ("loss", lambda _, *x: (summed(*x), {"time/step": 1}), "'time/step' clashes with another column"),
         ("loss", lambda _, *x: (summed(*x), {"a,b": 1}), "'a,b' must be a string of letters"),
         ("loss", lambda _, model, batch: batch.labels, r"failed at .*test_objectives.py:\d+: AttributeError: .*labels"),
+        ("loss", lambda _, model, batch: batch.mask, "it has tokens, targets, segments, positions, weights"),
+        ("loss", lambda _, model, batch: model.logprobs(batch), r"did you mean token_logprobs\?"),
         ("loss", with_while_loop, "Reverse-mode differentiation does not work"),
         ("__init__", lambda self: None, "failed: TypeError"),
         ("normalizer", lambda _, batch: batch.weights.sum(1), r"normalizer must return a scalar, not float32\[8\]"),
@@ -188,11 +191,37 @@ def test_a_broken_objective_is_refused_in_a_line(method, function, message, monk
 
 
 @pytest.mark.parametrize(
+    ("loss", "what"),
+    [
+        (lambda _, model, batch: (-model.token_logprobs(batch).mean(), {}), "the loss"),
+        (lambda _, *x: (summed(*x) / x[1].weights.sum(), {}), "the loss"),
+        (lambda _, *x: (summed(*x), {"id": x[1].tokens.mean(), "none": 0}), "the metric 'id'"),
+    ],
+)
+def test_a_mean_in_place_of_a_sum_is_refused(config, loss, what, monkeypatch):
+    monkeypatch.setattr(PerRow, "loss", loss)
+    with pytest.raises(InputError, match=f"must return {what} as a sum") as raised:
+        jaxlm.fit(override(config, {"objective.name": f"{__name__}.PerRow"}))
+    assert len(raised.value.args) == 1
+
+
+def test_a_sum_passes_the_check_for_a_mean_and_so_does_a_loss_that_needs_the_real_shapes(monkeypatch):
+    calls, loss = [], PerRow.loss
+    monkeypatch.setattr(PerRow, "loss", lambda *arguments: calls.append(loss(*arguments)) or calls[-1])
+    check_objective_sums(small_program({"objective.name": f"{__name__}.PerRow"}))
+    monkeypatch.setattr(PerRow, "loss", lambda _, model, batch: calls.append(0) or batch.weights.reshape(-1, 32, 8))
+    check_objective_sums(small_program({"objective.name": f"{__name__}.PerRow"}))
+    assert len(calls) == 3
+
+
+@pytest.mark.parametrize(
     ("changes", "message"),
     [
         ({"objective.name": "math.pi"}, r"math.pi must be a subclass of jaxlm\.extend\.Objective"),
         ({"objective.name": "fractions.Fraction"}, "must be a subclass"),
         ({"objective.name": "no_such_module.Loss"}, "cannot import no_such_module.Loss"),
+        ({"objective.name": "examples.custom_loss.Focal"}, r"did you mean FocalLoss\?"),
+        ({"objective.name": "examples.custom_loss.py"}, "give module.Name, not the name of a file"),
         (FOCAL | {"optim.z_loss": 1e-4}, "z_loss works only with objective.name=lm"),
         ({"objective.name": f"{__name__}.PerRow", "log.noise_scale": True}, "overrides normalizer"),
     ],
