@@ -402,7 +402,7 @@ class RecoveryConfig(Section):
 
     snapshot_every: Natural | None = None
     """Steps between snapshots, which are copies of the training state in host memory. 0 turns them off. By default,
-    they take 1.5% of the time in a cluster, and 0.2% in a single process, which uses them only to roll back."""
+    they take 1% of the time in a cluster, and 0.2% in a single process, which uses them only to roll back."""
     rollback: bool = True
     """After a sustained loss spike or several steps with NaN or infinite values, roll back and skip those batches.
     Stop if the loss rises slowly and stays high."""
