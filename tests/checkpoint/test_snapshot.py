@@ -147,7 +147,7 @@ def test_the_default_interval_is_the_shortest_within_its_share_of_the_time(monke
 
     alone = interval(2.0)
     monkeypatch.setattr(jax, "process_count", lambda: 2)
-    assert (alone, interval(2.0), interval(60.0)) == (250, 34, 2)
+    assert (alone, interval(2.0), interval(60.0)) == (250, 50, 2)
 
 
 def test_by_default_none_is_taken_that_the_host_has_no_room_for(caplog):
