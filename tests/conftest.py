@@ -78,6 +78,17 @@ def use_devices(monkeypatch):
     return lambda count: monkeypatch.setattr(jax, "devices", lambda *backend: devices[:count])
 
 
+@pytest.fixture(autouse=True)
+def own_import_path(monkeypatch):
+    """jaxlm keeps a config's folder for later imports. One test's modules must not hide the next one's."""
+    from jaxlm.config.user_code import user_folders
+
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    before = list(user_folders)
+    yield
+    user_folders[:] = before
+
+
 @pytest.fixture(scope="session", autouse=True)
 def shared_compile_cache(request):
     """Tests that call no `fit` share compiled programs too. Those for absent accelerators could not be loaded."""

@@ -85,10 +85,8 @@ def project(launches, tmp_path):  # noqa: F811
 def here(tmp_path, monkeypatch):
     """A working folder whose modules this process forgets afterwards."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "path", list(sys.path))
-    folders, user_folders[:] = user_folders[:], []
+    user_folders.clear()
     yield tmp_path
-    user_folders[:] = folders
     for name, module in list(sys.modules.items()):
         if str(vars(module).get("__file__")).startswith(str(tmp_path)):
             del sys.modules[name]
