@@ -138,6 +138,7 @@ def test_the_config_reference_is_current():
 # Every run gets one shape, so that few programs are compiled.
 SMALL_RUN = "--train.steps 2 --train.stop_at none --train.batch_size 2 --train.micro_batch_size none --data.seq_len 64"
 SMALL_RUN += " --train.remat none --eval.at_start false --eval.batches 1 --data.holdout 0.05"
+SMALL_RUN += " --train.tokens none --train.epochs none"
 SMALL_MODEL = "--model.layers 1 --model.width 16 --model.heads 2 --model.kv_heads 2 --model.mlp_width 16"
 SMALL_MODEL += " --model.vocab_size 512"
 NEEDS_MORE = re.compile(r"://|\$|^\w+=|--tasks|--help|--target|--resume|my_block|\b(launch|srun|mpirun)\b")
