@@ -144,7 +144,9 @@ def main() -> None:
             rows = Run(next(folders), options, f"{flags} --train.stop_at 99").finish().read("metrics")
             return statistics.harmonic_mean(row["tokens_per_s"] for row in rows[10:])
 
-        result["speed_over_unprotected"] = [rate(protected) / rate(UNPROTECTED) for _ in range(options.pairs)]
+        orders = itertools.cycle([(protected, UNPROTECTED), (UNPROTECTED, protected)])  # the machine's speed drifts
+        pairs = [{flags: rate(flags) for flags in next(orders)} for _ in range(options.pairs)]
+        result["speed_over_unprotected"] = [pair[protected] / pair[UNPROTECTED] for pair in pairs]
     print(json.dumps(result))
 
 
