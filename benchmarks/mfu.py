@@ -32,7 +32,8 @@ from jaxlm.config import Config
 from jaxlm.config.fields import override
 from jaxlm.config.loading import load_config
 from jaxlm.errors import InputError
-from jaxlm.model.transformer import FlopsPerToken, Transformer, flops_per_token
+from jaxlm.model.flops import FlopsPerToken, flops_per_token
+from jaxlm.model.transformer import Transformer
 from jaxlm.parallel.devices import wanted_accelerator
 
 Result = dict[str, Any]

@@ -4,11 +4,9 @@ The blocks are in `layers.py`. Activations are [batch, seq, width] unless a shap
 """
 
 import functools
-import math
 import operator
-from collections.abc import Collection
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -20,7 +18,7 @@ from jaxlm.kernels.attention import AttentionSpec, Kernel, KVCache, attend
 from jaxlm.kernels.attention_xla import xla_attention
 from jaxlm.model.custom_block import custom_block
 from jaxlm.model.layers import REMAT_POLICIES, Aux, Block, Norm, embed, input_std, rotation
-from jaxlm.model.weights import declared, stacked, unstacked, weight
+from jaxlm.model.weights import stacked, unstacked, weight
 
 
 @dataclass(frozen=True)
@@ -118,24 +116,3 @@ class Transformer(nnx.Module):
 def _period(specs: list[AttentionSpec]) -> int:
     """The length of the shortest pattern that repeats to give `specs`."""
     return next(size for size in range(1, len(specs) + 1) if specs[:size] * (len(specs) // size) == specs)
-
-
-class FlopsPerToken(NamedTuple):
-    """The matmul FLOPs of the forward and backward passes. Recomputation (remat) does not count."""
-
-    masked: float  # with only the attention that the causal and window masks leave
-    palm: float  # with every query against every key, as the PaLM paper counts
-
-
-def flops_per_token(model: Transformer, seq_len: int, trained: Collection[str] | None = None) -> FlopsPerToken:
-    """For MFU, from the shapes, because XLA counts a scanned layer only once. By default every weight is `trained`."""
-    config = model.config
-    matmuls = sum(
-        (6 if trained is None or name in trained else 4) * math.prod(param.shape)  # three matmuls, or two if frozen
-        for name, param in declared(model).items()
-        if param.role in ("matrix", "adapter") or name == model.head_name
-    )
-    per_key = 12 * config.layers * config.heads * config.head_dim
-    windows = [min(window or seq_len, seq_len) for window in config.windows]
-    mean_keys = sum(size - size * (size - 1) / (2 * seq_len) for size in windows) / len(windows)
-    return FlopsPerToken(matmuls + per_key * mean_keys, matmuls + per_key * seq_len)

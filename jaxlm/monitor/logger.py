@@ -14,7 +14,7 @@ from jax.sharding import Mesh
 from jaxlm.checkpoint.manager import Restored
 from jaxlm.config import Config
 from jaxlm.errors import Diverged, gibibytes
-from jaxlm.model.transformer import FlopsPerToken
+from jaxlm.model.flops import FlopsPerToken
 from jaxlm.monitor.console import Progress, duration
 from jaxlm.monitor.records import Records, Row, strict
 from jaxlm.monitor.timers import PHASES, Timers, goodput

@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxlm.kernels.logprobs import MAX_CHUNK_LOGITS, MIN_CHUNKS
-from jaxlm.model.transformer import FlopsPerToken, flops_per_token
+from jaxlm.model.flops import FlopsPerToken, flops_per_token
 from jaxlm.model.weights import declared, is_stacked
 from jaxlm.parallel.devices import memory_limit, peak_flops
 from jaxlm.parallel.sharding import build_mesh, count_slices

@@ -22,8 +22,9 @@ from jaxlm.data.prepare import ProcessGroup, find_sources
 from jaxlm.errors import InputError, OutOfMemoryError, gibibytes, refuse
 from jaxlm.formats.saved_model import BASE_FINGERPRINT, CheckpointModel, SavedModel
 from jaxlm.kernels.selection import candidates, choose_kernel
+from jaxlm.model.flops import flops_per_token
 from jaxlm.model.lora import is_adapter
-from jaxlm.model.transformer import Transformer, flops_per_token
+from jaxlm.model.transformer import Transformer
 from jaxlm.model.weights import Params, count_parameters
 from jaxlm.monitor.console import messages_shown
 from jaxlm.monitor.logger import MetricsLogger, Throughput

@@ -14,7 +14,7 @@ import pytest
 from jaxlm.config.fields import override
 from jaxlm.config.loading import load_config
 from jaxlm.config.sections import differences
-from jaxlm.model.transformer import FlopsPerToken
+from jaxlm.model.flops import FlopsPerToken
 from tests.support import ROOT
 
 pytestmark = pytest.mark.reference

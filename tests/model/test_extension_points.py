@@ -13,9 +13,9 @@ import pytest
 from jaxlm import MeshConfig, ModelConfig
 from jaxlm.config.fields import override
 from jaxlm.model import transformer
+from jaxlm.model.flops import flops_per_token
 from jaxlm.model.layers import ACTIVATIONS, Block
 from jaxlm.model.lora import with_adapters
-from jaxlm.model.transformer import flops_per_token
 from jaxlm.model.weights import bind, declared, unstacked
 from jaxlm.parallel.sharding import MESH_AXES, build_mesh, division_problems, jit_on
 from jaxlm.training.diagnostics import to_metrics

@@ -6,7 +6,8 @@ from jaxlm import ModelConfig
 from jaxlm.config.loading import load_config
 from jaxlm.config.model import PRESETS
 from jaxlm.errors import InputError
-from jaxlm.model.transformer import Transformer, flops_per_token
+from jaxlm.model.flops import flops_per_token
+from jaxlm.model.transformer import Transformer
 from jaxlm.model.weights import count_parameters
 from jaxlm.training.step import lower_step
 from tests.support import small_program

@@ -10,8 +10,9 @@ from jaxlm import ModelConfig
 from jaxlm.config.loading import load_config
 from jaxlm.data.rows import Batch
 from jaxlm.inference.scoring import Scorer
+from jaxlm.model.flops import flops_per_token
 from jaxlm.model.layers import rotation
-from jaxlm.model.transformer import Transformer, flops_per_token
+from jaxlm.model.transformer import Transformer
 from jaxlm.model.weights import count_parameters
 from jaxlm.training.state import initial_state
 from jaxlm.training.step import lower_step

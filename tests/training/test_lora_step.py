@@ -9,8 +9,8 @@ import pytest
 from jaxlm import LoraConfig, ModelConfig
 from jaxlm.config.fields import override
 from jaxlm.errors import InputError
+from jaxlm.model.flops import flops_per_token
 from jaxlm.model.lora import adapted_kernels, is_adapter, merge
-from jaxlm.model.transformer import flops_per_token
 from jaxlm.model.weights import bind, count_parameters, declared
 from jaxlm.parallel.sharding import jit_on
 from jaxlm.training.state import abstract_frozen, abstract_state, initial_state

@@ -13,7 +13,7 @@ import jaxlm
 from jaxlm import LogConfig
 from jaxlm.checkpoint.manager import Restored
 from jaxlm.config.fields import override
-from jaxlm.model.transformer import FlopsPerToken
+from jaxlm.model.flops import FlopsPerToken
 from jaxlm.monitor.logger import MetricsLogger, Throughput
 from jaxlm.monitor.timers import Profiler, Timers
 from jaxlm.recovery.watchdog import Watchdog

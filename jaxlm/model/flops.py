@@ -1,0 +1,29 @@
+"""Counts a model's FLOPs per token, for MFU."""
+
+import math
+from collections.abc import Collection
+from typing import NamedTuple
+
+from jaxlm.model.transformer import Transformer
+from jaxlm.model.weights import declared
+
+
+class FlopsPerToken(NamedTuple):
+    """The matmul FLOPs of the forward and backward passes. Recomputation (remat) does not count."""
+
+    masked: float  # with only the attention that the causal and window masks leave
+    palm: float  # with every query against every key, as the PaLM paper counts
+
+
+def flops_per_token(model: Transformer, seq_len: int, trained: Collection[str] | None = None) -> FlopsPerToken:
+    """For MFU, from the shapes, because XLA counts a scanned layer only once. By default every weight is `trained`."""
+    config = model.config
+    matmuls = sum(
+        (6 if trained is None or name in trained else 4) * math.prod(param.shape)  # three matmuls, or two if frozen
+        for name, param in declared(model).items()
+        if param.role in ("matrix", "adapter") or name == model.head_name
+    )
+    per_key = 12 * config.layers * config.heads * config.head_dim
+    windows = [min(window or seq_len, seq_len) for window in config.windows]
+    mean_keys = sum(size - size * (size - 1) / (2 * seq_len) for size in windows) / len(windows)
+    return FlopsPerToken(matmuls + per_key * mean_keys, matmuls + per_key * seq_len)
