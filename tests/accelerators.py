@@ -9,7 +9,8 @@ import numpy as np
 from jaxlm.config.fields import override
 from jaxlm.config.loading import load_config
 from jaxlm.model.weights import count_parameters
-from jaxlm.plan.planner import collectives, estimated_plan, instructions, make_candidate, resolve_config
+from jaxlm.plan.hlo import collectives, instructions
+from jaxlm.plan.planner import estimated_plan, make_candidate, resolve_config
 from jaxlm.plan.targets import named_target
 from jaxlm.training.autofit import fastest_that_fits, step_candidates
 

@@ -13,9 +13,10 @@ import pytest
 
 from jaxlm import Config, MeshConfig
 from jaxlm.cli import COMMANDS, main
+from jaxlm.config.columns import renaming
 from jaxlm.config.fields import flatten, parse_flags
 from jaxlm.config.loading import load_config, shipped_configs
-from jaxlm.config.sections import listed, renaming
+from jaxlm.config.sections import listed
 from jaxlm.data.chat.templates import for_chat
 from jaxlm.data.sources import find_source
 from jaxlm.data.tokenizer import ByteTokenizer

@@ -18,8 +18,9 @@ from jaxlm.checkpoint.format import (
     set_aside,
 )
 from jaxlm.checkpoint.snapshot import Snapshot, SnapshotBuffer, SnapshotFolder
+from jaxlm.config.changes import differences
 from jaxlm.config.loading import config_from_json
-from jaxlm.config.sections import Config, differences
+from jaxlm.config.sections import Config
 from jaxlm.errors import DamageError, InputError, Interrupted
 from jaxlm.parallel.distributed import all_gather_object, barrier, is_leader
 from jaxlm.storage import FolderLost, accessing, exists, full_path

@@ -9,7 +9,8 @@ from typing import Any, get_args
 
 import jaxlm
 from jaxlm.cli.options import add_precision, model_parser, parse_with_changes
-from jaxlm.config.sections import TEXT_FIELDS, Format, rename_problems
+from jaxlm.config.columns import TEXT_FIELDS, rename_problems
+from jaxlm.config.sections import Format
 from jaxlm.errors import InputError, printable, refuse
 from jaxlm.monitor.console import messages_shown
 
@@ -50,7 +51,7 @@ def main(arguments: Sequence[str]) -> None:
         raise InputError("--tasks needs lm-evaluation-harness: pip install lm-eval")
 
     from jaxlm.data.sources import find_source, unused_renames
-    from jaxlm.inference.language_model import evaluate
+    from jaxlm.inference.evaluation import evaluate
     from jaxlm.parallel.distributed import is_leader
 
     source = None

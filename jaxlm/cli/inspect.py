@@ -13,7 +13,8 @@ from jaxlm.data.prepare import find_sources
 from jaxlm.data.rows import Batch, ChatRows
 from jaxlm.data.tokenizer import Tokenizer
 from jaxlm.errors import printable
-from jaxlm.training.starting_point import resumed_model, starting_point, warn_of_other_tokens, with_resumed_reader
+from jaxlm.training.run_folder import resumed_model, warn_of_other_tokens, with_resumed_reader
+from jaxlm.training.starting_point import starting_point
 
 _COLOUR, _BRACKETS = ("\x1b[1;32m", "\x1b[0m"), ("⟦", "⟧")
 

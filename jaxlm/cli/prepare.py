@@ -14,7 +14,8 @@ from jaxlm.data.rows import ChatRows
 from jaxlm.data.sources import RecordSource
 from jaxlm.data.tokenizer import ByteTokenizer, open_tokenizer
 from jaxlm.errors import InputError, printable
-from jaxlm.training.starting_point import resumed_model, starting_point, warn_of_other_tokens, with_resumed_reader
+from jaxlm.training.run_folder import resumed_model, warn_of_other_tokens, with_resumed_reader
+from jaxlm.training.starting_point import starting_point
 
 _HEADINGS = ("source", "documents", "tokens", "trained tokens", "tokens/char", "share", "epochs")
 

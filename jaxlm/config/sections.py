@@ -13,6 +13,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, Self, get_args
 
+from jaxlm.config.columns import TEXT_FIELDS, rename_problems
 from jaxlm.config.fields import (
     MOST_STEPS,
     MOST_TOKENS_IN_A_STEP,
@@ -24,7 +25,6 @@ from jaxlm.config.fields import (
     Section,
     Share,
     conform_fields,
-    flatten,
 )
 from jaxlm.config.model import ModelConfig
 from jaxlm.config.user_code import is_import_path
@@ -38,35 +38,6 @@ Target = Literal["q", "k", "v", "o", "gate", "up", "down"]
 
 BUDGETS = ("train.steps", "train.tokens", "train.epochs")
 READER_VERSION = 2
-# A resumed run may change where and how fast it goes, and what it reports. Data is compared by content, not by path.
-_FREE_TO_CHANGE = (
-    *("out_dir", "resume", "allow_changes", "mesh.", "eval.", "checkpoint.", "log.", "recovery."),
-    *("data.train", "data.valid", "data.tokenizer", "data.chat_template", "data.cache_dir", "data.reader_version"),
-    *("train.stop_at", "train.max_time", "train.micro_batch_size", "train.remat", "train.scan_layers"),
-    *("train.attention", "train.deterministic", "model.context_length"),
-)
-
-# The fields of a row of data that jaxlm reads. `data.rename` maps a data set's own names to these.
-TEXT_FIELDS = ("text", "content")
-MESSAGE_FIELDS = ("messages", "interactions", "conversations")
-CHAT_FIELDS = (
-    *MESSAGE_FIELDS,
-    *("prompt", "completion", "instruction", "input", "output", "history", "system", "tools", "only_last"),
-)
-SWITCH_FIELDS = ("weight", "loss_weight", "loss_mask", "train", "training")  # false excludes a row or a turn
-ROW_SWITCHES = (*SWITCH_FIELDS, "label", "kto_tag")  # false excludes a whole conversation
-MASK_FIELDS = ("labels", "completion_mask", "assistant_masks")
-MEDIA_FIELDS = ("image", "images", "video", "videos", "audio", "audios")
-REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking", "tool_plan")
-NEWER_CHAT_FIELDS = (  # read from reader version 2 on
-    *(*SWITCH_FIELDS, *MASK_FIELDS, *MEDIA_FIELDS),
-    *("label", "kto_tag", "chosen", "rejected", "functions", "documents", "chat_template_kwargs"),
-)
-_FIELDS_OF_A_MESSAGE = (
-    *("role", "content", "tool_calls", "tool_call_id", "function_call", "name", "loss", "masked"),
-    *REASONING_FIELDS,
-)
-IGNORE = "ignore"  # renaming a field to this leaves it out
 
 # The built-in optimizers, and which of Adam's settings each one uses.
 _ADAM_SETTINGS = ("beta1", "beta2", "eps")
@@ -504,37 +475,9 @@ def _saved_value_test(out_dir: str) -> Callable[[str, Any], bool]:
     return is_saved_value
 
 
-def differences(saved: Config, now: Config) -> dict[str, tuple[Any, Any]]:
-    """The old and new value of each changed setting that would give other weights: any not in `_FREE_TO_CHANGE`."""
-    old, new = flatten(saved), flatten(now)
-    if new["model.vocab_size"] is None:  # it follows the tokenizer, which is compared by itself
-        del new["model.vocab_size"]
-    if now.lora.rank:  # its base, too, counts by content
-        del new["init_from"]
-    return {
-        name: (old[name], new[name]) for name in new if old[name] != new[name] and not name.startswith(_FREE_TO_CHANGE)
-    }
-
-
 def listed(names: str | Sequence[str]) -> tuple[str, ...]:
     """The value of a setting that takes one name or several, as a tuple."""
     return (names,) if isinstance(names, str) else tuple(names)
-
-
-def renaming(pairs: Sequence[str]) -> dict[str, str]:
-    """`data.rename` as a mapping from the data set's names to jaxlm's."""
-    return dict(pair.rpartition("=")[::2] for pair in pairs)
-
-
-def rename_problems(setting: str, pairs: Sequence[str]) -> Iterator[str]:
-    known = (*CHAT_FIELDS, *NEWER_CHAT_FIELDS, *_FIELDS_OF_A_MESSAGE, IGNORE)
-    for theirs, ours in renaming(pairs).items():
-        if not theirs:
-            yield f"{setting} takes pairs such as question=prompt, not {ours!r}"
-        elif ours not in known:
-            yield f"{setting} gives {theirs} the name {ours!r}, which is unknown; use one of {', '.join(known)}"
-    if len(renaming(pairs)) < len(pairs) and all("=" in pair for pair in pairs):
-        yield f"{setting} names a field twice"
 
 
 def default_cache_dir() -> Path:

@@ -23,7 +23,8 @@ from typing import Any, NamedTuple
 
 from jaxlm import storage
 from jaxlm.config import DataConfig
-from jaxlm.config.sections import default_cache_dir, listed, renaming
+from jaxlm.config.columns import renaming
+from jaxlm.config.sections import default_cache_dir, listed
 from jaxlm.data.chat.conversation import Conversation
 from jaxlm.data.encoding import ChatEncoder, TextEncoder, group_by_size
 from jaxlm.data.files import File, LocalCopy, fetch_all

@@ -14,7 +14,8 @@ import time
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from jaxlm.config.sections import ROW_SWITCHES, Format
+from jaxlm.config.columns import ROW_SWITCHES
+from jaxlm.config.sections import Format
 from jaxlm.data.files import File, file_at, files_in, glob_matches, natural_order, split_glob
 from jaxlm.data.readers import TFDS_MARKER, TFDS_PREFIX, has_reader, tfds_files
 from jaxlm.errors import InputError, StorageError, did_you_mean, in_a_line

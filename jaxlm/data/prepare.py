@@ -11,8 +11,9 @@ from typing import Any, NamedTuple
 
 from jaxlm import storage
 from jaxlm.config import Config, DataConfig
+from jaxlm.config.columns import IGNORE, renaming
 from jaxlm.config.fields import override
-from jaxlm.config.sections import IGNORE, default_cache_dir, listed, renaming
+from jaxlm.config.sections import default_cache_dir, listed
 from jaxlm.data.cache import Cache, Shard, Tokenized
 from jaxlm.data.chat.conversation import Conversation
 from jaxlm.data.chat.masking import Masker

@@ -1,6 +1,6 @@
 """Reading a file as a stream of records. Its name decides the decompressor and the format.
 
-The readers of Parquet, Arrow and TFDS are here. Those of plain text, JSON and CSV are in `records.py`.
+The readers of Parquet, Arrow and TFDS are here. Those of plain text, JSON and CSV are in `text_readers.py`.
 """
 
 import bz2
@@ -19,9 +19,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import IO, Any
 
 from jaxlm.config.sections import READER_VERSION, Format
-from jaxlm.data import records
+from jaxlm.data import text_readers
 from jaxlm.data.files import File, OnRead, files_in
-from jaxlm.data.records import BLOCK, Record, Records, head_of
+from jaxlm.data.records import Record, Records, reporting_read_errors
+from jaxlm.data.text_readers import BLOCK, head_of
 from jaxlm.errors import InputError
 from jaxlm.storage import full_path, is_remote
 
@@ -89,7 +90,7 @@ def read_records(
     """
     extension, compression = _extensions(file.name, version)
     kind = _format_of(extension, format)
-    with records.reporting_read_errors(file.path), file.open(on_read) as stored:
+    with reporting_read_errors(file.path), file.open(on_read) as stored:
         stream = _OPENERS[compression](stored) if compression else stored
         if version > 1:
             if compression:  # an LFS pointer or a failed download has the name of the real file
@@ -112,11 +113,11 @@ def has_reader(file: File, format: Format, version: int) -> bool:
 
 def _parse(path: str, stream: IO[bytes], format: str, fields: Sequence[str], version: int) -> Records:
     if format == "text":
-        return records.read_text(path, stream)
+        return text_readers.read_text(path, stream)
     if format in ("json", "jsonl"):
-        return (records.read_json if version > 1 else records.read_json_v1)(path, stream, format)
+        return (text_readers.read_json if version > 1 else text_readers.read_json_v1)(path, stream, format)
     if format in ("csv", "tsv"):
-        return (records.read_csv if version > 1 else records.read_csv_v1)(path, stream, fields, format)
+        return (text_readers.read_csv if version > 1 else text_readers.read_csv_v1)(path, stream, fields, format)
     if format == "parquet":
         rows = _rows_of(_parquet_batches(stream, fields), decodes_json=version > 1)
     elif format == "arrow":

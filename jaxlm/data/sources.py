@@ -16,8 +16,16 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Generic, TypeVar
 
-from jaxlm.config import sections
-from jaxlm.config.sections import IGNORE, READER_VERSION, SWITCH_FIELDS, TEXT_FIELDS, Format, listed, renaming
+from jaxlm.config.columns import (
+    CHAT_FIELDS,
+    IGNORE,
+    MASK_FIELDS,
+    NEWER_CHAT_FIELDS,
+    SWITCH_FIELDS,
+    TEXT_FIELDS,
+    renaming,
+)
+from jaxlm.config.sections import READER_VERSION, Format, listed
 from jaxlm.data.chat.conversation import Conversation, field_names, is_conversation, to_conversation, unused_fields
 from jaxlm.data.files import File, OnRead
 from jaxlm.data.listing import ALL, HELD_OUT, TOKEN_FILE, is_row_in, list_files, some_of
@@ -34,7 +42,7 @@ _ROWS_PROBED = 1000
 _FILES_PROBED = 16
 _NAMES_LISTED = 50
 _SPLIT_FIELD = "split"
-_CONTROL_FIELDS = (*SWITCH_FIELDS, *sections.MASK_FIELDS, "role")  # these can keep a row of text from training
+_CONTROL_FIELDS = (*SWITCH_FIELDS, *MASK_FIELDS, "role")  # these can keep a row of text from training
 _ROLES = ("system", "user", "human", "prompter", "assistant")
 _NAME_THE_FIELDS = (
     "Set data.text_field to the field with the text. For conversations, use a separate source and map its fields, "
@@ -295,7 +303,7 @@ def _require_good_row(source: TextSource | ChatSource) -> None:
 
 
 def as_conversations(text: TextSource) -> ChatSource:
-    fields = (*sections.CHAT_FIELDS, *text.rename, *(sections.NEWER_CHAT_FIELDS if text.version > 1 else ()))
+    fields = (*CHAT_FIELDS, *text.rename, *(NEWER_CHAT_FIELDS if text.version > 1 else ()))
     return ChatSource(**vars(replace(text, fields=fields)))
 
 

@@ -1,7 +1,5 @@
-"""A saved model on this machine's devices: generating text, and scoring texts or a whole data source."""
+"""A saved model on this machine's devices: generating and scoring text."""
 
-import itertools
-import logging
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -13,11 +11,8 @@ from jax.sharding import Mesh
 
 from jaxlm.config import MeshConfig, ModelConfig
 from jaxlm.config.fields import typed
-from jaxlm.data.chat.templates import Message, for_chat, render_chat
-from jaxlm.data.encoding import masked_conversations
+from jaxlm.data.chat.templates import Message, render_chat
 from jaxlm.data.records import NOT_UTF8, text_problem
-from jaxlm.data.sources import ChatSource, ReadStats, Source, TokenSource
-from jaxlm.data.tokenizer import Tokenizer
 from jaxlm.errors import InputError, refuse
 from jaxlm.formats.saved_model import SavedModel
 from jaxlm.inference.generation import Generator, Piece, Sampling, by_layer, power_of_two, restacked
@@ -30,13 +25,10 @@ from jaxlm.parallel.devices import multiplies_in_bfloat16
 from jaxlm.parallel.distributed import join_cluster
 from jaxlm.parallel.sharding import build_mesh, row_shards
 
-log = logging.getLogger(__name__)
-
 Prompt = str | Sequence[Message]
 """Text to continue, or a conversation to answer."""
 
 _MIN_SEQ_LEN, _DEFAULT_SEQ_LEN = 64, 2048
-_DOCUMENTS_AT_ONCE = 512
 
 
 class LanguageModel:
@@ -139,57 +131,6 @@ class LanguageModel:
             rows = row_shards(self._mesh) * max(tokens_at_once // length, 1)
             self._scorers[length, count_misses] = Scorer(self._model, how, self._mesh, rows, length, count_misses)
         return self._scorers[length, count_misses]
-
-
-def evaluate(
-    model: LanguageModel, source: Source, seq_len: int | None, limit: int | None, chat_template: str | None = None
-) -> dict[str, float]:
-    """`jaxlm eval --data`: the loss, perplexity and bits per byte on a whole data source."""
-    stats, tokenizer = ReadStats(), for_chat(model.tokenizer, chat_template) if chat_template else model.tokenizer
-    remaining, score = itertools.islice(_documents(source, tokenizer, stats), limit), total([])
-    count = size = characters = 0
-    while documents := list(itertools.islice(remaining, _DOCUMENTS_AT_ONCE)):
-        if count:
-            log.info(f"{count:,} documents, {score.tokens:,.0f} tokens")
-        score = total([score, *model.score_ids([each for passages, _ in documents for each in passages], seq_len)])
-        count += len(documents)
-        size += sum(len(text.encode()) for _, text in documents)
-        characters += sum(len(text) for _, text in documents)
-    stats.warn(source.name)
-    if not (score.tokens and size):
-        raise InputError(f"{source.name} has no text to score")
-    return {
-        "loss": score.loss,
-        "perplexity": score.perplexity,
-        "bits_per_byte": score.bits_per_byte(size),
-        "tokens_per_character": score.tokens / characters,
-        "tokens": round(score.tokens),
-        "documents": count,
-    }
-
-
-def _documents(source: Source, tokenizer: Tokenizer, stats: ReadStats) -> Iterator[tuple[list[Passage], str]]:
-    """Each document's passages, tokenized as in training, and its text. `stats` counts the dropped rows."""
-    if isinstance(source, ChatSource):
-        return _answers(source, tokenizer, stats)
-    if isinstance(source, TokenSource):
-        stored = source.open(tokenizer.vocab_size, tokenizer).ids_by_document()
-        return (([Passage(ids)], tokenizer.decode(ids.tolist())) for ids in stored)
-    texts = source.documents(stats)
-    return (([Passage(np.append(tokenizer.encode([text])[0], tokenizer.eos_id))], text) for text in texts)
-
-
-def _answers(source: ChatSource, tokenizer: Tokenizer, stats: ReadStats) -> Iterator[tuple[list[Passage], str]]:
-    """Each of the assistant's turns, given as much of what comes before it as fits in a row."""
-    if not tokenizer.chat_template:
-        raise InputError(
-            f"{source.name} holds conversations, but the model has no chat template; "
-            "name one with --chat_template, such as plain"
-        )
-    conversations = stats.good_rows(source.rows(source.files))
-    for _, (ids, trains, *_) in masked_conversations(conversations, source, for_chat(tokenizer, None), stats):
-        turns = np.flatnonzero(np.diff(trains, prepend=False, append=False)).reshape(-1, 2)
-        yield [Passage(ids[:end], start) for start, end in turns], tokenizer.decode(ids[trains].tolist())
 
 
 def _mesh_for(config: ModelConfig) -> Mesh:

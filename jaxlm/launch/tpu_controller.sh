@@ -32,7 +32,7 @@ install() {
 }
 
 train() {
-  (cd shared && exec "$HOME/$home/venv/bin/python" -m jaxlm.launch.tpu_bundle) &
+  (cd shared && exec "$HOME/$home/venv/bin/python" -m jaxlm.launch.tpu_supervisor) &
   local supervisor=$!
   while kill -0 $supervisor 2>/dev/null; do
     if [ -e stop ]; then kill $supervisor; fi

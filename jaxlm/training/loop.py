@@ -27,8 +27,8 @@ from jaxlm.recovery.watchdog import Watchdog
 from jaxlm.training.autofit import peak_bytes
 from jaxlm.training.diagnostics import to_metrics
 from jaxlm.training.optimizers import learning_rate
+from jaxlm.training.run_folder import changes_since, write_config
 from jaxlm.training.setup import Run, prepare_run, training_process
-from jaxlm.training.starting_point import changes_since, write_config
 from jaxlm.training.state import State, abstract_state, initial_state, step_seed
 
 _STEPS_BETWEEN_REPLICA_CHECKS = 100

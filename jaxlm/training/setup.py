@@ -40,7 +40,8 @@ from jaxlm.recovery.watchdog import Watchdog
 from jaxlm.storage import accessing, full_path
 from jaxlm.training.autofit import autofit, peak_bytes
 from jaxlm.training.estimates import shard_bytes
-from jaxlm.training.starting_point import earlier_runs, refuse_other_run, starting_point, with_reader_version
+from jaxlm.training.run_folder import earlier_runs, refuse_other_run, with_reader_version
+from jaxlm.training.starting_point import starting_point
 from jaxlm.training.state import Program, abstract_frozen, abstract_state, precision_on
 from jaxlm.training.step_checks import check_objective_sums, check_step
 from jaxlm.training.validation import Validation, check_validation

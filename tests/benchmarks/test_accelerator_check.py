@@ -11,9 +11,9 @@ import sys
 import psutil
 import pytest
 
+from jaxlm.config.changes import differences
 from jaxlm.config.fields import override
 from jaxlm.config.loading import load_config
-from jaxlm.config.sections import differences
 from jaxlm.model.flops import FlopsPerToken
 from tests.support import ROOT
 

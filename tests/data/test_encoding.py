@@ -77,7 +77,7 @@ TOKENIZERS = {
 
 @pytest.mark.parametrize("kind", TOKENIZERS)
 def test_ids_equal_the_library_s_with_bos_and_eos_once(tmp_path, kind, small_parts, monkeypatch):
-    monkeypatch.setattr("jaxlm.data.records.BLOCK", 1000)
+    monkeypatch.setattr("jaxlm.data.text_readers.BLOCK", 1000)
     monkeypatch.setattr("jaxlm.data.cache.PART_SIZE", 20_000)
     path, reference = TOKENIZERS[kind](tmp_path)
     for number, text in enumerate(TEXTS):

@@ -483,7 +483,7 @@ def test_json_may_be_nested_up_to_the_limit(tmp_path):
 @pytest.mark.parametrize("block", [1, 7, 50])
 def test_an_array_is_parsed_alike_wherever_its_blocks_end(tmp_path, monkeypatch, block):
     values = [{"text": text} for text in TEXTS] + [-1.5e-10, 10**40, float("-inf"), None, [], "🙂" * 20]
-    monkeypatch.setattr("jaxlm.data.records.BLOCK", block)
+    monkeypatch.setattr("jaxlm.data.text_readers.BLOCK", block)
     assert rows(file_of(tmp_path, "a.json", json.dumps(values, indent=1))) == values
 
 

@@ -15,7 +15,7 @@ import pytest
 from jaxlm.config.fields import override
 from jaxlm.config.loading import load_config
 from jaxlm.config.user_code import UserCode
-from jaxlm.launch import tpu_bundle
+from jaxlm.launch import tpu_supervisor
 from jaxlm.launch.tpu_pod import _IDLE_WATCH
 from tests.launch.cloud import serving_cloud
 from tests.launch.launching import AWKWARD, SECRET, launches, own_optimizer, program, wait_for  # noqa: F401
@@ -175,8 +175,8 @@ def test_the_idle_watch_spares_a_host_that_runs_only_an_agent(tmp_path, monkeypa
     config_file(load_config("tiny"), shared / "config.py")
     monkeypatch.chdir(shared)
     monkeypatch.setenv("HOME", str(tmp_path))
-    monkeypatch.setattr(tpu_bundle, "Supervisor", supervisor := Mock())
-    tpu_bundle.supervise([["127.0.0.1"]], ["ssh"], {}, 0, False, UserCode().to_json())
+    monkeypatch.setattr(tpu_supervisor, "Supervisor", supervisor := Mock())
+    tpu_supervisor.supervise([["127.0.0.1"]], ["ssh"], {}, 0, False, UserCode().to_json())
     assert supervisor.call_args.args[2].outage_seconds == 3600
     (slot,) = supervisor.call_args.args[1]
 

@@ -15,7 +15,8 @@ from jaxlm.errors import InputError
 from jaxlm.extend import Objective
 from jaxlm.parallel.sharding import build_mesh, sharding
 from jaxlm.plan import planner
-from jaxlm.plan.planner import Plan, collectives, seconds_outside_matmuls
+from jaxlm.plan.hlo import collectives, seconds_outside_matmuls
+from jaxlm.plan.planner import Plan
 from jaxlm.plan.targets import OfflineTarget, named_target
 from jaxlm.training.estimates import StepMemory, estimate_memory, estimate_time
 from tests.accelerators import candidate_of, faults

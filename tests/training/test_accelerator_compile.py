@@ -6,7 +6,7 @@ import re
 import numpy as np
 import pytest
 
-from jaxlm.plan.planner import COST_OPTIONS, array_bytes, instructions, seconds_outside_matmuls
+from jaxlm.plan.hlo import COST_OPTIONS, array_bytes, instructions, seconds_outside_matmuls
 from jaxlm.plan.targets import named_target
 from jaxlm.training.autofit import compile_step, peak_bytes
 from jaxlm.training.estimates import estimate_memory

@@ -8,7 +8,7 @@ import pytest
 
 from jaxlm import OptimConfig
 from jaxlm.model.weights import count_parameters
-from jaxlm.plan.planner import array_bytes
+from jaxlm.plan.hlo import array_bytes
 from jaxlm.training.autofit import peak_bytes
 from jaxlm.training.optimizers import learning_rate
 from jaxlm.training.state import initial_state

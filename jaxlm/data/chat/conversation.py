@@ -12,18 +12,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxlm.config.sections import (
+from jaxlm.config.columns import (
     CHAT_FIELDS,
     IGNORE,
     MASK_FIELDS,
     MEDIA_FIELDS,
     MESSAGE_FIELDS,
     NEWER_CHAT_FIELDS,
-    READER_VERSION,
     REASONING_FIELDS,
     ROW_SWITCHES,
     SWITCH_FIELDS,
 )
+from jaxlm.config.sections import READER_VERSION
 from jaxlm.data.records import DEPTH_LIMIT, BadRow, Record, empty_row, is_too_deep
 from jaxlm.errors import InputError
 

@@ -15,7 +15,8 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from jaxlm.config.sections import READER_VERSION, REASONING_FIELDS
+from jaxlm.config.columns import REASONING_FIELDS
+from jaxlm.config.sections import READER_VERSION
 from jaxlm.data.chat.conversation import TOO_DEEP, Conversation, Fields, from_json, function_name, to_message
 from jaxlm.data.chat.templates import TemplateTimeout, render_chat
 from jaxlm.data.records import NOT_UTF8, BadRow, text_problem
