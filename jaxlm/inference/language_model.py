@@ -18,6 +18,7 @@ from jaxlm.formats.saved_model import SavedModel
 from jaxlm.inference.generation import Generator, Piece, Sampling, by_layer, power_of_two, restacked
 from jaxlm.inference.scoring import Passage, Score, Scorer, pack, total
 from jaxlm.kernels.selection import KERNELS, Workload, candidates, choose_kernel
+from jaxlm.model.custom_block import attention_options
 from jaxlm.model.transformer import Execution
 from jaxlm.model.weights import abstract_params
 from jaxlm.parallel.compiling import use_compile_cache
@@ -124,8 +125,9 @@ class LanguageModel:
     def _scorer(self, length: int, count_misses: bool) -> Scorer:
         if (length, count_misses) not in self._scorers:
             config, group = self.config, self.config.heads // self.config.kv_heads
-            workload = Workload(length, group, config.head_dim, self._dtype, config.windows, packed=True)
-            kernel = choose_kernel(candidates("auto", self._device.platform), workload, self._device)
+            options = attention_options(config)
+            workload = Workload(length, group, config.head_dim, self._dtype, config.windows, True, options=options)
+            kernel = choose_kernel(candidates("auto", self._device.platform, options), workload, self._device)
             how = Execution(self._dtype, KERNELS[kernel], packed=True)
             tokens_at_once = 512 if self._device.platform == "cpu" else 8192
             rows = row_shards(self._mesh) * max(tokens_at_once // length, 1)

@@ -4,14 +4,16 @@ A kernel takes one device's share of
     q         [batch, seq, heads, head_dim]
     k, v      [batch, seq, kv_heads, head_dim]
     segments  [batch, seq], one value for each document's run of tokens, or None when a row is one stream
-and an `AttentionSpec`, and returns an array like q. Generation goes through `KVCache.attend` in place of a kernel.
+and an `AttentionSpec`, and returns an array like q. A model that has attention sinks also gives it
+    sinks     [heads], a logit for each query head that joins the softmax's denominator, and has no value
+Generation goes through `KVCache.attend` in place of a kernel.
 """
 
 import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -26,16 +28,22 @@ CACHE_AXES = ("batch", "heads", None, None)
 
 
 class AttentionSpec(NamedTuple):
-    """A layer's attention options, which are compiled in. A new one, such as a soft cap, is a field here.
+    """A layer's attention options, which are compiled in.
 
-    The reference, the XLA kernel and the KV cache all take their scores from `scaled` and their mask from `visible`.
+    The reference, the XLA kernel and the KV cache all take their scores from `logits` and their mask from `visible`.
     """
 
     window: int = 0  # how many tokens a query sees, itself included; 0 is no limit
     scale: float | None = None  # multiplies the scores; by default 1 / sqrt(head_dim)
+    soft_cap: float | None = None  # the scaled scores become cap * tanh(scores / cap), as in Gemma 2
 
     def scaled(self, scores: jax.Array, head_dim: int) -> jax.Array:
         return scores / math.sqrt(head_dim) if self.scale is None else scores * self.scale
+
+    def logits(self, scores: jax.Array, head_dim: int) -> jax.Array:
+        """What the softmax takes: the scores, scaled and then capped."""
+        scores = self.scaled(scores, head_dim)
+        return self.soft_cap * jnp.tanh(scores / self.soft_cap) if self.soft_cap else scores
 
     def visible(self, queries: jax.Array, keys: jax.Array) -> jax.Array:
         """[queries, keys]: the causal and window mask between two lists of places in a row."""
@@ -43,33 +51,44 @@ class AttentionSpec(NamedTuple):
         return (behind >= 0) & (behind < self.window) if self.window else behind >= 0
 
 
-Kernel = Callable[[jax.Array, jax.Array, jax.Array, jax.Array | None, AttentionSpec], jax.Array]
+Kernel = Callable[..., jax.Array]
+"""`kernel(q, k, v, segments, spec)`, with `sinks` last if the model has them. It honours or refuses every option."""
 
 
 def attend(
-    kernel: Kernel, q: jax.Array, k: jax.Array, v: jax.Array, segments: jax.Array | None, spec: AttentionSpec
+    kernel: Kernel, q: jax.Array, k: jax.Array, v: jax.Array, segments: Any, spec: AttentionSpec, sinks: Any = None
 ) -> jax.Array:
     """Runs `kernel` on each device's rows and heads, because the compiler cannot partition a custom kernel."""
     rows, by_head = sharding.spec("batch"), sharding.spec("batch", None, "heads")  # a kernel takes whole rows
     if spec.window >= q.shape[1]:
         spec = spec._replace(window=0)
+    in_specs = (by_head, by_head, by_head, rows, sharding.spec("heads"))
 
-    @functools.partial(jax.shard_map, in_specs=(by_head, by_head, by_head, rows), out_specs=by_head, check_vma=False)
-    def on_each_device(q: jax.Array, k: jax.Array, v: jax.Array, segments: jax.Array | None) -> jax.Array:
-        return kernel(q, k, v, segments, spec)
+    @functools.partial(jax.shard_map, in_specs=in_specs, out_specs=by_head, check_vma=False)
+    def on_each_device(q: jax.Array, k: jax.Array, v: jax.Array, segments: Any, sinks: Any) -> jax.Array:
+        return kernel(q, k, v, segments, spec) if sinks is None else kernel(q, k, v, segments, spec, sinks)
 
-    return on_each_device(q, k, v, segments)
+    return on_each_device(q, k, v, segments, sinks)
 
 
-def reference(q: jax.Array, k: jax.Array, v: jax.Array, segments: jax.Array | None, spec: AttentionSpec) -> jax.Array:
+def reference(
+    q: jax.Array, k: jax.Array, v: jax.Array, segments: jax.Array | None, spec: AttentionSpec, sinks: Any = None
+) -> jax.Array:
     """The kernel that the others are checked against: float32, with the whole score matrix."""
     _, length, heads, size = q.shape
     mask = spec.visible(jnp.arange(length), jnp.arange(length))[None, None]
     if segments is not None:
         mask &= same_document(segments)
     k, v = (jnp.repeat(x.astype(jnp.float32), heads // x.shape[2], axis=2) for x in (k, v))
-    scores = spec.scaled(jnp.einsum("bqhd,bkhd->bhqk", q.astype(jnp.float32), k, precision="highest"), size)
-    return jnp.einsum("bhqk,bkhd->bqhd", jax.nn.softmax(scores, where=mask), v, precision="highest").astype(q.dtype)
+    scores = spec.logits(jnp.einsum("bqhd,bkhd->bhqk", q.astype(jnp.float32), k, precision="highest"), size)
+    weights = _softmax(jnp.where(mask, scores, MASKED), None if sinks is None else sinks[:, None, None])
+    return jnp.einsum("bhqk,bkhd->bqhd", weights, v, precision="highest").astype(q.dtype)
+
+
+def _softmax(logits: jax.Array, sinks: jax.Array | None) -> jax.Array:
+    """Over the last axis. A sink takes its share of the total, so the weights add up to less than 1."""
+    weights = jax.nn.softmax(logits)
+    return weights if sinks is None else weights * jax.nn.sigmoid(jax.nn.logsumexp(logits, -1, keepdims=True) - sinks)
 
 
 @jax.tree_util.register_dataclass
@@ -82,14 +101,15 @@ class KVCache:
     slots: jax.Array  # [seq]: the consecutive slots that the new tokens go to
     starts: jax.Array  # [batch]: each row's first slot that is not padding
 
-    def attend(self, q: jax.Array, k: jax.Array, v: jax.Array, spec: AttentionSpec) -> jax.Array:
+    def attend(self, q: jax.Array, k: jax.Array, v: jax.Array, spec: AttentionSpec, sinks: Any = None) -> jax.Array:
         """Adds `k` and `v` to the cache, and then attends to everything in it."""
         self.keys, self.values = self._written(self.keys, k), self._written(self.values, v)
         batch, kv_heads, capacity, size = self.keys.shape
         mask = spec.visible(self.slots, jnp.arange(capacity)) & (jnp.arange(capacity) >= self.starts[:, None, None])
         grouped = q.reshape(batch, len(self.slots), kv_heads, -1, size)
         scores = jnp.einsum("bqhgd,bhkd->bhqgk", grouped, self.keys, preferred_element_type=jnp.float32)
-        weights = jax.nn.softmax(jnp.where(mask[:, None, :, None], spec.scaled(scores, size), MASKED))
+        logits = jnp.where(mask[:, None, :, None], spec.logits(scores, size), MASKED)
+        weights = _softmax(logits, None if sinks is None else sinks.reshape(kv_heads, 1, -1, 1))
         return jnp.einsum("bhqgk,bhkd->bqhgd", weights.astype(self.values.dtype), self.values).reshape(q.shape)
 
     def _written(self, old: jax.Array, new: jax.Array) -> jax.Array:

@@ -21,13 +21,14 @@ _USUAL_SPLASH_BLOCK = 512
 
 
 def cudnn_attention(
-    q: jax.Array, k: jax.Array, v: jax.Array, segments: jax.Array | None, spec: AttentionSpec
+    q: jax.Array, k: jax.Array, v: jax.Array, segments: jax.Array | None, spec: AttentionSpec, sinks: Any = None
 ) -> jax.Array:
     """cuDNN's fused attention. It skips the blocks that the diagonal and the window rule out, and none for a mask.
 
     Packed documents go to it as a dense mask, so one kernel serves any number of them. cuDNN also takes offsets, but
     XLA then sizes its workspace as if each document that a row may hold filled the row, which takes far more memory.
     """
+    _refuse_soft_cap_and_sinks("cuDNN", spec, sinks)
     mask = None if segments is None else same_document(segments)
     reach = (spec.window - 1, 0) if spec.window else None
     return jax.nn.dot_product_attention(
@@ -35,8 +36,19 @@ def cudnn_attention(
     )
 
 
+def _refuse_soft_cap_and_sinks(name: str, spec: AttentionSpec, sinks: Any) -> None:
+    if spec.soft_cap or sinks is not None:
+        raise NotImplementedError(f"{name} attention has neither a soft cap nor sinks")
+
+
 def splash_attention(
-    q: jax.Array, k: jax.Array, v: jax.Array, segments: jax.Array | None, spec: AttentionSpec, interpret: Any = False
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    segments: jax.Array | None,
+    spec: AttentionSpec,
+    sinks: Any = None,
+    interpret: Any = False,
 ) -> jax.Array:
     """Splash attention, JAX's Pallas kernel for TPUs."""
     from jax.experimental.pallas import tpu
@@ -56,12 +68,13 @@ def splash_attention(
         block_sizes=splash.BlockSizes(**blocks),
         head_shards=1,
         q_seq_shards=1,
+        attn_logits_soft_cap=spec.soft_cap or None,
         residual_checkpoint_name=RESULTS,
         interpret=interpret,
     )
     q = spec.scaled(q.astype(jnp.float32), size).astype(q.dtype)  # splash leaves the scale to its caller
     ids = None if segments is None else splash.SegmentIds(pad_rows(segments, block), pad_rows(segments, block))
-    out = jax.vmap(kernel)(*(pad_rows(x, block).swapaxes(1, 2) for x in (q, k, v)), ids)
+    out = jax.vmap(functools.partial(kernel, sinks=sinks))(*(pad_rows(x, block).swapaxes(1, 2) for x in (q, k, v)), ids)
     return out.swapaxes(1, 2)[:, :length]
 
 
@@ -77,10 +90,11 @@ def splash_block_size(generation: int, length: int, head_dim: int, window: int) 
 
 
 def hopper_attention(
-    q: jax.Array, k: jax.Array, v: jax.Array, segments: jax.Array | None, spec: AttentionSpec
+    q: jax.Array, k: jax.Array, v: jax.Array, segments: jax.Array | None, spec: AttentionSpec, sinks: Any = None
 ) -> jax.Array:
     """jaxlm's own Pallas kernels, which are in `hopper/`."""
     _, length, _, size = q.shape
+    _refuse_soft_cap_and_sinks("Hopper", spec, sinks)
     check_hopper_support(size, q.dtype)
     if spec.scale is not None:  # the kernels divide by sqrt(head_dim) themselves
         q = (q.astype(jnp.float32) * (spec.scale * math.sqrt(size))).astype(q.dtype)

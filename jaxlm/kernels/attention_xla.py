@@ -36,7 +36,7 @@ class _Span(NamedTuple):
 
 
 def xla_attention(
-    q: jax.Array, k: jax.Array, v: jax.Array, segments: jax.Array | None, spec: AttentionSpec, block: int = BLOCK
+    q: jax.Array, k: jax.Array, v: jax.Array, segments: Any, spec: AttentionSpec, sinks: Any = None, block: int = BLOCK
 ) -> jax.Array:
     batch, length, heads, size = q.shape
     kv_heads = k.shape[2]
@@ -49,7 +49,9 @@ def xla_attention(
 
     if segments is not None:
         segments = jnp.repeat(pad_rows(segments, count * block), kv_heads, axis=0)
-    out = _tiled(to_streams(q), to_streams(k), to_streams(v), segments, spec, block)
+    if sinks is not None:  # one for each of a stream's rows
+        sinks = jnp.tile(sinks.astype(jnp.float32).reshape(kv_heads, -1, 1), (batch, count * block, 1))
+    out = _tiled(to_streams(q), to_streams(k), to_streams(v), segments, sinks, spec, block)
     out = out.reshape(batch, kv_heads, count * block, -1, size).swapaxes(1, 2)
     return out.reshape(batch, -1, heads, size)[:, :length]
 
@@ -73,7 +75,7 @@ def _over_tiles(
         mask = spec.visible(rows.of(places, 0), keys.start + jnp.arange(keys.size))
         if segments is not None:
             mask = mask & (rows.of(owners)[:, :, None] == keys.of(segments)[:, None, :])
-        scores = spec.scaled(_matmul("bqd,bkd->bqk", rows.of(q), keys.of(k), k.dtype), size)
+        scores = spec.logits(_matmul("bqd,bkd->bqk", rows.of(q), keys.of(k), k.dtype), size)
         return visit(carry, rows, keys, jnp.where(mask, scores, MASKED))
 
     if count <= _MAX_UNROLLED_BLOCKS:  # a few queries at a time, with all their keys: larger matmuls, and less masked
@@ -94,15 +96,15 @@ def _over_tiles(
     return jax.lax.fori_loop(0, needed, lambda n, carry: tile(carry, *(_Span(at, block) for at in starts[n])), carry)
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(4, 5))
+@functools.partial(jax.custom_vjp, nondiff_argnums=(5, 6))
 def _tiled(
-    q: jax.Array, k: jax.Array, v: jax.Array, segments: jax.Array | None, spec: AttentionSpec, block: int
+    q: jax.Array, k: jax.Array, v: jax.Array, segments: Any, sinks: Any, spec: AttentionSpec, block: int
 ) -> jax.Array:
-    return _forward(q, k, v, segments, spec, block)[0]
+    return _forward(q, k, v, segments, sinks, spec, block)[0]
 
 
 def _forward(
-    q: jax.Array, k: jax.Array, v: jax.Array, segments: jax.Array | None, spec: AttentionSpec, block: int
+    q: jax.Array, k: jax.Array, v: jax.Array, segments: Any, sinks: Any, spec: AttentionSpec, block: int
 ) -> Any:
     def visit(carry: Any, rows: _Span, keys: _Span, scores: jax.Array) -> Any:
         out, row_max, total = map(rows.of, carry)
@@ -113,13 +115,15 @@ def _forward(
 
     per_row = jnp.zeros((*q.shape[:-1], 1), jnp.float32)
     start = (jnp.zeros(q.shape, jnp.float32), per_row + MASKED, per_row)
+    if sinks is not None:  # a sink is a first key, whose value is 0
+        start = (start[0], sinks, per_row + 1)
     out, row_max, total = _over_tiles(visit, start, q, k, segments, spec, block)
     out, lse = (checkpoint_name(x, RESULTS) for x in ((out / total).astype(q.dtype), row_max + jnp.log(total)))
-    return out, (q, k, v, segments, out, lse)
+    return out, (q, k, v, segments, sinks, out, lse)
 
 
 def _backward(spec: AttentionSpec, block: int, saved: Any, d_out: jax.Array) -> Any:
-    q, k, v, segments, out, lse = saved
+    q, k, v, segments, sinks, out, lse = saved
     delta = (d_out.astype(jnp.float32) * out).sum(-1, keepdims=True)
     # The keys' gradients are fastest from transposed queries, which XLA would fold back into the matmul. It would
     # also keep the forward pass's scores in place of computing them again.
@@ -130,6 +134,8 @@ def _backward(spec: AttentionSpec, block: int, saved: Any, d_out: jax.Array) -> 
         weights = jnp.exp(scores - rows.of(lse))
         d_weights = _matmul("bqd,bkd->bqk", rows.of(d_out), keys.of(v), v.dtype)
         d_scores = spec.scaled(weights * (d_weights - rows.of(delta)), q.shape[-1])
+        if spec.soft_cap:  # the slope of tanh, or 0 where the score is masked
+            d_scores *= jnp.maximum(1 - jnp.square(scores / spec.soft_cap), 0)
         return (
             rows.add(d_q, _matmul("bqk,bkd->bqd", d_scores, keys.of(k), k.dtype)),
             keys.add(d_k_t, _matmul("bdq,bqk->bdk", rows.of(q_t, 2), d_scores, k.dtype), 2),
@@ -138,7 +144,8 @@ def _backward(spec: AttentionSpec, block: int, saved: Any, d_out: jax.Array) -> 
 
     zeros = tuple(jnp.zeros(x.shape, jnp.float32) for x in (q, k.mT, v.mT))
     d_q, d_k_t, d_v_t = _over_tiles(visit, zeros, q, k, segments, spec, block)
-    return *(gradient.astype(q.dtype) for gradient in (d_q, d_k_t.mT, d_v_t.mT)), None
+    d_sinks = None if sinks is None else -jnp.exp(sinks - lse) * delta
+    return *(gradient.astype(q.dtype) for gradient in (d_q, d_k_t.mT, d_v_t.mT)), None, d_sinks
 
 
 _tiled.defvjp(_forward, _backward)

@@ -2,7 +2,7 @@
 
 import functools
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -32,6 +32,7 @@ KERNELS: dict[str, Kernel] = {
     "xla": xla_attention,
 }
 _FASTEST_FIRST = {"tpu": ("pallas", "xla"), "gpu": ("cudnn", "xla")}
+_LACKS = dict.fromkeys(["cudnn", "pallas-hopper"], ("soft_cap", "sinks"))
 _LONGEST_CHECK = 2048  # the reference holds the whole score matrix
 
 # Where `auto` takes the Hopper kernel: shapes at which it was right, and the fastest, on the device itself.
@@ -50,10 +51,23 @@ class Workload(NamedTuple):
     packed: bool
     deterministic: bool = False
     kv_heads: int = 1  # on one device
+    options: Mapping[str, Any] = {}  # the keywords that the block gives `attend`; only the presence of `sinks` counts
 
 
-def candidates(asked: str, platform: str) -> tuple[str, ...]:
-    """The kernels to try for `train.attention`, in order."""
+def candidates(asked: str, platform: str, options: Collection[str] = ()) -> tuple[str, ...]:
+    """The kernels to try for `train.attention`, in order. Each has all of a block's `options`."""
+    names = _on_platform(asked, platform)
+    if able := tuple(name for name in names if not _lacking(name, options)):
+        return able
+    lack = " or ".join(_lacking(names[0], options))
+    raise InputError(f"train.attention={asked} has no {lack}, which model.block gives attend; use train.attention=auto")
+
+
+def _lacking(name: str, options: Collection[str]) -> list[str]:
+    return [option for option in _LACKS.get(name, ()) if option in options]
+
+
+def _on_platform(asked: str, platform: str) -> tuple[str, ...]:
     if (asked, platform) == ("pallas", "gpu"):
         return ("pallas-hopper",)
     available = _FASTEST_FIRST.get(platform, ("xla",))
@@ -88,7 +102,7 @@ def _hopper_is_fastest(workload: Workload, device: Any) -> bool:
     windows = (window if window < workload.length else 0 for window in workload.windows)
     shape = (device.device_kind, workload.length, workload.group, workload.head_dim)
     is_measured = all((*shape, window, workload.packed) in HOPPER_IS_FASTEST for window in windows)
-    return is_measured and workload.dtype == jnp.bfloat16
+    return is_measured and workload.dtype == jnp.bfloat16 and not _lacking("pallas-hopper", workload.options)
 
 
 def _fault(kernel: Kernel, workload: Workload, device: Any) -> str | None:
@@ -106,15 +120,23 @@ def _fault(kernel: Kernel, workload: Workload, device: Any) -> str | None:
     # Accelerators round the inputs of float32 matmuls too.
     tolerance = 1e-4 if device.platform == "cpu" and workload.dtype == jnp.float32 else 3e-2
 
-    for window in set(workload.windows):
+    options = dict(workload.options)
+    sinks = [np.linspace(0, 4, q.shape[2], dtype=np.float32)] if options.pop("sinks", False) else []
+    if scale := options.get("scale"):  # the tolerance is for scores of about 1
+        q = (q / (scale * workload.head_dim**0.5)).astype(q.dtype)
+    if options.get("soft_cap"):  # which a usual cap of 50 would hardly change
+        options["soft_cap"] = min(options["soft_cap"], 1.5)
+
+    for spec in {AttentionSpec(window)._replace(**options) for window in workload.windows}:
         # A window that the run's rows exceed must also cut into the check's shorter ones.
-        window = 0 if window >= workload.length else window if window < length else length // 2
-        inputs = jax.device_put((q, k, v, d_out, segments), device)
+        window = 0 if spec.window >= workload.length else spec.window if spec.window < length else length // 2
+        inputs = jax.device_put((q, k, v, d_out, segments, *sinks), device)
         try:
-            actual, expected = jax.device_get(_compile([kernel, reference], window, inputs, workload, device)(*inputs))
+            both = _compile([kernel, reference], spec._replace(window=window), inputs, workload, device)
+            actual, expected = jax.device_get(both(*inputs))
         except Exception as error:  # each back end refuses a shape or a device in its own way
             return in_a_line(error)
-        for name, got, wanted in zip(("output", "dq", "dk", "dv"), actual, expected, strict=True):
+        for name, got, wanted in zip(("output", "dq", "dk", "dv", "dsinks"), actual, expected, strict=False):
             error_size = np.linalg.norm(got - wanted) / max(np.linalg.norm(wanted), 1.0)
             if not error_size < tolerance:
                 return f"its {name} is off by {error_size:.1%}"
@@ -130,7 +152,7 @@ def _workspace_fault(kernel: Kernel, workload: Workload, device: Any) -> str | N
     )
     segments = row((1, workload.length), jnp.int32) if workload.packed else None
     try:
-        sizes: Any = _compile([kernel], 0, (q, k, k, q, segments), workload, device).memory_analysis()
+        sizes: Any = _compile([kernel], AttentionSpec(), (q, k, k, q, segments), workload, device).memory_analysis()
         fits = sizes.temp_size_in_bytes <= memory_limit([device]) / 2
     except jax.errors.JaxRuntimeError as error:
         if not is_out_of_memory(error):
@@ -140,13 +162,13 @@ def _workspace_fault(kernel: Kernel, workload: Workload, device: Any) -> str | N
 
 
 def _compile(
-    kernels: Sequence[Kernel], window: int, inputs: Sequence[Any], workload: Workload, device: Any
+    kernels: Sequence[Kernel], spec: AttentionSpec, inputs: Sequence[Any], workload: Workload, device: Any
 ) -> jax.stages.Compiled:
     """Each kernel's output and gradients. A deterministic step gets other cuDNN kernels, so this must too."""
 
     def results(kernel: Kernel, *inputs: jax.Array) -> list[jax.Array]:
-        q, k, v, d_out, segments = inputs
-        out, backward = jax.vjp(lambda q, k, v: kernel(q, k, v, segments, AttentionSpec(window)), q, k, v)
+        q, k, v, d_out, segments, *sinks = inputs
+        out, backward = jax.vjp(lambda q, k, v, *sinks: kernel(q, k, v, segments, spec, *sinks), q, k, v, *sinks)
         return [x.astype(jnp.float32) for x in (out, *backward(d_out))]
 
     mesh = _mesh_of(device)

@@ -1,5 +1,6 @@
 """`model.block`: imports a user's block, and checks it by tracing it once, before anything compiles."""
 
+import dataclasses
 from collections.abc import Iterator
 from typing import Any, get_args
 
@@ -33,6 +34,15 @@ def custom_block(config: ModelConfig) -> Block:
     return block
 
 
+def attention_options(config: ModelConfig) -> dict[str, Any]:
+    """The keywords that the model's block gives `attend`, which a kernel must honour. `sinks` is only True."""
+    if not config.block:
+        return {}
+    config = dataclasses.replace(config, vocab_size=config.vocab_size or 256)  # the data may not have been read yet
+    _, calls = _trace(custom_block(config), config)
+    return {name: value for _, options in calls for name, value in options.items()}
+
+
 def _weight_problems(block: Block) -> Iterator[str]:
     for path, node in nnx.iter_graph(block):
         name = ".".join(map(str, path))
@@ -50,13 +60,17 @@ def _weight_problems(block: Block) -> Iterator[str]:
             yield f"holds an array, {name}; declare a weight with jaxlm.extend.weight, or make a constant in __call__"
 
 
-def _call_problems(block: Block, config: ModelConfig) -> Iterator[str]:
+def _trace(block: Block, config: ModelConfig) -> tuple[Any, list[Any]]:
+    """The shapes of what the block returns, and for each call of `attend`, its arrays' shapes and its options."""
     calls = []
 
-    def attend(q: jax.Array, k: jax.Array, v: jax.Array, **options: Any) -> jax.Array:
+    def attend(q: jax.Array, k: jax.Array, v: jax.Array, *, sinks: Any = None, **options: Any) -> jax.Array:
         if any(isinstance(option, jax.Array) for option in AttentionSpec(**options)):
             raise TypeError("attend's options must be Python numbers; for a learned scale, multiply q by it")
-        calls.append([q.shape, k.shape, v.shape])
+        if sinks is not None and _shape(sinks) != (config.heads,):
+            raise TypeError(f"attend's sinks must be an array of shape ({config.heads},), not {_shape(sinks)}")
+        used = {name: value for name, value in options.items() if value or name != "soft_cap"}
+        calls.append(([q.shape, k.shape, v.shape], used if sinks is None else used | {"sinks": True}))
         return q
 
     def call(params: Any, x: jax.Array) -> Any:
@@ -65,22 +79,26 @@ def _call_problems(block: Block, config: ModelConfig) -> Iterator[str]:
     x = jax.ShapeDtypeStruct((_BATCH, _SEQ, config.width), jnp.float32)
     mesh = jax.sharding.get_abstract_mesh()
     with jax.sharding.use_abstract_mesh(abstract_mesh(MeshConfig(), 1) if mesh.empty else mesh):
-        result = jax.eval_shape(call, {name: param.get_value() for name, param in declared(block).items()}, x)
+        return jax.eval_shape(call, {name: param.get_value() for name, param in declared(block).items()}, x), calls
 
-    given = f"for an x of shape {x.shape}"
+
+def _call_problems(block: Block, config: ModelConfig) -> Iterator[str]:
+    result, calls = _trace(block, config)
+    shape = (_BATCH, _SEQ, config.width)
+    given = f"for an x of shape {shape}"
     qkv = [(_BATCH, _SEQ, heads, config.head_dim) for heads in (config.heads, config.kv_heads, config.kv_heads)]
     if len(calls) > 1:
         yield f"calls attend {len(calls)} times; a layer has one KV cache, so call it at most once"
-    elif calls and calls[0] != qkv:
-        yield f"must call attend with q, k and v of shapes {qkv} {given}, not {calls[0]}"
+    elif calls and calls[0][0] != qkv:
+        yield f"must call attend with q, k and v of shapes {qkv} {given}, not {calls[0][0]}"
     if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
         yield "must return (x, aux), where aux is a dict of arrays; return `x, {}` if it has none"
         return
     y, aux = result
-    if _shape(y) != x.shape:
+    if _shape(y) != shape:
         yield f"must return an array of the shape of x; {given} it returns {_shape(y)}"
     for key, value in aux.items():
-        if _shape(value) != x.shape[:2]:
+        if _shape(value) != shape[:2]:
             yield f"must return aux[{key!r}] with a value for each token, [batch, seq]; {given} it is {_shape(value)}"
 
 

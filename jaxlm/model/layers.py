@@ -27,7 +27,7 @@ ACTIVATIONS: dict[str, Callable[..., jax.Array]] = {
 
 Attend = Callable[..., jax.Array]
 """Causal attention: `attend(q, k, v)` takes q [batch, seq, heads, head_dim] and k, v [batch, seq, kv_heads, head_dim],
-and returns an array like q. It applies the masks and the KV cache. Keywords set fields of the `AttentionSpec`."""
+and returns an array like q. It applies the masks and the KV cache. Keywords: `sinks`, and `AttentionSpec` fields."""
 
 Aux = dict[str, jax.Array]
 """A block's extra results, [batch, seq] each. `loss` is added to each token's training loss. The rest are metrics."""

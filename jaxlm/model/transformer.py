@@ -64,8 +64,8 @@ class Transformer(nnx.Module):
         uncached = functools.partial(attend, how.kernel, segments=segments if how.packed else None)
 
         def layer(x: jax.Array, block: Block, cache: KVCache | None, spec: AttentionSpec) -> Any:
-            def attention(q: jax.Array, k: jax.Array, v: jax.Array, **options: Any) -> jax.Array:
-                return (cache.attend if cache else uncached)(q, k, v, spec=spec._replace(**options))
+            def attention(q: jax.Array, k: jax.Array, v: jax.Array, *, sinks: Any = None, **options: Any) -> Any:
+                return (cache.attend if cache else uncached)(q, k, v, spec=spec._replace(**options), sinks=sinks)
 
             y, aux = block(x, rotate, attention)
             return y.astype(x.dtype), aux, cache

@@ -174,10 +174,10 @@ class Candidate(Program):
         )
 
     def with_step(self, micro_batch_size: int, remat: Any, scan_layers: bool | None) -> Self:
-        """A copy with other step settings. It shares `sizes`, which are slow to compute."""
+        """A copy with other step settings. It shares `sizes` and `kernels`, which are slow to compute."""
         train = replace(self.config.train, micro_batch_size=micro_batch_size, remat=remat, scan_layers=scan_layers)
         other = replace(self, config=replace(self.config, train=train))
-        vars(other)["sizes"] = self.sizes
+        vars(other).update(sizes=self.sizes, kernels=self.kernels)
         return other
 
     def on_devices(self) -> Program:

@@ -21,7 +21,7 @@ from jaxlm.data.listing import BUILTIN
 from jaxlm.data.prepare import ProcessGroup, find_sources
 from jaxlm.errors import InputError, OutOfMemoryError, gibibytes, refuse
 from jaxlm.formats.saved_model import BASE_FINGERPRINT, CheckpointModel, SavedModel
-from jaxlm.kernels.selection import candidates, choose_kernel
+from jaxlm.kernels.selection import choose_kernel
 from jaxlm.model.flops import flops_per_token
 from jaxlm.model.lora import is_adapter
 from jaxlm.model.transformer import Transformer
@@ -112,7 +112,7 @@ def prepare_run(config: Config, on_data_ready: Callable[[], None] = lambda: None
     mesh = build_mesh(config.mesh, jax.devices())
     refuse(division_problems(config, mesh))
     check_step(Program(config, mesh))
-    kernels = candidates(config.train.attention, device.platform)
+    kernels = Program(config, mesh).kernels
 
     # Each fingerprint is compared with the earlier run's as soon as it is known.
     sources = find_sources(config.data)

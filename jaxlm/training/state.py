@@ -16,6 +16,7 @@ from jax.sharding import Mesh
 
 from jaxlm.config import Config
 from jaxlm.kernels.selection import KERNELS, Workload, candidates
+from jaxlm.model.custom_block import attention_options
 from jaxlm.model.lora import model_to_train, trained_names
 from jaxlm.model.transformer import Execution, Transformer
 from jaxlm.model.weights import Params, abstract_params, declared, initial_params, is_stacked
@@ -90,19 +91,24 @@ class Program:
         unrolled_is_faster = self.config.model.layers <= _MAX_UNROLLED_LAYERS.get(platform, 0)
         return Execution(
             dtype=_COMPUTE_DTYPES[self.precision],
-            kernel=KERNELS[self.kernel or candidates(train.attention, platform)[0]],
+            kernel=KERNELS[self.kernel or self.kernels[0]],
             packed=self.has_conversations or self.config.data.documents == "isolated",
             remat="none" if train.remat == "auto" else train.remat,  # until `autofit` has chosen
             scan_layers=not unrolled_is_faster if train.scan_layers is None else train.scan_layers,
         )
+
+    @functools.cached_property
+    def kernels(self) -> tuple[str, ...]:
+        """The attention kernels to try, in order."""
+        return candidates(self.config.train.attention, self.device.platform, attention_options(self.config.model))
 
     @property
     def attention_workload(self) -> Workload:
         """The shapes and options that the attention kernel must support."""
         model, how = self.config.model, self.execution
         shape = (self.config.data.seq_len, model.heads // model.kv_heads, model.head_dim)
-        kv_heads = model.kv_heads // self.mesh.shape["tensor"]
-        return Workload(*shape, how.dtype, model.windows, how.packed, self.config.train.deterministic, kv_heads)
+        kv_heads, deterministic = model.kv_heads // self.mesh.shape["tensor"], self.config.train.deterministic
+        return Workload(*shape, how.dtype, model.windows, how.packed, deterministic, kv_heads, attention_options(model))
 
     @property
     def fuses_matmuls(self) -> bool:

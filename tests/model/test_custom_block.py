@@ -238,6 +238,7 @@ Faulty = None
         (computing(lambda self, x, _, attend: (attend(x, x, x), {})), "must call attend with q, k and v of shapes"),
         (computing(lambda self, x, _, attend: (attend(x, x, x, cap=1), {})), "unexpected keyword argument 'cap'"),
         (computing(lambda self, x, _, attend: (attend(x, x, x, scale=x.max()), {})), "for a learned scale, multiply q"),
+        (computing(lambda self, x, _, attend: (attend(x, x, x, sinks=x), {})), "sinks must be an array of shape"),
         (computing(attends_twice), "calls attend 2 times"),
     ],
 )
