@@ -105,14 +105,24 @@ def read_json_v1(path: str, stream: Any, format: str) -> Records:
         return
     import ijson
 
-    if stream.peek(1).startswith(codecs.BOM_UTF8):
-        stream.read(len(codecs.BOM_UTF8))
-    number = 0
-    try:
-        for number, row in enumerate(ijson.items(stream, "item", use_float=True, buf_size=BLOCK), 1):
+    # The parser is fed block by block, because `ijson.items` would read a row of any size into memory.
+    rows, text = ijson.sendable_list(), _decode(stream)
+    parser, number, unparsed = ijson.items_coro(rows, "item", use_float=True), 0, 0
+    while True:
+        block, problem = text.read(BLOCK), None
+        try:
+            parser.send(block.encode(errors="surrogateescape")) if block else parser.close()
+        except (ijson.JSONError, UnicodeDecodeError) as error:
+            problem = text_problem(block) or f"the JSON is truncated or invalid ({in_a_line(error)})"
+        unparsed = 0 if rows else unparsed + len(block)
+        for row in rows:
+            number += 1
             yield Record(f"{path}, row {number}", row)
-    except (ijson.JSONError, UnicodeDecodeError) as error:
-        raise InputError(f"{path}, row {number + 1}: the JSON is truncated or invalid ({in_a_line(error)})") from None
+        rows.clear()
+        if problem or unparsed > RECORD_LIMIT:
+            raise InputError(f"{path}, row {number + 1}: {problem or TOO_LONG}")
+        if not block:
+            return
 
 
 def _json_lines(path: str, stream: IO[bytes], limits_depth: bool) -> Records:

@@ -575,3 +575,15 @@ def test_version_1_gives_the_documents_that_its_runs_were_started_on(tmp_path, n
 def test_version_1_names_the_row_where_a_json_array_is_cut_off(tmp_path):
     with pytest.raises(InputError, match=r"a\.json, row 2: the JSON is truncated or invalid"):
         documents(file_of(tmp_path, "a.json", '[{"text": "one"}, {"text": "tw'), version=1)
+
+
+def test_version_1_stops_reading_a_json_array_at_a_row_over_the_limit(tmp_path):
+    path = file_of(tmp_path, "a.json", '[{"text": "one"}, {"text": "' + "a" * (RECORD_LIMIT + 2**22))
+    with pytest.raises(InputError, match=r"a\.json, row 2: the record is over the limit of 64 MiB"):
+        documents(path, version=1)
+
+
+def test_version_1_names_the_row_of_a_json_array_that_is_not_utf8(tmp_path):
+    (path := tmp_path / "a.json").write_bytes(b'[{"text": "one"}, {"text": "caf\xe9 au lait"}]')
+    with pytest.raises(InputError, match=r"a\.json, row 2: the text is not UTF-8"):
+        documents(path, version=1)
