@@ -52,10 +52,10 @@ def _text(segment: Batch, tokenizer: Tokenizer) -> str:
 
 def _conversation(segment: Batch, tokenizer: Tokenizer) -> str:
     """The conversation with its special tokens. The tokens that are trained on are highlighted."""
-    ids, spell = [segment.tokens[0], *segment.targets], tokenizer.as_json.decode_with_special_tokens
+    ids, decode = [segment.tokens[0], *segment.targets], tokenizer.as_json.decode_with_special_tokens
     switches = np.flatnonzero(np.diff([0, 0, *segment.weights, 0]))
     # Decoded from the start each time, since a piece on its own may lose its leading space.
-    text, cuts = spell(ids), [0, *(len(spell(ids[:switch])) for switch in switches)]
+    text, cuts = decode(ids), [0, *(len(decode(ids[:switch])) for switch in switches)]
     marks = itertools.cycle(_COLOUR if sys.stdout.isatty() else _BRACKETS)
     pieces = (printable(text[start:stop]) + next(marks) for start, stop in itertools.pairwise(cuts))
     return "".join(pieces) + printable(text[cuts[-1] :])

@@ -12,7 +12,7 @@ from jaxlm.data.listing import some_of
 from jaxlm.data.prepare import Sources, choose_tokenizer, data_problems, find_sources
 from jaxlm.data.rows import ChatRows
 from jaxlm.data.sources import RecordSource
-from jaxlm.data.tokenizer import ByteTokenizer, open_tokenizer
+from jaxlm.data.tokenizer import open_tokenizer
 from jaxlm.errors import InputError, printable
 from jaxlm.training.run_folder import resumed_model, warn_of_other_tokens, with_resumed_reader
 from jaxlm.training.starting_point import starting_point
@@ -63,8 +63,7 @@ def _check(config: Config) -> None:
     tokenizer = open_tokenizer(config.data.tokenizer, config.data.version) if config.data.tokenizer else inherited
     vocab_size = tokenizer.vocab_size if tokenizer else config.model.vocab_size or 2**31
     count = 0
-    # If the tokenizer has not been trained yet, the byte tokenizer is used.
-    for problem in data_problems(config.data, tokenizer or ByteTokenizer(), vocab_size):
+    for problem in data_problems(config.data, tokenizer, vocab_size):
         print(printable(problem))
         count += 1
     if count:

@@ -104,15 +104,10 @@ class ChatEncoder:
         data, limit = self._data, self._data.seq_len + 1  # the last token is only a target
         masked = masked_conversations(conversations, self._source, self._tokenizer, stats, data.keep_reasoning)
         for location, (ids, has_loss, characters, _) in masked:
-            if has_loss[limit:].any():
-                cause = f"its {len(ids):,} tokens need a data.seq_len above {data.seq_len:,}"
-                if data.too_long == "drop":
-                    stats.add(BadRow(location, cause, "dropped"))
+            if problem := length_problem(location, has_loss, data):
+                stats.add(problem)
+                if problem.kind != "truncated":
                     continue
-                if not has_loss[:limit].any():
-                    stats.add(BadRow(location, f"{cause}, and truncation removes every assistant token", "target-less"))
-                    continue
-                stats.add(BadRow(location, cause, "truncated"))
             kept = ids[:limit]
             stats.characters += characters * len(kept) // len(ids)
             stats.special_ids.update(self._tokenizer.added_tokens.keys() & set(kept.tolist()))
@@ -130,13 +125,30 @@ def masked_conversations(
     mask = Masker(tokenizer, keeps_reasoning)
     for conversation in conversations:
         if not conversation.trained:
-            stats.add(BadRow(conversation.location, "it has no assistant message to train on", "target-less"))
+            stats.add(no_assistant_row(conversation.location))
         elif isinstance(masked := mask(conversation), BadRow):
             stats.add(source.skip_or_raise(masked))
         else:
             if masked.omitted:
                 stats.add(BadRow(conversation.location, masked.omitted, "incomplete"))
             yield conversation.location, masked
+
+
+def no_assistant_row(location: str) -> BadRow:
+    return BadRow(location, "it has no assistant message to train on", "target-less")
+
+
+def length_problem(location: str, has_loss: np.ndarray, data: DataConfig) -> BadRow | None:
+    """What becomes of a conversation whose assistant tokens do not all fit in a row."""
+    limit = data.seq_len + 1  # the last token is only a target
+    if not has_loss[limit:].any():
+        return None
+    cause = f"its {len(has_loss):,} tokens need a data.seq_len above {data.seq_len:,}"
+    if data.too_long == "drop":
+        return BadRow(location, cause, "dropped")
+    if not has_loss[:limit].any():
+        return BadRow(location, f"{cause}, and truncation removes every assistant token", "target-less")
+    return BadRow(location, cause, "truncated")
 
 
 def split_document(document: Document, tokenizer: Tokenizer) -> Iterator[Piece]:

@@ -18,12 +18,12 @@ from jaxlm.data.cache import Cache, Shard, Tokenized
 from jaxlm.data.chat.conversation import Conversation
 from jaxlm.data.chat.masking import Masker
 from jaxlm.data.chat.templates import for_chat
-from jaxlm.data.encoding import split_document
+from jaxlm.data.encoding import length_problem, no_assistant_row, split_document
 from jaxlm.data.listing import HUB, TRAIN, is_held_out, split_in
 from jaxlm.data.pretokenized import TokenSource
 from jaxlm.data.records import BadRow, LongText
 from jaxlm.data.sources import ChatSource, ReadStats, RecordSource, Source, TextSource, find_source, unused_renames
-from jaxlm.data.tokenizer import Tokenizer, open_tokenizer
+from jaxlm.data.tokenizer import ByteTokenizer, Tokenizer, open_tokenizer
 from jaxlm.errors import DamageError, InputError, StorageError, refuse
 from jaxlm.storage import full_path, is_remote
 
@@ -139,8 +139,11 @@ def tokenize_sources(
     return tokenizer, tokenized
 
 
-def data_problems(data: DataConfig, tokenizer: Tokenizer, vocab_size: int) -> Iterator[str]:
-    """Yields every problem in the data, for `jaxlm prepare --check`. Token files may hold ids below `vocab_size`."""
+def data_problems(data: DataConfig, tokenizer: Tokenizer | None, vocab_size: int) -> Iterator[str]:
+    """Yields every problem in the data, for `jaxlm prepare --check`. Token files may hold ids below `vocab_size`.
+
+    If the tokenizer is still to be trained, the byte tokenizer stands in for it, and lengths are not checked.
+    """
     sources: list[Source] = []
     named = [(name, False) for name in listed(data.train)] + [(name, True) for name in listed(data.valid)]
     for name, held_out in named:
@@ -153,7 +156,7 @@ def data_problems(data: DataConfig, tokenizer: Tokenizer, vocab_size: int) -> It
             sources.append(source)
             if isinstance(source, TokenSource):
                 source.check_indexes()
-                count = sum(1 for _ in source.open(vocab_size, tokenizer).spans())
+                count = sum(1 for _ in source.open(vocab_size, tokenizer or ByteTokenizer()).spans())
             else:
                 count = yield from _row_problems(source, tokenizer, data)
             if not count:
@@ -163,8 +166,11 @@ def data_problems(data: DataConfig, tokenizer: Tokenizer, vocab_size: int) -> It
     yield from unused_renames("data.rename", sources)
 
 
-def _row_problems(source: TextSource | ChatSource, tokenizer: Tokenizer, data: DataConfig) -> Generator[str, None, int]:
-    """Yields each bad row, and returns the number of good ones."""
+def _row_problems(
+    source: TextSource | ChatSource, tokenizer: Tokenizer | None, data: DataConfig
+) -> Generator[str, None, int]:
+    """Yields each bad row, and warns of the others that do not train in full. Returns the number that train."""
+    knows_lengths, tokenizer = tokenizer is not None, tokenizer or ByteTokenizer()
     mask, documents, stats = None, 0, ReadStats()
     if isinstance(source, ChatSource):
         try:
@@ -174,11 +180,18 @@ def _row_problems(source: TextSource | ChatSource, tokenizer: Tokenizer, data: D
     for file in source.files:
         try:
             for row in source.rows([file]):
+                if isinstance(row, Conversation) and not row.trained:
+                    row = no_assistant_row(row.location)
                 if isinstance(row, Conversation) and mask:
                     if isinstance(masked := mask(row), BadRow):
                         yield str(masked)
-                    elif masked.omitted:
-                        stats.add(BadRow(row.location, masked.omitted, "incomplete"))
+                    else:
+                        if masked.omitted:
+                            stats.add(BadRow(row.location, masked.omitted, "incomplete"))
+                        if knows_lengths and (problem := length_problem(row.location, masked.has_loss, data)):
+                            stats.add(problem)
+                            if problem.kind != "truncated":
+                                continue
                 elif isinstance(row, LongText):
                     collections.deque(split_document(row, tokenizer), maxlen=0)
                 elif isinstance(row, BadRow) and row.kind == "bad":

@@ -70,9 +70,11 @@ def test_long_conversations_and_those_without_targets_are_counted_and_located(tm
     source = write_rows(tmp_path / "a.jsonl", [*rows, {"messages": turns("x")}, {"prompt": "x", "completion": ""}])
 
     def prepared(too_long):
-        _, output, messages = command(
-            "prepare", data_config(source, chat_template="plain", seq_len=40, too_long=too_long)
-        )
+        config = data_config(source, chat_template="plain", seq_len=40, too_long=too_long)
+        _, output, messages = command("prepare", config)
+        warnings = "".join(line for line in messages.splitlines(keepends=True) if line.startswith("warning"))
+        assert "no assistant tokens" in warnings
+        assert command("prepare", config, "--check") == (0, "No bad rows.\n", warnings)
         table, _, *kinds = output.replace(f"{source}:", "").split("\n\n")
         summaries = (kind.strip().partition(", such as\n") for kind in kinds)
         lines = {what: sorted(int(row.split(":")[0]) for row in rows.splitlines()) for what, _, rows in summaries}
@@ -96,6 +98,12 @@ def test_long_conversations_and_those_without_targets_are_counted_and_located(tm
     refusal = r"(?s)has no tokens to train on.*4 conversations have no assistant tokens.*a\.jsonl:1: .*data\.seq_len"
     with pytest.raises(InputError, match=refusal):
         dataset_of(source, chat_template="plain", seq_len=8)
+    assert command("prepare", data_config(source, chat_template="plain", seq_len=8), "--check")[0] == 2
+    # Without the tokenizer that the run would train, lengths are not known.
+    code, _, messages = command(
+        "prepare", data_config(source, chat_template="plain", seq_len=8, tokenizer=None), "--check"
+    )
+    assert (code, "1 conversation has no assistant tokens" in messages) == (0, True)
 
 
 def test_chat_and_text_mix_by_their_share_of_tokens(tmp_path):
