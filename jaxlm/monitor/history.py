@@ -2,12 +2,11 @@
 
 import codecs
 import datetime
-import functools
 import json
 import logging
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -18,6 +17,8 @@ from jaxlm.monitor.records import Row, is_number, parse_line
 from jaxlm.storage import full_path, read_bytes
 
 log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 # Kinds of event.
 _ENDS = ("finished", "paused", "interrupted", "diverged", "failed")
@@ -37,6 +38,7 @@ class Incident(NamedTuple):
     cause: str
     details: str
     mark: str | None  # on the charts: "restart" or "rollback"
+    event: Row
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,7 @@ class History:
     settings: dict[str, Any]  # by dotted name
     metrics: dict[str, np.ndarray]  # every numeric column, with NaN in the rows that lack it
     events: list[Row]
+    incidents: list[Incident]  # the events worth listing
 
     def column(self, metric: str) -> np.ndarray:
         """All NaN for a metric that was never logged."""
@@ -74,19 +77,6 @@ class History:
                 kept = [sample for sample in kept if sample["step"] <= event["step"]]
         return kept
 
-    @functools.cached_property
-    def incidents(self) -> list[Incident]:
-        """The events worth listing. A recovery stands for the start or resume next to it."""
-        events = [event for event in self.events if event["event"] not in _ROUTINE]
-
-        def is_part_of_a_recovery(index: int) -> bool:
-            neighbours = events[max(index - 1, 0) : index + 2]
-            return events[index]["event"] in ("started", "resumed") and any(
-                other["event"] == "recovered" and other.get("step") == events[index].get("step") for other in neighbours
-            )
-
-        return [_incident(event) for index, event in enumerate(events) if not (index and is_part_of_a_recovery(index))]
-
 
 def read_history(name: str) -> History:
     folder = full_path(name)
@@ -100,8 +90,9 @@ def read_history(name: str) -> History:
             raise InputError(f"{folder}/config.json is not a run's config: {error}") from None
         log.warning(f"{folder}/config.json is damaged, and is ignored: {error}")
         settings = {}
-    happened = _objects(events, f"{folder}/events.jsonl", _is_valid_event)
-    return History(folder, settings, _columns(rows, f"{folder}/metrics.jsonl"), happened)
+    happened = _objects(events, f"{folder}/events.jsonl", _valid_incident)
+    metrics = _columns(rows, f"{folder}/metrics.jsonl")
+    return History(folder, settings, metrics, [each.event for each in happened], _worth_listing(happened))
 
 
 def _read(path: str) -> bytes:
@@ -116,7 +107,7 @@ def _columns(content: bytes, path: str) -> dict[str, np.ndarray]:
     table = _parse_with_arrow(content, end)
     if table is None:
         table, end = _STEP_SCHEMA.empty_table(), 0
-    rows = _objects(content[end:], path)  # only an unfinished last line, unless the file is damaged
+    rows = _objects(content[end:], path, dict)  # only an unfinished last line, unless the file is damaged
     columns = {}
     for name in dict.fromkeys([*table.column_names, *(name for row in rows for name in row)]):
         first = table[name].to_numpy() if name in table.column_names else np.full(len(table), np.nan)
@@ -141,12 +132,12 @@ def _parse_with_arrow(content: bytes, end: int) -> pa.Table | None:
     return pa.table({name: table[name].cast(pa.float64(), safe=False) for name in numeric})
 
 
-def _objects(content: bytes, path: str, is_valid: Callable[[Row], bool] = lambda row: True) -> list[Row]:
-    """Skips a damaged line with a warning, and an unfinished last line without one."""
+def _objects(content: bytes, path: str, convert: Callable[[Row], T | None]) -> list[T]:
+    """Skips a damaged line, or one that `convert` rejects, with a warning; and an unfinished last line without one."""
     found, damaged, lines = [], [], content.splitlines(keepends=True)
     for number, line in enumerate(lines, 1):
-        if (row := parse_line(line)) is not None and is_valid(row):
-            found.append(row)
+        if (row := parse_line(line)) is not None and (converted := convert(row)) is not None:
+            found.append(converted)
         elif line.strip() and line.endswith((b"\n", b"\r")):
             damaged.append(number)
     if damaged:
@@ -155,15 +146,28 @@ def _objects(content: bytes, path: str, is_valid: Callable[[Row], bool] = lambda
     return found
 
 
-def _is_valid_event(event: Row) -> bool:
-    """Whether the report can show it."""
+def _valid_incident(event: Row) -> Incident | None:
+    """None if the report cannot show the event."""
     try:
-        step = _incident(event).step
+        incident = _incident(event)
     except (AttributeError, LookupError, TypeError, ValueError, OverflowError, OSError):  # a field of the wrong type
-        return False
+        return None
     if event["event"] == "sample":
-        return is_number(step) and "text" in event
-    return step is None or is_number(step)
+        return incident if is_number(incident.step) and "text" in event else None
+    return incident if incident.step is None or is_number(incident.step) else None
+
+
+def _worth_listing(incidents: list[Incident]) -> list[Incident]:
+    """Leaves out routine events. A recovery stands for the start or resume next to it."""
+    listed = [each for each in incidents if each.event["event"] not in _ROUTINE]
+
+    def is_part_of_a_recovery(index: int) -> bool:
+        neighbours = listed[index - 1 : index + 2]
+        return listed[index].event["event"] in ("started", "resumed") and any(
+            other.event["event"] == "recovered" and other.step == listed[index].step for other in neighbours
+        )
+
+    return [each for index, each in enumerate(listed) if not (index and is_part_of_a_recovery(index))]
 
 
 def _flattened(section: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -196,4 +200,4 @@ def _incident(event: Row) -> Incident:
         details += [f"{phase} {seconds:,.1f} s" for phase, seconds in phases.items()]
     time = datetime.datetime.fromtimestamp(event["time"], datetime.UTC).strftime("%F %T") if "time" in event else ""
     title, cause = event["event"].replace("_", " ").capitalize(), str(event.get("cause") or "")
-    return Incident(time, title, event.get("step"), cause, ", ".join(details), _MARKS.get(event["event"]))
+    return Incident(time, title, event.get("step"), cause, ", ".join(details), _MARKS.get(event["event"]), event)

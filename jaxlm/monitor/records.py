@@ -140,8 +140,9 @@ class _JsonlFile:
 
     def __init__(self, path: str, by_step: bool) -> None:
         self.path, self._by_step = path, by_step
-        self._lock = threading.Lock()  # guards `_pending`
+        self._lock = threading.Lock()  # guards the next two
         self._pending: list[_Edit] = []
+        self._pending_bytes = 0
         self._is_failing = False
         self._is_checked = False  # whether the file is known to end with our last write
         self._stored_at = -math.inf
@@ -151,8 +152,9 @@ class _JsonlFile:
     def edit(self, edits: Sequence[_Edit]) -> None:
         """Also retries the edits that have failed."""
         with self._lock:
-            has_room = sum(len(edit.line) for edit in self._pending) < _MAX_PENDING_BYTES
-            self._pending += [edit for edit in edits if has_room or not edit.line]
+            accepted = [edit for edit in edits if self._pending_bytes < _MAX_PENDING_BYTES or not edit.line]
+            self._pending += accepted
+            self._pending_bytes += sum(len(edit.line) for edit in accepted)
             if not (self._pending and self._idle.is_set()):
                 return
             self._idle.clear()
@@ -174,6 +176,7 @@ class _JsonlFile:
                 self._stored_at = time.monotonic()
                 if is_stored:
                     del self._pending[: len(edits)]
+                    self._pending_bytes -= sum(len(edit.line) for edit in edits)
                 if not (is_stored and self._pending):
                     return self._idle.set()
 

@@ -76,20 +76,17 @@ class Trackers:
 
     def add(self, row: Row) -> None:
         for sender in self._senders:
-            with sender.lock:
-                sender.points.append(Point.of(row))
+            sender.add(Point.of(row))
 
     def add_text(self, name: str, step: int, text: str) -> None:
         for sender in self._senders:
-            with sender.lock:
-                sender.texts.append(Text(name, step, text))
+            sender.add_text(Text(name, step, text))
 
     def close(self, seconds: float, succeeded: bool = False) -> None:
         """Sends what is queued, for at most `seconds`. The next start sends the rest. Only the first call counts."""
         deadline, senders, self._senders = time.monotonic() + seconds, self._senders, []
         for sender in senders:
-            sender.succeeded = succeeded
-            sender.stopping.set()
+            sender.stop(succeeded)
         for sender in filter(threading.Thread.is_alive, senders):
             sender.join(max(deadline - time.monotonic(), 0))
             if sender.is_alive():
@@ -157,24 +154,37 @@ class _Sender(threading.Thread):
         self._records = Records(folder, writes=False)
         self._open = lambda: pkgutil.resolve_name(_TRACKERS[name])(config, folder, rank)
         self._tracker: Tracker | None = None  # only this thread touches it
-        self.stopping, self.succeeded = threading.Event(), False
-        self.lock = threading.Lock()  # guards the next three
+        self._stopping, self._succeeded = threading.Event(), False
+        self._lock = threading.Lock()  # guards the next three
         self._rewinds: list[int] = []
-        self.points: collections.deque[Point] = collections.deque(maxlen=_MAX_QUEUED)
-        self.texts: collections.deque[Text] = collections.deque(maxlen=_MAX_QUEUED)
+        self._points: collections.deque[Point] = collections.deque(maxlen=_MAX_QUEUED)
+        self._texts: collections.deque[Text] = collections.deque(maxlen=_MAX_QUEUED)
 
     def rewind(self, step: int, kept: Sequence[Row]) -> None:
-        with self.lock:
+        with self._lock:
             self._rewinds.append(step)
-            self.points = collections.deque(map(Point.of, kept), _MAX_QUEUED)
-            self.texts = collections.deque((text for text in self.texts if text.step <= step), _MAX_QUEUED)
+            self._points = collections.deque(map(Point.of, kept), _MAX_QUEUED)
+            self._texts = collections.deque((text for text in self._texts if text.step <= step), _MAX_QUEUED)
         if self.ident is None:  # not sooner, so that a refused run writes nothing
             self.start()
+
+    def add(self, point: Point) -> None:
+        with self._lock:
+            self._points.append(point)
+
+    def add_text(self, text: Text) -> None:
+        with self._lock:
+            self._texts.append(text)
+
+    def stop(self, succeeded: bool) -> None:
+        """Tells the thread to send what is queued, close its tracker and end. Does not wait."""
+        self._succeeded = succeeded
+        self._stopping.set()
 
     def run(self) -> None:
         pause, failing, last = _SEND_SECONDS, False, False
         while not last:
-            last = self.stopping.wait(pause)
+            last = self._stopping.wait(pause)
             try:
                 try:
                     self._send(last)
@@ -197,27 +207,27 @@ class _Sender(threading.Thread):
 
     def _send(self, last: bool) -> None:
         tracker = self._tracker = self._tracker or self._open()
-        with self.lock:
-            rewinds, points, texts = list(self._rewinds), list(self.points), list(self.texts)
+        with self._lock:
+            rewinds, points, texts = list(self._rewinds), list(self._points), list(self._texts)
         if rewinds:
             tracker.rewind(min(rewinds))
-            with self.lock:
+            with self._lock:
                 del self._rewinds[: len(rewinds)]
         missing = self._points_after(tracker.last_step, points)
         while batch := list(itertools.islice(missing, _BATCH_ROWS)):
             tracker.add(batch)
-        with self.lock:  # the newest stays, to show that none is missing before the next
-            while len(self.points) > 1 and self.points[1].step <= tracker.last_step and not self._rewinds:
-                self.points.popleft()
+        with self._lock:  # the newest stays, to show that none is missing before the next
+            while len(self._points) > 1 and self._points[1].step <= tracker.last_step and not self._rewinds:
+                self._points.popleft()
         try:
             for text in texts:
                 tracker.add_text(text)
-                with self.lock:
-                    if text in self.texts:
-                        self.texts.remove(text)
+                with self._lock:
+                    if text in self._texts:
+                        self._texts.remove(text)
         finally:
             if last:
-                tracker.close(self.succeeded)
+                tracker.close(self._succeeded)
 
     def _points_after(self, step: int, newest: list[Point]) -> Iterator[Point]:
         """Reads `metrics.jsonl` for any gap between `step` and the queued points."""

@@ -103,6 +103,11 @@ def name_processes(ranks: Iterable[int]) -> str:
 def _serve(server: socket.socket, count: int, stop: threading.Event) -> None:
     hosts: dict[int, str] = {}
     problem, waited, warned, answered = "", 0.0, False, []
+
+    def joined() -> str:
+        missing = name_processes(set(range(count)) - set(hosts))
+        return f"{len(hosts)} of {count} processes have joined, but not {missing}"
+
     with contextlib.ExitStack() as connections:
         with server:
             server.settimeout(_POLL_SECONDS)
@@ -119,16 +124,14 @@ def _serve(server: socket.socket, count: int, stop: threading.Event) -> None:
                     hosts[rank] = host
                 except (OSError, ValueError, TypeError) as error:  # a timeout, or a stray connection
                     waited += _POLL_SECONDS if hosts else 0
-                    missing = name_processes(set(range(count)) - set(hosts))
-                    joined = f"{len(hosts)} of {count} processes have joined, but not {missing}"
                     if isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE):
-                        problem = f"the coordinator ran out of open files: {joined}; raise `ulimit -n`"
+                        problem = f"the coordinator ran out of open files: {joined()}; raise `ulimit -n`"
                         log.error(problem)  # the processes that were not accepted get no reply
                     elif waited > _timeout():
-                        problem = f"after {_timeout():.0f} s, {joined}; start all of them at the same time"
+                        problem = f"after {_timeout():.0f} s, {joined()}; start all of them at the same time"
                     elif waited > _NOTICE_SECONDS and not warned:
                         warned = True
-                        log.warning(f"waiting for the other processes: {joined}")
+                        log.warning(f"waiting for the other processes: {joined()}")
         for connection in answered if problem or len(hosts) == count else ():
             with contextlib.suppress(OSError):
                 connection.sendall(json.dumps(problem).encode() + b"\n")

@@ -111,6 +111,8 @@ def test_rows_wait_for_a_full_disk_up_to_a_limit(tmp_path, caplog, monkeypatch):
     assert read_jsonl(tmp_path / "metrics.jsonl") == rows(1, 5)
     (warning,) = (entry.message for entry in caplog.records if entry.levelname == "WARNING")
     assert f"cannot write {tmp_path}/metrics.jsonl (training goes on)" in warning
+    record.add_metrics(*rows(9, 9))  # the stored rows no longer count against the limit
+    assert read_jsonl(tmp_path / "metrics.jsonl") == rows(1, 5) + rows(9, 9)
 
 
 def test_a_run_that_lost_its_folder_logs_nothing_there(tmp_path, caplog):

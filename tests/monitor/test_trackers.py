@@ -171,7 +171,7 @@ def test_rows_that_no_longer_wait_in_memory_come_from_the_record(tmp_path, monke
         tracking.rewind(20, rows(20, 20))
         for row in rows(21, 30):
             tracking.add(row)
-        assert [len(each.points) for each in tracking._senders] == [3, 3]
+        assert [len(each._points) for each in tracking._senders] == [3, 3]
     assert_both_hold(folder, rows(1, 30))
 
 
