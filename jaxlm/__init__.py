@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from jaxlm._compat import check_versions
+from jaxlm._compat import check_versions, root_logger_restored
 from jaxlm.config import (
     CheckpointConfig,
     Config,
@@ -66,9 +66,10 @@ def fit(
         config = config_from(config)
     elif not isinstance(config, Config):
         raise InputError(f"fit takes a jaxlm.Config, a config file or a shipped name, not a {type(config).__name__}")
-    from jaxlm.training import loop  # JAX takes seconds to import, and config files import this package.
+    with root_logger_restored():
+        from jaxlm.training import loop  # JAX takes seconds to import, and config files import this package.
 
-    return loop.fit(config, callbacks)
+        return loop.fit(config, callbacks)
 
 
 def debug(rank: int = 0) -> None:

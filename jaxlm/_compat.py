@@ -4,19 +4,23 @@ After an upgrade of a dependency, this is the file to check. Each function impor
 importing this module does not import JAX.
 """
 
+import contextlib
 import functools
 import logging
 import os
 import shlex
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from importlib import metadata
-from typing import Any
+from typing import Any, Self, TypeVar
 
 from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 
+from jaxlm import storage
 from jaxlm.errors import InputError
+
+T = TypeVar("T")
 
 # --- Versions ---
 
@@ -216,6 +220,19 @@ def is_cudnn_forward(primitive: Any, *_: Any, **__: Any) -> bool:
 # --- Orbax, TensorStore and epath ---
 
 
+@contextlib.contextmanager
+def root_logger_restored() -> Iterator[None]:
+    """Keeps Orbax and Grain from leaving a root logging handler, which would disable the caller's `basicConfig`.
+
+    They log through absl, even on import, and absl calls `basicConfig` whenever the root logger has no handler.
+    """
+    with contextlib.ExitStack() as undo:
+        if not logging.root.handlers:
+            logging.basicConfig()
+            undo.callback(logging.root.removeHandler, logging.root.handlers[0])
+        yield
+
+
 def merge_ocdbt_indexes(tree: os.PathLike[str]) -> None:
     """Writes the index of a saved tree from the indexes of its processes, as Orbax does at the end of a save."""
     from orbax.checkpoint._src.asyncio_utils import run_sync
@@ -241,6 +258,63 @@ def ocdbt_value_ends(tree: str) -> Iterator[tuple[str, int]]:
             yield f"{base}{name}", int(offset) + int(length)
 
 
+def storage_path_class(failed_reads: list[Exception]) -> Any:
+    """A kind of epath that goes through `storage`, and adds the error of each failed read to `failed_reads`.
+
+    epath reads `lr[3e-4]` as a glob, and an I/O error as a missing file. The class of its paths is private.
+    """
+    from etils import epath
+
+    base: Any = type(epath.Path())
+
+    class StoragePath(base):
+        def exists(self) -> bool:
+            return self._read(storage.exists)
+
+        def is_dir(self) -> bool:
+            return self._read(storage.is_folder)
+
+        def read_text(self, encoding: str | None = None) -> str:
+            return self._read(storage.read_bytes).decode()
+
+        def iterdir(self) -> Iterator[Self]:
+            return (self / name for name in self._read(storage.names_in))
+
+        def glob(self, pattern: str) -> Iterator[Self]:
+            folder, last = os.path.split(pattern)
+            return (path for path in (self / folder).iterdir() if path.match(last))
+
+        def _read(self, read: Callable[[str], T]) -> T:
+            try:
+                return read(str(self))
+            except Exception as error:
+                if not isinstance(error, FileNotFoundError):
+                    failed_reads.append(error)
+                raise
+
+        def write_bytes(self, data: Any) -> int:
+            if not storage.is_remote(self):
+                return super().write_bytes(data)
+            # In one request. After a failed upload from an open file of gcsfs, Python 3.12.1 can crash.
+            storage.write_bytes(str(self), data)
+            return len(data)
+
+        def write_text(self, data: str, *options: Any, **named: Any) -> int:
+            self.write_bytes(data.encode())
+            return len(data)
+
+        def unlink(self, missing_ok: bool = False) -> None:
+            storage.remove(str(self))
+
+        rmtree = unlink
+
+        def rename(self, target: Any) -> Self:
+            storage.require_held(target)  # on a disk, this is what finishes a save
+            return super().rename(target)
+
+    return StoragePath
+
+
 @functools.cache
 def make_epath_use_gcsfs() -> None:
     """Makes epath reach gs:// with the same kind of client as `storage`, and never through TensorFlow.
@@ -264,3 +338,20 @@ def make_epath_use_gcsfs() -> None:
         gpath._is_tf_installed()
         backend.fsspec_backend._get_filesystem.cache_clear()
         backend.fsspec_backend.fs("gs://")
+
+
+# --- Optional packages ---
+
+
+def has_wandb_key(host: str) -> bool:
+    """Finds an API key for `host`. `wandb.init` would ask on the terminal, and `wandb.login` would save the host."""
+    from wandb.sdk.lib.wbauth import authenticate_session
+
+    return bool(authenticate_session(host=host, source="jaxlm", prompt=False))
+
+
+def prepared_tfds_builder(name: str) -> Any:
+    """A dataset that has been built already. `tfds.builder` would also accept one that has not."""
+    from tensorflow_datasets.core import read_only_builder
+
+    return read_only_builder.builder_from_files(name)

@@ -126,7 +126,7 @@ def private_uses(source):
             name = ".".join(filter(None, [getattr(node, "module", None), alias.name]))
             if not name.startswith(("jaxlm", "__future__")):
                 foreign.add((alias.asname or alias.name).partition(".")[0])
-                if re.search(r"\._[a-z]|^etils|topologies$", name):
+                if re.search(r"\._[a-z]|^etils|topologies$|^wandb\.sdk|^tensorflow_datasets\.core", name):
                     yield name
     for name in (ast.unparse(node) for node in ast.walk(tree) if isinstance(node, ast.Attribute)):
         is_private = name.partition(".")[0] in foreign and re.search(r"\._[a-z]\w*$", name)
@@ -143,7 +143,7 @@ def test_no_other_module_uses_a_private_api():
     }
     expected = {"jax._src.xla_bridge", "xla_bridge._backend_errors", "jax.__version_info__", "primitive.name"}
     assert expected <= found.pop("_compat.py")
-    assert found == {"checkpoint/arrays.py": {"etils.epath"}}  # Orbax's kind of path, in the adapter to Orbax
+    assert not found
 
 
 def test_importing_it_imports_none_of_the_libraries():
@@ -253,6 +253,19 @@ def test_a_merged_index_accounts_for_every_byte_of_an_array(tmp_path):
     _compat.merge_ocdbt_indexes(epath.Path(tree))
     ((file, end),) = _compat.ocdbt_value_ends(str(tree))
     assert values.nbytes <= end <= (tree / file).stat().st_size
+
+
+def test_our_epath_takes_brackets_literally_and_reports_a_failed_read(tmp_path):
+    (folder := tmp_path / "lr[3e-4]").mkdir()
+    (folder / "a.json").write_text("{}")
+    failed = []
+    path = _compat.storage_path_class(failed)(folder)
+    assert [(each.name, each.read_text()) for each in path.glob("*.json")] == [("a.json", "{}")]
+    with pytest.raises(FileNotFoundError):
+        (path / "missing").read_text()
+    with pytest.raises(IsADirectoryError) as error:
+        path.read_text()
+    assert failed == [error.value]
 
 
 @pytest.mark.slow

@@ -8,7 +8,7 @@ import sys
 from tests.support import ROOT
 
 LAYERS = [
-    *("errors", "_compat", "storage", "config", "data", "parallel", "kernels", "model"),
+    *("errors", "storage", "_compat", "config", "data", "parallel", "kernels", "model"),
     *("checkpoint", "formats", "monitor", "recovery", "inference", "training", "plan", "launch", "cli"),
 ]
 

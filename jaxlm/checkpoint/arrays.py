@@ -1,6 +1,6 @@
 """The adapter to Orbax: saves and loads trees of arrays under any path, and tells damage from a failed read.
 
-This is the only module that uses Orbax, TensorStore or epath.
+This is the only module that uses Orbax. `_compat.py` has the parts that need its private APIs.
 """
 
 import contextlib
@@ -19,17 +19,14 @@ import traceback
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, ClassVar, Self, TypeVar
+from typing import Any
 
 import jax
-from etils import epath
 
 from jaxlm import _compat, storage
 from jaxlm.config.sections import default_cache_dir
 from jaxlm.parallel.distributed import shared_context
 from jaxlm.storage import exists, is_remote, names_in
-
-T = TypeVar("T")
 
 _INDEX = "manifest.ocdbt"  # of a whole tree, merged from each process's own index
 _SHARDS = "ocdbt.process_"
@@ -61,6 +58,7 @@ def save(path: str, contents: Mapping[str, Any]) -> Callable[[], None]:
     return wait
 
 
+@_compat.root_logger_restored()
 def load(path: str, wanted: dict[str, Any]) -> dict[str, Any]:
     """Reads this process's shards. It waits for no other process, since that one may have failed."""
     from orbax.checkpoint import v1 as ocp
@@ -69,6 +67,7 @@ def load(path: str, wanted: dict[str, Any]) -> dict[str, Any]:
         return ocp.load_checkpointables(readable, wanted)
 
 
+@_compat.root_logger_restored()
 def confirm(path: str, names: Mapping[str, Iterable[str]]) -> None:
     """Raises unless the named arrays of each tree open, and each file of shards is as long as its index says.
 
@@ -120,20 +119,18 @@ def _operation(path: str) -> Iterator[Any]:
     """Around one save or load. Yields Orbax's context for it, and makes a failure raise one error and print nothing."""
     from orbax.checkpoint import v1 as ocp
 
-    class OwnPath(_StoragePath):
-        failed_reads: ClassVar[list[Exception]] = []
-
     if path.startswith("gs://"):
         _compat.make_epath_use_gcsfs()  # Orbax makes some paths without its `path_class`
     context = ocp.Context()
-    context.file.path_class = OwnPath
+    failed_reads: list[Exception] = []
+    context.file.path_class = _compat.storage_path_class(failed_reads)
     with _silenced():
         try:
             yield context
         except Exception as error:
-            _drain([error, *OwnPath.failed_reads])
-            if OwnPath.failed_reads:  # Orbax swallows some of these, then fails as if the file were missing or empty
-                raise OwnPath.failed_reads[0] from None
+            _drain([error, *failed_reads])
+            if failed_reads:  # Orbax swallows some of these, then fails as if the file were missing or empty
+                raise failed_reads[0] from None
             raise
 
 
@@ -184,58 +181,6 @@ def _drain(errors: list[BaseException]) -> None:
 
 
 # --- Paths ---
-
-_EpathPath: Any = type(epath.Path())
-
-
-class _StoragePath(_EpathPath):
-    """An epath that goes through `storage`. epath reads `lr[3e-4]` as a glob, and an I/O error as a missing file."""
-
-    failed_reads: ClassVar[list[Exception]]
-
-    def exists(self) -> bool:
-        return self._read(exists)
-
-    def is_dir(self) -> bool:
-        return self._read(storage.is_folder)
-
-    def read_text(self, encoding: str | None = None) -> str:
-        return self._read(storage.read_bytes).decode()
-
-    def iterdir(self) -> Iterator[Self]:
-        return (self / name for name in self._read(names_in))
-
-    def glob(self, pattern: str) -> Iterator[Self]:
-        folder, last = os.path.split(pattern)
-        return (path for path in (self / folder).iterdir() if path.match(last))
-
-    def _read(self, read: Callable[[str], T]) -> T:
-        try:
-            return read(str(self))
-        except Exception as error:
-            if not isinstance(error, FileNotFoundError):
-                self.failed_reads.append(error)
-            raise
-
-    def write_bytes(self, data: Any) -> int:
-        if not is_remote(self):
-            return super().write_bytes(data)
-        # In one request. After a failed upload from an open file of gcsfs, Python 3.12.1 can crash.
-        storage.write_bytes(str(self), data)
-        return len(data)
-
-    def write_text(self, data: str, *options: Any, **named: Any) -> int:
-        self.write_bytes(data.encode())
-        return len(data)
-
-    def unlink(self, missing_ok: bool = False) -> None:
-        storage.remove(str(self))
-
-    rmtree = unlink
-
-    def rename(self, target: Any) -> Self:
-        storage.require_held(target)  # on a disk, this is what finishes a save
-        return super().rename(target)
 
 
 def _link_to(folder: str) -> str:

@@ -18,6 +18,7 @@ import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from typing import IO, Any
 
+from jaxlm._compat import prepared_tfds_builder
 from jaxlm.config.sections import READER_VERSION, Format
 from jaxlm.data import text_readers
 from jaxlm.data.files import File, OnRead, files_in
@@ -306,15 +307,15 @@ def _tfds_info(folder: str) -> Any:
 
 
 def _tfds_builder(location: str) -> Any:
-    from tensorflow_datasets.core import read_only_builder
+    import tensorflow_datasets as tfds
 
     if (name := location.removeprefix(TFDS_PREFIX)) == location:
         try:
-            return read_only_builder.builder_from_directory(location)
+            return tfds.builder_from_directory(location)
         except (OSError, ValueError) as error:
             raise InputError(f"{location} is not a prepared TFDS dataset: {error}") from None
     try:
-        return read_only_builder.builder_from_files(name)
+        return prepared_tfds_builder(name)
     except ValueError:  # which includes `DatasetNotFoundError`
         raise InputError(
             f"no TFDS dataset {name} in $TFDS_DATA_DIR or ~/tensorflow_datasets; "

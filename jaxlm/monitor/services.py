@@ -15,6 +15,7 @@ from typing import Any
 
 import psutil
 
+from jaxlm._compat import has_wandb_key
 from jaxlm.config import Config
 from jaxlm.config.fields import flatten
 from jaxlm.config.loading import config_to_json
@@ -30,14 +31,12 @@ _MLFLOW_BATCH, _MLFLOW_PARAMETER = 1000, 6000  # its limits: values in a request
 class WandB(Tracker):
     def __init__(self, config: Config, folder: str, rank: int) -> None:
         import wandb
-        from wandb.sdk.lib.wbauth import authenticate_session
 
         options, name = config.log, config.log.name or posixpath.basename(folder)
         defaults = wandb.setup().settings
         _limit_wandb_exit_wait()
         host = options.host or defaults.base_url
-        # `init` would ask for a key on the terminal, and `login` would rewrite the user's default host.
-        if defaults.mode == "online" and not authenticate_session(host=host, source="jaxlm", prompt=False):
+        if defaults.mode == "online" and not has_wandb_key(host):
             raise PermissionError("no API key; run `wandb login`, or set WANDB_API_KEY or WANDB_MODE=offline")
         require_held(folder)
         start = functools.partial(

@@ -14,6 +14,7 @@ import fsspec, jax, jaxlm, pytest, requests
 # What other packages change when they are imported is not ours to restore.
 import jaxlm.training.loop, jaxlm.inference.language_model
 from orbax.checkpoint import v1
+logging.root.handlers.clear()  # Orbax adds one whenever it logs and finds none
 
 def maps_large_blocks():
     if platform.libc_ver()[0] != "glibc":

@@ -154,4 +154,4 @@ def test_checkpoints_in_a_bucket_take_any_name_and_one_client(bucket, tmp_path):
     environment = os.environ | {"PYTHONPATH": str(tmp_path), "EPATH_USE_TF": "1"}
     subprocess.run([sys.executable, "-c", code], cwd=ROOT, env=environment, check=True)
     assert "lr3/checkpoints/1/commit_success.txt" in bucket.names()
-    assert not any("uploadType=resumable" in request.path for request in bucket.requests)  # see `_StoragePath`
+    assert not any("uploadType=resumable" in request.path for request in bucket.requests)  # see `storage_path_class`
