@@ -96,6 +96,11 @@ class Checkpoint:
                         f"{self.path} holds no {tree} {name} of shape {like.shape}, so it was saved with another "
                         "optimizer, precision or model; to keep only its weights, start a new run with --init_from"
                     )
+                saved = jnp.dtype(records[tree][name]["dtype"])
+                if saved != like.dtype and any(jnp.issubdtype(each, jnp.integer) for each in (saved, like.dtype)):
+                    raise InputError(
+                        f"{self.path} holds {tree} {name} as {saved}, which cannot be cast to {like.dtype}"
+                    )
         # Read in the saved dtypes, since the checksums are of those bits.
         wanted = {
             tree: {name: like.update(dtype=records[tree][name]["dtype"]) for name, like in named(likes).items()}

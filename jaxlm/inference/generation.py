@@ -19,7 +19,7 @@ from jaxlm.errors import InputError
 from jaxlm.kernels.attention import CACHE_AXES, KVCache
 from jaxlm.kernels.ops import matmul
 from jaxlm.model.transformer import Execution, Transformer
-from jaxlm.model.weights import Params, Weights, bind, declared, is_matrix, is_stacked
+from jaxlm.model.weights import Params, Weights, bind, declared, dtype_of, is_matrix, is_stacked
 from jaxlm.parallel.sharding import jit_on, row_shards, sharding, spec
 
 log = logging.getLogger(__name__)
@@ -169,7 +169,8 @@ def by_layer(model: Transformer, params: Params, dtype: Any) -> Weights:
     weights = {}
     for name, param in sorted(declared(model).items(), key=lambda item: -math.prod(item[1].shape)):
         array = params.pop(name)
-        weights[name] = _split(array, dtype if is_matrix(param) else array.dtype) if is_stacked(param) else array
+        held_in = dtype_of(param, dtype) if is_matrix(param) else array.dtype
+        weights[name] = _split(array, held_in) if is_stacked(param) else array
     return weights
 
 

@@ -76,6 +76,7 @@ class Supervisor:
         mesh = job.config.mesh  # assume one device for each worker, until a worker reports its mesh
         fsdp = mesh.fsdp or len(slots) // ((mesh.data or 1) * mesh.tensor) or 1
         self._layout = Layout(len(slots), mesh.data or len(slots) // (fsdp * mesh.tensor) or 1, fsdp, mesh.tensor)
+        self._group_size = 1  # of the objective's rows, which no layout may separate
         self._slot_failures: dict[str, int] = {}  # consecutive, by the slot's name
         self._overrides: dict[str, object] = {}  # config fields that a restart changes
         self._environment: dict[str, str] = {}
@@ -154,6 +155,7 @@ class Supervisor:
         for worker in workers:
             if "mesh" in worker.reported:
                 self._layout = Layout(len(workers), **worker.reported["mesh"])
+                self._group_size = worker.reported.get("group_size", 1)
                 self._environment[WORKED_VARIABLE] = "1"
                 if self._config.resume == "never":  # the run that the folder now holds is ours
                     self._overrides["resume"] = "auto"
@@ -178,7 +180,8 @@ class Supervisor:
         self._slot_failures = {name: earlier.get(name, 0) + 1 for name in at_fault}
         dropped = [name for name, count in self._slot_failures.items() if 0 < self._policy.shrink_after <= count]
         left = [slot for slot in self._slots if slot.name not in dropped]
-        if not (dropped and (layout := smaller_layout(self._layout, len(left), self._config.train.batch_size))):
+        groups = self._config.train.batch_size // self._group_size
+        if not (dropped and (layout := smaller_layout(self._layout, len(left), groups))):
             return False
         self._slots, self._layout, names = left, layout, ", ".join(dropped)
         self._overrides |= {"mesh.data": layout.data, "mesh.fsdp": layout.fsdp}

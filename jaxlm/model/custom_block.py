@@ -54,6 +54,8 @@ def _weight_problems(block: Block) -> Iterator[str]:
                 yield f"declares {name} with axes {node.axes}, which use one mesh axis twice; change one to None"
             if node.role not in _ROLES:
                 yield f"declares {name} with the unknown role {node.role!r}; use one of {_ROLES}"
+            elif node.role == "expert" and len(node.axes) != 3:
+                yield f"declares the expert weight {name} with {len(node.axes)} axes; use [experts, inputs, outputs]"
             elif is_matrix(node) and len(node.axes) < 2:
                 yield f"declares the vector {name} with the role {node.role!r}; use 'norm' for a scale, or 'bias'"
         elif hasattr(node, "shape"):

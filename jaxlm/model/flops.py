@@ -18,10 +18,10 @@ class FlopsPerToken(NamedTuple):
 def flops_per_token(model: Transformer, seq_len: int, trained: Collection[str] | None = None) -> FlopsPerToken:
     """For MFU, from the shapes, because XLA counts a scanned layer only once. By default every weight is `trained`."""
     config = model.config
-    matmuls = sum(
-        (6 if trained is None or name in trained else 4) * math.prod(param.shape)  # three matmuls, or two if frozen
+    matmuls = sum(  # three matmuls for each weight that a token uses, or two if it is frozen
+        (6 if trained is None or name in trained else 4) * param.share * math.prod(param.shape)
         for name, param in declared(model).items()
-        if param.role in ("matrix", "adapter") or name == model.head_name
+        if param.role in ("matrix", "adapter", "expert", "router") or name == model.head_name
     )
     per_key = 12 * config.layers * config.heads * config.head_dim
     windows = [min(window or seq_len, seq_len) for window in config.windows]

@@ -103,6 +103,7 @@ class Linear(nnx.Module):
     """A projection, made of parts that can each be replaced: a stored kernel, a matmul and an optional adapter.
 
     `inputs` and `outputs` are each a logical axis and a size. The kernel starts as normal noise of size `std`.
+    A quantized kernel is a module of several weights, whose `kernel[...]` gives what `matmul` takes.
     """
 
     def __init__(self, inputs: Axis, outputs: Axis, std: float, bias: bool = False) -> None:
@@ -110,6 +111,7 @@ class Linear(nnx.Module):
         self.bias = weight(outputs, role="bias") if bias else None
         self.matmul = matmul
         self.adapter: Any = nnx.data(None)  # its output is added to the projection's: see `lora.py`
+        self.inputs, self.outputs = inputs, outputs
         self.output_axis = None if outputs[0] == "width" else outputs[0]
 
     def __call__(self, x: jax.Array) -> jax.Array:

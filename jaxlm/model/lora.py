@@ -12,7 +12,7 @@ from flax import nnx
 
 from jaxlm.config import LoraConfig, ModelConfig
 from jaxlm.config.sections import Target
-from jaxlm.errors import InputError
+from jaxlm.errors import InputError, refuse
 from jaxlm.kernels.ops import matmul
 from jaxlm.model.layers import Linear
 from jaxlm.model.transformer import Transformer
@@ -26,7 +26,8 @@ class Lora(nnx.Module):
     """The adapter of a `Linear` in a group of stacked blocks. `label` sets its dropout masks apart from others'."""
 
     def __init__(self, base: Linear, rank: int, scale: float, dropout: float, label: str) -> None:
-        layers, inputs, outputs = zip(base.kernel.axes, base.kernel.shape, strict=True)
+        stored = next(iter(declared(base).values()))  # a quantized kernel has several, each with a layer axis
+        layers, inputs, outputs = ("layers", stored.shape[0]), base.inputs, base.outputs
         std = 1 / math.sqrt(3 * inputs[1])  # that of PEFT's initialisation
         self.lora_a = weight(layers, inputs, (None, rank), role="adapter", std=std)
         self.lora_b = weight(layers, (None, rank), outputs, role="adapter")
@@ -67,11 +68,16 @@ def with_adapters(config: ModelConfig, ranks: Mapping[str, int], scale: float, d
 def trained_names(model: Transformer, lora: LoraConfig) -> list[str]:
     """The names of the weights that train. The rest are frozen."""
     weights = declared(model)
-    if not lora.rank:
-        return list(weights)
     roles = ("adapter", "norm") if "norms" in lora.also_train else ("adapter",)
     tables = [{"embeddings": "embedding", "head": model.head_name}.get(part) for part in lora.also_train]
-    return [name for name, param in weights.items() if param.role in roles or name in tables]
+    trained = [name for name, param in weights.items() if not lora.rank or param.role in roles or name in tables]
+    refuse(
+        f"{name} is stored as {weights[name].dtype}, which cannot be trained; "
+        "declare it as float32 or bfloat16, or keep it frozen under a LoRA adapter"
+        for name in trained
+        if weights[name].dtype not in (jnp.float32, jnp.bfloat16)
+    )
+    return trained
 
 
 def seed_dropout(model: Transformer, key: jax.Array, rows: jax.Array) -> None:

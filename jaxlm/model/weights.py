@@ -1,4 +1,4 @@
-"""Weights. One declaration gives a weight's shape, sharding, role and initial values.
+"""Weights. One declaration gives a weight's shape, sharding, role, stored dtype and initial values.
 
 A module is built with no arrays in it. Its values are kept apart, as `Params`, and `bind` puts them in.
 """
@@ -21,27 +21,34 @@ Weights = dict[str, Any]
 """`Params` rearranged for speed: perhaps fused, and perhaps with each stacked weight as a sequence of its layers."""
 Axis = tuple[str | None, int]
 """A logical name from the sharding table, and a size."""
-Role = Literal["matrix", "adapter", "embedding", "norm", "bias"]
-"""What a weight is for. An `adapter` is a LoRA matrix. An `embedding` is the input table or the output head."""
+Role = Literal["matrix", "adapter", "embedding", "expert", "router", "norm", "bias", "quantization"]
+"""What a weight is for. An `adapter` is a LoRA matrix. An `embedding` is the input table or the output head.
+An `expert` is [experts, inputs, outputs]. `quantization` is for the scales and zero points of a quantized matrix."""
 
 ModuleT = TypeVar("ModuleT", bound=nnx.Module)
 
 
-def weight(*axes: Axis, role: Role, mean: float = 0.0, std: float = 0.0) -> Any:
+def weight(*axes: Axis, role: Role, mean: float = 0.0, std: float = 0.0, dtype: Any = None, share: float = 1) -> Any:
     """Declares a weight that starts as normal noise around `mean`. In a bound module, `weight[...]` is its array.
 
     Each axis is a logical name and a size, such as `("width", 256)`. The name decides how that axis is sharded.
+    With a `dtype`, it is stored in that one whatever the precision. A token uses a `share` of an `expert` weight.
     """
     if not axes or not all(isinstance(axis, tuple) and len(axis) == 2 for axis in axes):
         raise TypeError(f"a weight takes one or more (name, size) axes, such as (None, 1), not {axes}")
+    if share != 1 and not (role == "expert" and 0 < share < 1):
+        raise ValueError(f"share must be above 0 and at most 1, and is only for an expert, not {share} for a {role}")
+    if dtype is None and role == "router":  # rounding would change which experts a token goes to
+        dtype = jnp.float32
     names, shape = zip(*axes, strict=True)
-    return nnx.Param(jax.ShapeDtypeStruct(shape, jnp.float32), axes=names, role=role, initial=(mean, std))
+    like = jax.ShapeDtypeStruct(shape, jnp.float32 if dtype is None else dtype)
+    return nnx.Param(like, axes=names, role=role, initial=(mean, std), has_own_dtype=dtype is not None, share=share)
 
 
 def stacked(module: ModuleT, count: int) -> ModuleT:
     """`count` copies of `module` in one, along a new first axis of each weight."""
     for param in declared(module).values():
-        param.set_value(jax.ShapeDtypeStruct((count, *param.shape), jnp.float32))
+        param.set_value(jax.ShapeDtypeStruct((count, *param.shape), param.dtype))
         param.set_metadata(axes=("layers", *param.axes))
     return module
 
@@ -64,7 +71,12 @@ def count_parameters(module: nnx.Module) -> int:
 
 def is_matrix(param: Any) -> bool:
     """Whether a declared weight is a matrix of any kind, and so neither a norm's weight nor a bias."""
-    return param.role in ("matrix", "adapter", "embedding")
+    return param.role in ("matrix", "adapter", "embedding", "expert", "router")
+
+
+def dtype_of(param: Any, default: Any) -> Any:
+    """The dtype to hold a declared weight in: its own, or else the `default` that the precision gives."""
+    return param.dtype if param.has_own_dtype else default
 
 
 def is_stacked(param: Any) -> bool:
@@ -74,13 +86,15 @@ def is_stacked(param: Any) -> bool:
 
 def abstract_params(module: nnx.Module, mesh: Mesh, dtype: Any) -> dict[str, jax.ShapeDtypeStruct]:
     return {
-        name: jax.ShapeDtypeStruct(param.shape, dtype, sharding=sharding(mesh, param.shape, param.axes))
+        name: jax.ShapeDtypeStruct(
+            param.shape, dtype_of(param, dtype), sharding=sharding(mesh, param.shape, param.axes)
+        )
         for name, param in declared(module).items()
     }
 
 
 def initial_params(module: nnx.Module, key: jax.Array) -> Params:
-    """Each weight's values follow from the key and its name, whatever else the model holds."""
+    """In float32. Each weight's values follow from the key and its name, whatever else the model holds."""
     params = {}
     for name, param in declared(module).items():
         mean, std = param.initial

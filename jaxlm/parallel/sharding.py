@@ -26,6 +26,7 @@ MESH_AXES: dict[str | None, tuple[str, ...]] = {
     "heads": ("tensor",),
     "mlp": ("tensor",),
     "vocab": ("tensor",),
+    "experts": (),
     "layers": (),
     None: (),
 }
@@ -78,9 +79,18 @@ def local_rows(mesh: Mesh, rows: int) -> np.ndarray:
 
 
 def shard_rows(mesh: Mesh, tree: Any, rows: int) -> Any:
-    """Global arrays of `rows` rows, from this process's `local_rows` of each."""
-    by_row = NamedSharding(mesh, spec("batch"))
-    return jax.tree.map(lambda x: jax.make_array_from_process_local_data(by_row, x, (rows, *x.shape[1:])), tree)
+    """Global arrays of `rows` rows, from this process's `local_rows` of each, which it gives whole."""
+
+    def shard(x: np.ndarray) -> jax.Array:
+        shape = (rows, *x.shape[1:])
+        return jax.make_array_from_process_local_data(batch_sharding(mesh, shape), x, shape)
+
+    return jax.tree.map(shard, tree)
+
+
+def batch_sharding(mesh: Mesh, shape: Sequence[int]) -> NamedSharding:
+    """The sharding of one of a batch's arrays: [batch, seq], or [batch] with a value for each row."""
+    return sharding(mesh, shape, ("batch", "seq")[: len(shape)])
 
 
 def build_mesh(config: MeshConfig, devices: Sequence[Any]) -> Mesh:

@@ -41,7 +41,7 @@ from jaxlm.training.estimates import (
 )
 from jaxlm.training.starting_point import starting_point
 from jaxlm.training.state import Program
-from jaxlm.training.step_checks import check_step
+from jaxlm.training.step_checks import check_step, group_problems
 
 log = logging.getLogger(__name__)
 
@@ -86,7 +86,9 @@ def make_candidate(config: Config, target: Target) -> Candidate:
     refuse(division_problems(config, mesh))
     if "pallas-hopper" in candidates(config.train.attention, target.chip.platform):
         check_hopper_support(config.model.head_dim, jnp.bfloat16, target.device)
-    return Candidate(override(config, {"mesh": MeshConfig(**mesh.shape)}), mesh, target=target)
+    candidate = Candidate(override(config, {"mesh": MeshConfig(**mesh.shape)}), mesh, target=target)
+    refuse(group_problems(candidate))
+    return candidate
 
 
 def estimated_plan(candidate: Candidate, why_not_compiled: str) -> Plan:

@@ -76,7 +76,7 @@ def peak_bytes(step: jax.stages.Compiled) -> int:
 def step_candidates(given: Candidate) -> list[Candidate]:
     """Every combination of micro-batch size, remat policy and unrolling that the config allows."""
     train, most = given.config.train, given.micro_batch_size
-    sizes = [most] if train.micro_batch_size else divisors(most)
+    sizes = [most] if train.micro_batch_size else [rows for rows in divisors(most) if rows % given.group_size == 0]
     if given.config.log.noise_scale and len(sizes) > 1:  # the gradient noise scale needs two micro-batches
         sizes.remove(most)
     policies = typing.get_args(Remat) if train.remat == "auto" else [train.remat]
@@ -193,11 +193,11 @@ def _out_of_memory(given: Candidate, attempt: Callable[[Candidate], _Compilation
 
 def _memory_savings(program: Program) -> Iterator[dict[str, Any]]:
     """Growing sets of config changes that save memory, the least costly first."""
-    rows, remat = program.micro_batch_size, program.execution.remat
-    smallest_batch = program.global_micro_batch_size // rows
+    rows, remat, group = program.micro_batch_size, program.execution.remat, program.group_size
+    smallest_batch = group * program.global_micro_batch_size // rows
     savings: list[tuple[str, Any, bool]] = [
-        ("train.micro_batch_size", rows // 4, rows >= 8),
-        ("train.micro_batch_size", 1, rows > 1),
+        ("train.micro_batch_size", rows // 4, rows >= 8 * group),
+        ("train.micro_batch_size", group, rows > group),
         ("train.remat", "matmuls", remat == "none"),
         ("train.remat", "qkv", remat in ("none", "matmuls")),
         ("train.remat", "attention", remat in ("none", "matmuls", "qkv")),

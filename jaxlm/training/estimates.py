@@ -115,8 +115,9 @@ class Sizes(NamedTuple):
     trained: int  # parameters
     trained_in_layers: int
     in_a_layer: int  # parameters, over all devices
-    mlp_outputs: int  # features a token that a layer's matmuls outside attention produce, except for the last matmul
-    mlp_inputs: int  # hidden features a token that those matmuls read
+    used_in_a_layer: float  # those that one token uses, which with experts are fewer
+    mlp_outputs: float  # features a token that a layer's matmuls outside attention produce, except for the last matmul
+    mlp_inputs: float  # hidden features a token that those matmuls read
     flops: FlopsPerToken
 
 
@@ -161,23 +162,29 @@ class Candidate(Program):
         state = abstract_state(self)
         shards = {name: math.prod(like.sharding.shard_shape(like.shape)) for name, like in state.params.items()}
         stacked = {name: param for name, param in declared(self.model).items() if is_stacked(param)}
-        mlp = [param for param in stacked.values() if param.role == "matrix" and "heads" not in param.axes]
+        # Each weight outside attention, with the number of its matrices that a token goes through.
+        mlp = [
+            (param, param.share * param.shape[1] if param.role == "expert" else 1)
+            for param in stacked.values()
+            if param.role in ("expert", "router") or (param.role == "matrix" and "heads" not in param.axes)
+        ]
         return Sizes(
             weight_bytes=shard_bytes((state.params, abstract_frozen(self))),
             optimizer_bytes=shard_bytes((state.optimizer, state.counters)),
             trained=sum(shards.values()),
             trained_in_layers=sum(size for name, size in shards.items() if name in stacked),
             in_a_layer=sum(math.prod(param.shape[1:]) for param in stacked.values()),
-            mlp_outputs=max(sum(param.shape[-1] for param in mlp) - self.config.model.width, 0),
-            mlp_inputs=sum(param.shape[-2] for param in mlp if param.axes[-2] != "width"),
+            used_in_a_layer=sum(param.share * math.prod(param.shape[1:]) for param in stacked.values()),
+            mlp_outputs=max(sum(count * param.shape[-1] for param, count in mlp) - self.config.model.width, 0),
+            mlp_inputs=sum(count * param.shape[-2] for param, count in mlp if param.axes[-2] != "width"),
             flops=flops_per_token(self.model, self.config.data.seq_len, self.trained),
         )
 
     def with_step(self, micro_batch_size: int, remat: Any, scan_layers: bool | None) -> Self:
-        """A copy with other step settings. It shares `sizes` and `kernels`, which are slow to compute."""
+        """A copy with other step settings. It shares what they do not change and is slow to compute."""
         train = replace(self.config.train, micro_batch_size=micro_batch_size, remat=remat, scan_layers=scan_layers)
         other = replace(self, config=replace(self.config, train=train))
-        vars(other).update(sizes=self.sizes, kernels=self.kernels)
+        vars(other).update(sizes=self.sizes, kernels=self.kernels, group_size=self.group_size)
         return other
 
     def on_devices(self) -> Program:
@@ -305,7 +312,7 @@ def _flops_with_remat(candidate: Candidate) -> float:
     if remat == "none":
         return sizes.flops.masked
     # The backward pass does not need the output of a layer's last matmul.
-    matmuls = 2 * model.layers * (sizes.in_a_layer - sizes.mlp_inputs * model.width)
+    matmuls = 2 * model.layers * (sizes.used_in_a_layer - sizes.mlp_inputs * model.width)
     keys = sum(min(window or seq_len, seq_len / 2) for window in model.windows)
     attention = 4 * model.layers * model.heads * model.head_dim * keys / len(model.windows)
     mlp = 2 * model.layers * model.width * sizes.mlp_outputs

@@ -20,11 +20,12 @@ from jaxlm.monitor.records import Row
 from jaxlm.monitor.timers import Profiler, Timers
 from jaxlm.parallel.cpu import keep_freed_memory
 from jaxlm.parallel.distributed import barrier, is_leader
-from jaxlm.parallel.sharding import local_rows, shard_rows
+from jaxlm.parallel.sharding import local_rows
 from jaxlm.recovery.consensus import Consensus, ReplicaChecker, Vote
 from jaxlm.recovery.spikes import Rollback, SpikeDetector
 from jaxlm.recovery.watchdog import Watchdog
 from jaxlm.training.autofit import peak_bytes
+from jaxlm.training.batches import device_batch
 from jaxlm.training.diagnostics import to_metrics
 from jaxlm.training.optimizers import learning_rate
 from jaxlm.training.run_folder import changes_since, write_config
@@ -106,7 +107,7 @@ class Trainer:
                 break
             self.profiler.before(step, state.arrays)
             with timers("data"):
-                batch = shard_rows(mesh, next(batches), config.train.batch_size)
+                batch = device_batch(run.program, next(batches))
             with timers("protection"):  # the time that fault tolerance costs
                 if self.spikes.may_skip(step) and (rollback := self.check_losses(up_to=step - 1)):
                     return rollback

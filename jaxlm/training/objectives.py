@@ -7,7 +7,7 @@ import jax
 
 from jaxlm.config import Config
 from jaxlm.config.user_code import import_object
-from jaxlm.data.rows import Batch, padding_row
+from jaxlm.data.rows import Batch
 from jaxlm.errors import InputError
 from jaxlm.kernels.logprobs import token_logprobs, weighted_loss
 
@@ -41,13 +41,15 @@ class Objective:
     Any split of the batch therefore gives the same update.
     """
 
+    group_size: int = 1
+    """How many consecutive rows belong together, such as 2 for pairs. No micro-batch or device gets part of a group."""
+
     def __init__(self, config: Config) -> None:
         self.config = config
 
-    def batch_layout(self) -> Batch:
-        """The shape and dtype of each array in the global batch."""
-        shape = (self.config.train.batch_size, self.config.data.seq_len)
-        return Batch(*(jax.ShapeDtypeStruct(shape, array.dtype) for array in padding_row(1)))
+    def extra_arrays(self, group: Batch) -> dict[str, Any]:
+        """Arrays to add to the batch, [group_size] or [group_size, seq] each, from one group's rows. In NumPy."""
+        return {}
 
     def normalizer(self, batch: Batch) -> jax.Array:
         """The scalar that divides the loss and the metrics, from the global batch. By default, its target count."""

@@ -18,6 +18,7 @@ from jaxlm.parallel.sharding import sharding
 
 # Jordan et al.'s quintic. It is steep at 0, and brings every singular value within about 0.3 of 1.
 _NEWTON_SCHULZ_COEFFICIENTS, _NEWTON_SCHULZ_STEPS = (3.4445, -4.7750, 2.0315), 5
+_MUON_ROLES = ("matrix", "adapter", "expert")
 _MUON_UPDATE_RMS = 0.2  # as a typical AdamW update's, so that one learning rate and one weight decay suit both
 
 
@@ -42,7 +43,7 @@ def build_optimizer(
     if config.name == "sgd":
         direction = optax.trace(config.beta1)
     elif config.name == "muon":
-        labels = {name: "muon" if weight.role in ("matrix", "adapter") else "adam" for name, weight in weights.items()}
+        labels = {name: "muon" if weight.role in _MUON_ROLES else "adam" for name, weight in weights.items()}
         specs = {name: sharding(mesh, weight.shape, weight.axes).spec for name, weight in weights.items()}
         direction = optax.partition({"muon": muon(config.beta1, specs, compute_dtype), "adam": direction}, labels)
     elif config.is_imported:
@@ -65,12 +66,12 @@ def is_elementwise(config: OptimConfig) -> bool:
 
 
 def muon(momentum: float, specs: Mapping[str, PartitionSpec], dtype: Any) -> optax.GradientTransformation:
-    """Muon's direction for [layers, inputs, outputs] weights: the Nesterov momentum, orthogonalized in `dtype`."""
+    """Muon's direction for [..., inputs, outputs] weights: the Nesterov momentum, orthogonalized in `dtype`."""
 
     def direction(path: Any, x: jax.Array) -> jax.Array:
-        norm = jnp.linalg.norm(x, axis=(1, 2), keepdims=True)
+        norm = jnp.linalg.norm(x, axis=(-2, -1), keepdims=True)
         orthogonal = _orthogonalize_sharded((x / jnp.maximum(norm, 1e-15)).astype(dtype), specs[path[-1].key])
-        return _MUON_UPDATE_RMS * math.sqrt(max(x.shape[1:])) * orthogonal.astype(jnp.float32)
+        return _MUON_UPDATE_RMS * math.sqrt(max(x.shape[-2:])) * orthogonal.astype(jnp.float32)
 
     def directions(momenta: Params, _: Any) -> Params:
         return jax.tree.map_with_path(direction, momenta)
@@ -79,13 +80,14 @@ def muon(momentum: float, specs: Mapping[str, PartitionSpec], dtype: Any) -> opt
 
 
 def _orthogonalize_sharded(stack: jax.Array, spec: PartitionSpec) -> jax.Array:
-    """Newton-Schulz needs whole matrices, so the devices trade their shards for whole layers, and then trade back.
+    """Newton-Schulz needs whole matrices, so the devices trade their shards for whole ones, and then trade back.
 
     Nothing is computed twice, and no device holds the whole stack.
     """
-    splits = [(axis, names) for axis, names in enumerate(spec) if names]
+    splits = [(axis, names) for axis, names in enumerate(tuple(spec)[-2:], 1) if names]
 
-    def on_each_device(x: jax.Array) -> jax.Array:
+    def on_each_device(shard: jax.Array) -> jax.Array:
+        x = matrices = jax.lax.collapse(shard, 0, -2)  # of every layer and every expert
         devices = math.prod(jax.lax.axis_size(names) for _, names in splits)
         x = jnp.pad(x, [(0, -len(x) % devices), (0, 0), (0, 0)])
         for axis, names in splits:
@@ -93,7 +95,7 @@ def _orthogonalize_sharded(stack: jax.Array, spec: PartitionSpec) -> jax.Array:
         x = _newton_schulz(x)
         for axis, names in reversed(splits):
             x = jax.lax.all_to_all(x, names, split_axis=axis, concat_axis=0, tiled=True)
-        return x[: len(stack)]
+        return x[: len(matrices)].reshape(shard.shape)
 
     return jax.shard_map(on_each_device, in_specs=spec, out_specs=spec, check_vma=False)(stack)
 

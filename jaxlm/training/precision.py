@@ -11,7 +11,7 @@ import optax
 from jaxlm.checkpoint.format import hash_with_index
 from jaxlm.model.fusion import fused_model, fused_params
 from jaxlm.model.transformer import Transformer
-from jaxlm.model.weights import Params, Weights, declared, is_stacked
+from jaxlm.model.weights import Params, Weights, declared, dtype_of, is_stacked
 from jaxlm.parallel.sharding import sharding
 from jaxlm.training.state import Program
 
@@ -34,7 +34,8 @@ def working_copy(program: Program, params: Params) -> tuple[Transformer, Weights
         return constrain_weights(program, model, weights)
 
     def dtype(name: str) -> Any:
-        return program.execution.dtype if declarations[name].role == "matrix" else program.weight_dtype
+        is_cast = declarations[name].role in ("matrix", "expert")
+        return dtype_of(declarations[name], program.execution.dtype if is_cast else program.weight_dtype)
 
     weights, transpose = jax.vjp(arrange, to_float32(params))
     weights = {name: optax.tree.cast(x, dtype(name)) for name, x in weights.items()}

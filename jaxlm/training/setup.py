@@ -150,7 +150,7 @@ def prepare_run(config: Config, on_data_ready: Callable[[], None] = lambda: None
     validation = Validation(program, dataset, steps)
     run = Run(program, dataset, folder, checkpoints, base, validation, train_step, steps, metadata)
     _print_summary(run)
-    report(mesh=dict(mesh.shape))
+    report(mesh=dict(mesh.shape), group_size=program.group_size)
     return run
 
 

@@ -58,6 +58,11 @@ class Program:
     def objective(self) -> Objective:
         return objective_class(self.config.objective.name)(self.config)
 
+    @functools.cached_property
+    def group_size(self) -> int:
+        """How many consecutive rows stay together. An objective is not built before the vocabulary is known."""
+        return self.objective.group_size if self.config.model.vocab_size else 1
+
     def optimizer(self, lr: Any) -> optax.GradientTransformation:
         """The optimizer for a step with the learning rate `lr`."""
         weights = {name: weight for name, weight in declared(self.model).items() if name in self.trained}
@@ -145,9 +150,11 @@ class Program:
         return self.config.train.batch_size // self.global_micro_batch_size
 
     def largest_micro_batch(self, limit: int | None) -> int:
-        """The most rows, up to `limit`, that divide one device's share of the batch evenly."""
-        share = self.config.train.batch_size // row_shards(self.mesh)
-        return next(rows for rows in range(min(limit or share, share), 0, -1) if share % rows == 0)
+        """The most rows, up to `limit`, that are whole groups and divide one device's share of the batch evenly."""
+        share, group = self.config.train.batch_size // row_shards(self.mesh), self.group_size
+        return max(
+            (rows for rows in range(group, min(limit or share, share) + 1, group) if share % rows == 0), default=group
+        )
 
 
 def precision_on(config: Config, device: Any, before: str | None = None) -> str:
@@ -171,11 +178,10 @@ def initial_state(program: Program, given: Params | None = None) -> State:
 
     def create(seed: jax.Array, given: Params) -> State:
         params = initial_params(program.model, random_key(seed)) | given
-        return _new_state(program, {name: params[name].astype(program.weight_dtype) for name in program.trained})
+        return _new_state(program, {name: params[name].astype(like.dtype) for name, like in abstract.params.items()})
 
-    seed = step_seed(program, 0)
-    layout = shardings_of(abstract_state(program))
-    return jit_on(program.mesh, create, out_shardings=layout, donate_argnums=1)(seed, given or {})
+    seed, abstract = step_seed(program, 0), abstract_state(program)
+    return jit_on(program.mesh, create, out_shardings=shardings_of(abstract), donate_argnums=1)(seed, given or {})
 
 
 def abstract_state(program: Program) -> State:
@@ -193,7 +199,7 @@ def abstract_state(program: Program) -> State:
 
 
 def abstract_frozen(program: Program) -> dict[str, jax.ShapeDtypeStruct]:
-    """The frozen weights, which are held only in the compute dtype."""
+    """The frozen weights, which are held only in the compute dtype, or in one that they declare."""
     all_params = abstract_params(program.model, program.mesh, program.execution.dtype)
     return {name: like for name, like in all_params.items() if name not in program.trained}
 

@@ -13,6 +13,7 @@ from jaxlm.model.lora import seed_dropout
 from jaxlm.model.weights import Params, Weights, bind
 from jaxlm.parallel.sharding import constrain, jit_on, sharding
 from jaxlm.training import diagnostics
+from jaxlm.training.batches import abstract_batch
 from jaxlm.training.objectives import BoundModel, Metrics
 from jaxlm.training.optimizers import is_elementwise
 from jaxlm.training.precision import cast_like, constrain_weights, to_float32, update_loss_scale, working_copy
@@ -23,9 +24,7 @@ from jaxlm.training.step_checks import check_step
 def lower_step(program: Program) -> jax.stages.Lowered:
     """`train_step`, ready to compile. It allocates nothing, so it also works for devices that are not present."""
     check_step(program)
-    mesh, state = program.mesh, abstract_state(program)
-    layout = program.objective.batch_layout()
-    batch = jax.tree.map(lambda x: x.update(sharding=sharding(mesh, x.shape, ("batch", "seq")[: x.ndim])), layout)
+    mesh, state, batch = program.mesh, abstract_state(program), abstract_batch(program)
     lr = jax.ShapeDtypeStruct((), jnp.float32, sharding=sharding(mesh))
     seed = jax.ShapeDtypeStruct((2,), jnp.uint32, sharding=sharding(mesh))
     diagnose = jax.ShapeDtypeStruct((), bool, sharding=sharding(mesh))
@@ -169,10 +168,11 @@ def _accumulate(
 
 
 def _split(program: Program, rows: IndexedRows) -> IndexedRows:
-    """Splits rows into micro-batches, along a new first axis. Each takes rows at a stride, so no row changes device."""
+    """Splits rows into micro-batches, on a new first axis. Each takes groups at a stride, so no row changes device."""
+    count, group = program.micro_batches, [program.group_size] if program.group_size > 1 else []
 
     def split(x: jax.Array) -> jax.Array:
-        micro_batches = x.reshape(-1, program.micro_batches, *x.shape[1:]).swapaxes(0, 1)
+        micro_batches = x.reshape(-1, count, *group, *x.shape[1:]).swapaxes(0, 1).reshape(count, -1, *x.shape[1:])
         return constrain(micro_batches, None, *("batch", "seq")[: x.ndim])
 
     rows = jax.tree.map(split, rows)

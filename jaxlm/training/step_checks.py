@@ -2,21 +2,21 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 
 from jaxlm.config import MeshConfig, OptimConfig
 from jaxlm.config.user_code import reporting_errors
 from jaxlm.data.rows import Batch
 from jaxlm.errors import InputError, refuse
-from jaxlm.model.lora import model_to_train
+from jaxlm.model.lora import model_to_train, trained_names
 from jaxlm.model.weights import Params, declared
-from jaxlm.parallel.sharding import build_mesh, jit_on
+from jaxlm.parallel.sharding import build_mesh, jit_on, row_shards
+from jaxlm.training.batches import abstract_batch, sample_rows, with_extra_arrays
 from jaxlm.training.diagnostics import check_metric_names
 from jaxlm.training.objectives import BoundModel, Objective, objective_class
 from jaxlm.training.optimizers import imported_optimizer
@@ -29,10 +29,12 @@ def check_step(program: Program) -> None:
     if config.optim.is_imported:
         _check_imported_optimizer(config.optim)
     if config.model.block:  # building the model checks the block, and any vocabulary size serves for that
-        model_to_train(dataclasses.replace(config.model, vocab_size=config.model.vocab_size or 256), config.lora)
+        model = dataclasses.replace(config.model, vocab_size=config.model.vocab_size or 256)
+        trained_names(model_to_train(model, config.lora), config.lora)
     if config.optim.name == "muon" and config.model.block and config.model.vocab_size:
         refuse(
-            f"optim.name=muon needs every matrix of a block to have two axes, but {name} has {len(weight.shape) - 1}"
+            f"optim.name=muon needs every matrix of a block to have two axes, but {name} has {len(weight.shape) - 1}; "
+            "a stack of experts takes the role 'expert'"
             for name, weight in declared(program.model).items()
             if weight.role == "matrix" and len(weight.shape) != 3 and name in program.trained
         )
@@ -43,29 +45,41 @@ def check_step(program: Program) -> None:
             "optim.embedding_lr has nothing to train, because LoRA freezes the embeddings and the head; "
             "add embeddings or head to lora.also_train"
         )
-    rows = program.micro_batch_size
-    is_final = config.train.micro_batch_size or rows == 1  # otherwise `autofit` will choose two or more micro-batches
+    rows, least = program.micro_batch_size, program.group_size
+    is_final = (
+        config.train.micro_batch_size or rows == least
+    )  # otherwise `autofit` will choose two or more micro-batches
     if config.log.noise_scale and program.micro_batches == 1 and is_final:
-        fix = f"give --train.micro_batch_size {rows // 2}" if rows > 1 else "raise train.batch_size"
+        fix = f"give --train.micro_batch_size {rows // 2}" if rows > least else "raise train.batch_size"
         raise InputError(f"log.noise_scale needs two or more micro-batches, and this step has only one; {fix}")
+
+
+def group_problems(program: Program) -> Iterator[str]:
+    """A message for each setting that would separate a group of the objective's rows."""
+    train, size, shards = program.config.train, program.group_size, row_shards(program.mesh)
+    reason = f"{program.config.objective.name} takes rows in groups of {size}"
+    if train.batch_size % (size * shards) and size > 1:
+        devices = f" on each of mesh.data x mesh.fsdp ({shards}) devices" if shards > 1 else ""
+        yield f"train.batch_size ({train.batch_size}) must be a multiple of {size * shards}: {reason}{devices}"
+    if train.micro_batch_size and train.micro_batch_size < size:
+        yield f"train.micro_batch_size ({train.micro_batch_size}) must be at least {size}: {reason}"
 
 
 def check_objective_sums(program: Program) -> None:
     """Refuses a custom loss or metric that is a mean. It would be divided twice, and depend on the micro-batch size."""
     if (path := program.config.objective.name) == "lm":
         return
-    vocab, positions = program.config.model.vocab_size, np.tile(np.arange(8, dtype=np.int32), (2, 1))
-    tokens, targets = np.random.default_rng(0).integers(vocab, size=(2, *positions.shape), dtype=np.int32)
-    batch = Batch(tokens, targets, np.ones_like(tokens), positions, np.ones(tokens.shape, np.float32))
+    vocab = program.config.model.vocab_size
 
-    def results(copies: int) -> dict[str, Any]:
-        rows = jax.tree.map(lambda x: jnp.tile(x, (copies, 1)), batch)
+    def results(batch: Batch, copies: int) -> dict[str, Any]:
+        rows = jax.tree.map(lambda x: jnp.concatenate([x] * copies), batch)
         total, metrics = program.objective.loss(_stand_in(jax.random.normal(jax.random.key(0), (vocab, 8)), rows), rows)
         return {"the loss": total} | {f"the metric {name!r}": value for name, value in metrics.items()}
 
     try:
+        batch = with_extra_arrays(program.objective, sample_rows(2 * program.group_size, 8, vocab))
         with jax.set_mesh(build_mesh(MeshConfig(), jax.local_devices()[:1])):
-            once, twice = jax.device_get(jax.jit(lambda: (results(1), results(2)))())
+            once, twice = jax.device_get(jax.jit(lambda: (results(batch, 1), results(batch, 2)))())
     except Exception:  # it needs the real shapes, with which `check_step` has traced it
         return
     refuse(
@@ -106,10 +120,10 @@ def _check_custom_objective(program: Program) -> None:
         raise InputError(f"log.noise_scale needs a loss that is a mean over tokens, but {path} overrides normalizer")
     if config.model.vocab_size:
         with reporting_errors(f"{name} failed", found.__module__):
-            layout = program.objective.batch_layout()
-            if layout != Objective(config).batch_layout():
-                raise InputError(f"{name} overrides batch_layout, but the data loader supplies only the default layout")
-            jit_on(program.mesh, lambda batch: _trace_objective(program, batch, name)).trace(layout)
+            if not (isinstance(program.group_size, int) and program.group_size > 0):
+                raise InputError(f"{name}.group_size must be a positive integer, not {program.group_size!r}")
+            refuse(group_problems(program))
+            jit_on(program.mesh, lambda batch: _trace_objective(program, batch, name)).trace(abstract_batch(program))
 
 
 def _trace_objective(program: Program, batch: Batch, name: str) -> None:

@@ -19,7 +19,8 @@ from jaxlm.inference.generation import Generator, Sampling, by_layer
 from jaxlm.inference.scoring import Scorer, total
 from jaxlm.model.weights import Params
 from jaxlm.monitor.records import Row
-from jaxlm.parallel.sharding import jit_on, local_rows, shard_rows
+from jaxlm.parallel.sharding import jit_on, local_rows
+from jaxlm.training.batches import device_batch
 from jaxlm.training.state import Program, step_seed
 from jaxlm.training.step import loss_and_gradients
 
@@ -101,8 +102,8 @@ class Validation:
 
     def batch_loss(self, params: Params, frozen: Params, step: int) -> float:
         """The training loss that a step would have, in the objective's own units, without training on its batch."""
-        mesh, rows = self._program.mesh, self._config.train.batch_size
-        batch = shard_rows(mesh, self._dataset.batch(step, local_rows(mesh, rows)), rows)
+        rows = self._dataset.batch(step, local_rows(self._program.mesh, self._config.train.batch_size))
+        batch = device_batch(self._program, rows)
         return float(self._training_loss(params, frozen, batch, step_seed(self._program, step)))
 
     def warn_of_unlearned_chat_tokens(self, params: Params) -> None:

@@ -227,6 +227,8 @@ Faulty = None
         (declaring(lambda: weight(("hidden", 4), role="bias")), "declares extra with the unknown axis 'hidden'"),
         (declaring(lambda: weight((None, 4), role="gate")), "declares extra with the unknown role 'gate'"),
         (declaring(lambda: weight((None, 4), role="matrix")), "declares the vector extra with the role 'matrix'"),
+        (declaring(lambda: weight((None, 4), (None, 4), role="expert")), "expert weight extra with 2 axes"),
+        (declaring(lambda: weight((None, 4), role="bias", share=0.5)), "share .* is only for an expert"),
         (declaring(lambda: weight(4, role="bias")), r"failed at .*test_custom_block.py:\d+: .*\(name, size\) axes"),
         (declaring(lambda: Linear(("width", 4), ("width", 4), 0.1)), "extra.kernel .* use one mesh axis twice"),
         (declaring(lambda: nnx.Param(np.ones(4))), "holds an array, extra; declare a weight"),

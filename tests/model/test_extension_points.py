@@ -1,6 +1,5 @@
 """What later features will add: a group of blocks, a mesh axis, an activation function, a matmul."""
 
-import collections
 import dataclasses
 import inspect
 import typing
@@ -18,9 +17,9 @@ from jaxlm.model.layers import ACTIVATIONS, Block
 from jaxlm.model.lora import with_adapters
 from jaxlm.model.weights import bind, declared, unstacked
 from jaxlm.parallel.sharding import MESH_AXES, build_mesh, division_problems, jit_on
+from jaxlm.training.batches import device_batch
 from jaxlm.training.diagnostics import to_metrics
 from jaxlm.training.state import Program
-from jaxlm.training.step import lower_step
 from tests.model.support import assert_cached_decoding_equals_the_full_pass, forward
 from tests.support import assert_trees_close, differentiator, random_batch, random_state, small_program, take_steps
 
@@ -117,15 +116,17 @@ def test_gradients_are_summed_over_a_context_axis(monkeypatch):
     assert_trees_close(differentiator(program)(*arguments), expected, 1e-5)
 
 
-def test_the_step_takes_a_batch_with_a_value_for_each_row():
-    program = small_program({"mesh.data": 2, "mesh.fsdp": 2, "train.micro_batch_size": 1}, devices=4)
-    plain, seen = program.objective.batch_layout(), set()
-    extended = collections.namedtuple("WithRewards", [*plain._fields, "rewards"])
-    program.objective.batch_layout = lambda: extended(*plain, jax.ShapeDtypeStruct((8,), jnp.float32))
-    loss = program.objective.loss
-    program.objective.loss = lambda model, batch: seen.add(batch.rewards.shape) or loss(model, batch)
-    lower_step(program)
-    assert seen == {(2,)}
+def test_a_batch_arrives_sharded_over_a_context_axis_as_the_step_takes_it(monkeypatch):
+    alone, rows = small_program({"objective.name": "tests.training.test_groups.Pairwise"}), random_batch(0)
+    _, (expected,) = take_steps(alone, [device_batch(alone, rows)], state=random_state(alone))
+    monkeypatch.setitem(MESH_AXES, "seq", ("context",))
+    program = Program(alone.config, build_mesh(WithContext(fsdp=2), jax.devices()[:4]))
+    batch = device_batch(program, rows)
+    shards = [x.addressable_shards[3].data for x in (batch.tokens, batch.is_even, batch.margin)]
+    assert [shard.shape for shard in shards] == [(4, 16), (4, 16), (4,)]
+    np.testing.assert_array_equal(shards[0], rows.tokens[4:, 16:])
+    _, (actual,) = take_steps(program, [batch], state=random_state(program))
+    assert_trees_close(*([each["loss"], each["grad_norm"]] for each in (actual, expected)), 1e-5)
 
 
 def test_each_activation_has_a_function_that_takes_a_gate_only_if_its_name_says_so():

@@ -180,7 +180,13 @@ def with_while_loop(self, model, batch):
         ("loss", with_while_loop, "Reverse-mode differentiation does not work"),
         ("__init__", lambda self: None, "failed: TypeError"),
         ("normalizer", lambda _, batch: batch.weights.sum(1), r"normalizer must return a scalar, not float32\[8\]"),
-        ("batch_layout", lambda _: {}, "supplies only the default layout"),
+        ("group_size", 1.5, "group_size must be a positive integer, not 1.5"),
+        ("group_size", 3, r"train.batch_size \(8\) must be a multiple of 3: .* in groups of 3$"),
+        ("extra_arrays", lambda _, group: group.tokens, "must return a dict of arrays, not ndarray"),
+        ("extra_arrays", lambda _, group: {"weights": group.weights}, "'weights', which every batch has"),
+        ("extra_arrays", lambda _, group: {"a": 1}, r"'a' with the shape \(1,\) or \(1, 32\), not \(\)"),
+        ("extra_arrays", lambda _, group: {"a": [2**40]}, "do not fit in 32 bits"),
+        ("extra_arrays", lambda _, group: group.text, r"extra_arrays failed at .*test_objectives.py:\d+"),
     ],
 )
 def test_a_broken_objective_is_refused_in_a_line(method, function, message, monkeypatch):
