@@ -134,6 +134,15 @@ def test_a_worker_that_keeps_failing_is_dropped_and_the_mesh_follows(supervise, 
     assert said == [2, "a b", "$(c)", "--mesh.data=1", "--mesh.fsdp=4"]
 
 
+def test_a_smaller_mesh_keeps_the_objectives_groups_whole(supervise, tmp_path):
+    script = (
+        "if os.environ['JAX_NUM_PROCESSES'] != '4': print(sys.argv[-2]); sys.exit()\n"
+        "report(mesh=dict(data=4, fsdp=1, tensor=1), group_size=3); slot == 1 or wait(); os.kill(os.getpid(), 9)"
+    )
+    supervise(script, count=4, changes={"train.batch_size": 12})  # three workers would get four rows each
+    assert (tmp_path / "run/logs/rank-1.log").read_text() == "--mesh.data=2\n"
+
+
 def test_slots_that_fail_together_are_dropped_together(supervise):
     script = "os.environ['JAX_NUM_PROCESSES'] == '2' and sys.exit(); slot >= 2 or wait(); "
     supervise(script + "signal.signal(10, signal.SIG_IGN); time.sleep(2); sys.exit(1)", count=4, shrink_after=2)

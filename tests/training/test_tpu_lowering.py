@@ -32,6 +32,12 @@ def lowered_for_tpus(candidate, monkeypatch):
             "--data.documents isolated --model.window 512 --mesh.data 2 --mesh.tensor 2",
             id="packed and windowed on every axis",
         ),
+        pytest.param(
+            "llama_1b",
+            "v5p-8",
+            "--model.block tests.model.test_attention_options.CappedWithSinks --mesh.tensor 2",
+            id="a soft cap and sinks",
+        ),
         pytest.param("llama_8b", "v6e-256", "", id="a v6e pod", marks=pytest.mark.smoke),
     ],
 )
