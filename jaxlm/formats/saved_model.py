@@ -236,6 +236,11 @@ class AdaptedModel(SavedModel):
         self.check_weights()
         wanted = {name: like for name, like in abstract.items() if not is_adapter(name)}
         to_merge = list(adapted_kernels(self.adapter)) if len(wanted) == len(abstract) else []
+        if split := [name for name, _, _ in to_merge if name not in wanted]:
+            raise InputError(
+                f"cannot merge the LoRA adapter {self.name}, because {split[0]} is stored as several weights; "
+                "start from its base model, or resume the LoRA run"
+            )
         if not self.base.is_bfloat16:  # so that the sum is rounded only once
             wanted |= {name: wanted[name].update(dtype=jnp.float32) for name, _, _ in to_merge}
         params = self.base.load(wanted)

@@ -1,6 +1,8 @@
 """`model.block`: imports a user's block, and checks it by tracing it once, before anything compiles."""
 
 import dataclasses
+import math
+import numbers
 from collections.abc import Iterator
 from typing import Any, get_args
 
@@ -52,6 +54,8 @@ def _weight_problems(block: Block) -> Iterator[str]:
                 yield f"declares {name} with the unknown axis {unknown[0]!r}; use one of {_AXES}"
             elif len(set(mesh_axes)) < len(mesh_axes):
                 yield f"declares {name} with axes {node.axes}, which use one mesh axis twice; change one to None"
+            if not all(isinstance(size, numbers.Integral) and size > 0 for size in node.shape):
+                yield f"declares {name} with the shape {node.shape}; each size must be a positive integer"
             if node.role not in _ROLES:
                 yield f"declares {name} with the unknown role {node.role!r}; use one of {_ROLES}"
             elif node.role == "expert" and len(node.axes) != 3:
@@ -67,8 +71,7 @@ def _trace(block: Block, config: ModelConfig) -> tuple[Any, list[Any]]:
     calls = []
 
     def attend(q: jax.Array, k: jax.Array, v: jax.Array, *, sinks: Any = None, **options: Any) -> jax.Array:
-        if any(isinstance(option, jax.Array) for option in AttentionSpec(**options)):
-            raise TypeError("attend's options must be Python numbers; for a learned scale, multiply q by it")
+        _check_options(AttentionSpec(**options))
         if sinks is not None and _shape(sinks) != (config.heads,):
             raise TypeError(f"attend's sinks must be an array of shape ({config.heads},), not {_shape(sinks)}")
         used = {name: value for name, value in options.items() if value or name != "soft_cap"}
@@ -82,6 +85,17 @@ def _trace(block: Block, config: ModelConfig) -> tuple[Any, list[Any]]:
     mesh = jax.sharding.get_abstract_mesh()
     with jax.sharding.use_abstract_mesh(abstract_mesh(MeshConfig(), 1) if mesh.empty else mesh):
         return jax.eval_shape(call, {name: param.get_value() for name, param in declared(block).items()}, x), calls
+
+
+def _check_options(spec: AttentionSpec) -> None:
+    """Any other value would fail only when the step compiles, or would give NaNs or no causal mask."""
+    if any(isinstance(option, jax.Array) for option in spec):
+        raise TypeError("attend's options must be Python numbers; for a learned scale, multiply q by it")
+    if not (isinstance(spec.window, numbers.Integral) and spec.window >= 0):
+        raise ValueError(f"attend's window must be a number of tokens, or 0 for no limit, not {spec.window!r}")
+    for name, value in [("scale", spec.scale), ("soft_cap", spec.soft_cap)]:
+        if value is not None and not (isinstance(value, numbers.Real) and math.isfinite(value)):
+            raise ValueError(f"attend's {name} must be a finite Python number or None, not {value!r}")
 
 
 def _call_problems(block: Block, config: ModelConfig) -> Iterator[str]:

@@ -65,9 +65,11 @@ def make_plan(config: Config, target: Target, search: bool = False) -> Plan:
     if search:
         config = override(config, {"train.micro_batch_size": None, "train.remat": "auto"})
     # Tracing a custom objective needs a mesh of real devices, and any will do.
-    check_step(Candidate(config, build_mesh(MeshConfig(), jax.local_devices()[:1]), target=target))
-    options = _all_candidates(config, target) if search else step_candidates(make_candidate(config, target))
-    return fastest_that_fits(options, _compiled_plan)
+    alone = Candidate(config, build_mesh(MeshConfig(), jax.local_devices()[:1]), target=target)
+    check_step(alone)
+    if search:
+        return fastest_that_fits(_all_candidates(config, target, alone.group_size), _compiled_plan)
+    return fastest_that_fits(step_candidates(make_candidate(config, target)), _compiled_plan)
 
 
 def resolve_config(config: Config) -> Config:
@@ -87,7 +89,7 @@ def make_candidate(config: Config, target: Target) -> Candidate:
     if "pallas-hopper" in candidates(config.train.attention, target.chip.platform):
         check_hopper_support(config.model.head_dim, jnp.bfloat16, target.device)
     candidate = Candidate(override(config, {"mesh": MeshConfig(**mesh.shape)}), mesh, target=target)
-    refuse(group_problems(candidate))
+    refuse(group_problems(candidate, candidate.group_size))
     return candidate
 
 
@@ -96,7 +98,7 @@ def estimated_plan(candidate: Candidate, why_not_compiled: str) -> Plan:
     return Plan(candidate, memory, memory.peak <= candidate.target.limit, not_compiled=why_not_compiled)
 
 
-def _all_candidates(config: Config, target: Target) -> list[Candidate]:
+def _all_candidates(config: Config, target: Target, group_size: int) -> list[Candidate]:
     """Every mesh with all its step settings. None of them changes what the run computes, beyond rounding."""
     candidates(config.train.attention, target.chip.platform)  # raises here, where the error is not suppressed
     meshes = []
@@ -107,7 +109,7 @@ def _all_candidates(config: Config, target: Target) -> list[Candidate]:
     if not meshes:
         raise InputError(
             f"no mesh of {target.count} devices divides this model and its batch of {config.train.batch_size} rows; "
-            f"make train.batch_size a multiple of {target.count}"
+            f"make train.batch_size a multiple of {target.count * group_size}"
         )
     return [option for mesh in meshes for option in step_candidates(mesh)]
 

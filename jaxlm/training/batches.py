@@ -5,6 +5,7 @@ import functools
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxlm.config.user_code import reporting_errors
@@ -44,7 +45,8 @@ def with_extra_arrays(objective: Objective, rows: Batch) -> Batch:
         return rows
     size, name = objective.group_size, f"objective.name: {objective.config.objective.name}.extra_arrays"
     with reporting_errors(f"{name} failed", type(objective).__module__):
-        groups = [Batch(*(x[first : first + size] for x in rows)) for first in range(0, len(rows.tokens), size)]
+        # Copies, so that a mask which is edited in place does not change the batch's own weights.
+        groups = [Batch(*(x[row : row + size].copy() for x in rows)) for row in range(0, len(rows.tokens), size)]
         # The step is compiled for the arrays of the sample, so every group must give the same kinds.
         sample = sample_rows(size, rows.tokens.shape[1], objective.config.model.vocab_size)
         expected, *extras = (_checked(objective.extra_arrays(group), group, name) for group in [sample, *groups])
@@ -64,6 +66,8 @@ def _checked(extras: Any, group: Batch, name: str) -> dict[str, np.ndarray]:
         if key in Batch._fields:
             raise InputError(f"{name} returns {key!r}, which every batch has; choose another name")
         array = np.asarray(value)
+        if array.dtype != bool and not jnp.issubdtype(array.dtype, jnp.number):
+            raise InputError(f"{name} must return {key!r} as numbers or booleans, not {array.dtype.name}")
         if array.shape not in shapes:
             raise InputError(f"{name} must return {key!r} with the shape {shapes[0]} or {shapes[1]}, not {array.shape}")
         arrays[key] = array.astype(jax.dtypes.canonicalize_dtype(array.dtype))

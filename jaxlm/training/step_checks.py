@@ -46,17 +46,15 @@ def check_step(program: Program) -> None:
             "add embeddings or head to lora.also_train"
         )
     rows, least = program.micro_batch_size, program.group_size
-    is_final = (
-        config.train.micro_batch_size or rows == least
-    )  # otherwise `autofit` will choose two or more micro-batches
-    if config.log.noise_scale and program.micro_batches == 1 and is_final:
+    autofit_will_split = not config.train.micro_batch_size and rows > least
+    if config.log.noise_scale and program.micro_batches == 1 and not autofit_will_split:
         fix = f"give --train.micro_batch_size {rows // 2}" if rows > least else "raise train.batch_size"
         raise InputError(f"log.noise_scale needs two or more micro-batches, and this step has only one; {fix}")
 
 
-def group_problems(program: Program) -> Iterator[str]:
-    """A message for each setting that would separate a group of the objective's rows."""
-    train, size, shards = program.config.train, program.group_size, row_shards(program.mesh)
+def group_problems(program: Program, size: int) -> Iterator[str]:
+    """A message for each setting that would separate a group of `size` rows."""
+    train, shards = program.config.train, row_shards(program.mesh)
     reason = f"{program.config.objective.name} takes rows in groups of {size}"
     if train.batch_size % (size * shards) and size > 1:
         devices = f" on each of mesh.data x mesh.fsdp ({shards}) devices" if shards > 1 else ""
@@ -122,8 +120,10 @@ def _check_custom_objective(program: Program) -> None:
         with reporting_errors(f"{name} failed", found.__module__):
             if not (isinstance(program.group_size, int) and program.group_size > 0):
                 raise InputError(f"{name}.group_size must be a positive integer, not {program.group_size!r}")
-            refuse(group_problems(program))
+            refuse(group_problems(program, program.group_size))
             jit_on(program.mesh, lambda batch: _trace_objective(program, batch, name)).trace(abstract_batch(program))
+    elif isinstance(found.group_size, int) and found.group_size > 1:  # known before the data is tokenized
+        refuse(group_problems(program, found.group_size))
 
 
 def _trace_objective(program: Program, batch: Batch, name: str) -> None:

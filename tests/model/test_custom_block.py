@@ -229,6 +229,8 @@ Faulty = None
         (declaring(lambda: weight((None, 4), role="matrix")), "declares the vector extra with the role 'matrix'"),
         (declaring(lambda: weight((None, 4), (None, 4), role="expert")), "expert weight extra with 2 axes"),
         (declaring(lambda: weight((None, 4), role="bias", share=0.5)), "share .* is only for an expert"),
+        (declaring(lambda: weight((None, 32 / 4), role="bias")), r"shape \(8.0,\); each size must be a positive"),
+        (declaring(lambda: weight((None, 0), role="bias")), r"shape \(0,\); each size must be a positive"),
         (declaring(lambda: weight(4, role="bias")), r"failed at .*test_custom_block.py:\d+: .*\(name, size\) axes"),
         (declaring(lambda: Linear(("width", 4), ("width", 4), 0.1)), "extra.kernel .* use one mesh axis twice"),
         (declaring(lambda: nnx.Param(np.ones(4))), "holds an array, extra; declare a weight"),
@@ -241,6 +243,9 @@ Faulty = None
         (computing(lambda self, x, _, attend: (attend(x, x, x, cap=1), {})), "unexpected keyword argument 'cap'"),
         (computing(lambda self, x, _, attend: (attend(x, x, x, scale=x.max()), {})), "for a learned scale, multiply q"),
         (computing(lambda self, x, _, attend: (attend(x, x, x, sinks=x), {})), "sinks must be an array of shape"),
+        (computing(lambda self, x, _, attend: (attend(x, x, x, soft_cap=np.inf), {})), "soft_cap must be a finite"),
+        (computing(lambda self, x, _, attend: (attend(x, x, x, scale="2"), {})), "scale must be a finite .* not '2'"),
+        (computing(lambda self, x, _, attend: (attend(x, x, x, window=-1), {})), "or 0 for no limit, not -1"),
         (computing(attends_twice), "calls attend 2 times"),
     ],
 )

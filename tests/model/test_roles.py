@@ -182,3 +182,33 @@ def test_experts_train_and_generate_and_a_saved_float_is_never_cast_to_an_intege
     monkeypatch.setattr(Experts, "__init__", declare_as_int8)
     with pytest.raises(InputError, match=r"blocks.up as float32, which cannot be cast to int8"):
         jaxlm.load(config.out_dir, block=EXPERTS["model.block"]).score("the cat")
+
+
+class Scaled(Block):
+    """Its kernel is a module, as a quantized one is, but of floats that can be trained."""
+
+    def __init__(self, config):
+        super().__init__(config)
+        self.mlp.up.kernel = ScaledKernel(self.mlp.up.inputs, self.mlp.up.outputs)
+
+
+class ScaledKernel(nnx.Module):
+    def __init__(self, inputs, outputs):
+        self.values = weight(inputs, outputs, role="matrix", std=0.1)
+        self.scales = weight(outputs, role="quantization", mean=1.0)
+
+    def __getitem__(self, _):
+        return self.values[...] * self.scales[...]
+
+
+@pytest.mark.slow
+def test_an_adapter_on_a_kernel_of_several_weights_is_scored_but_not_merged(config, use_devices, tmp_path):
+    use_devices(1)
+    block, lora = f"{__name__}.Scaled", str(tmp_path / "lora")
+    jaxlm.fit(override(config, {"model.block": block}))
+    tuned = override(config, {"model": jaxlm.ModelConfig(block=block), "data.tokenizer": None})
+    jaxlm.fit(override(tuned, {"init_from": config.out_dir, "out_dir": lora, "lora.rank": 2, "optim.lr": 0.01}))
+    base, adapted = (jaxlm.load(folder, block=block).score("the cat sat") for folder in (config.out_dir, lora))
+    assert adapted.loss < base.loss
+    with pytest.raises(InputError, match=r"cannot merge .* blocks.mlp.up.kernel is stored as several weights"):
+        jaxlm.fit(override(tuned, {"init_from": lora, "out_dir": str(tmp_path / "merged")}))

@@ -14,7 +14,7 @@ from jaxlm.data.prepare import find_sources
 from jaxlm.errors import InputError
 from jaxlm.extend import Objective
 from jaxlm.parallel.sharding import jit_on
-from jaxlm.plan.planner import make_candidate
+from jaxlm.plan.planner import make_candidate, make_plan
 from jaxlm.plan.targets import named_target
 from jaxlm.training.autofit import step_candidates
 from jaxlm.training.batches import device_batch
@@ -84,6 +84,29 @@ def test_settings_that_would_separate_a_pair_are_refused_or_never_tried():
         make_candidate(config, named_target("h100-8"))
     options = step_candidates(make_candidate(config, named_target("h100-2")))
     assert {option.config.train.micro_batch_size for option in options} == {2, 4, 6, 12}
+
+
+def test_a_batch_that_would_separate_a_pair_is_refused_before_the_data_is_read():
+    with pytest.raises(InputError, match="must be a multiple of 16"):
+        check_step(small_program(PAIRWISE | {"model.vocab_size": None}, devices=8))
+
+
+def test_a_search_that_finds_no_mesh_names_a_batch_size_that_works():
+    config = small_program(PAIRWISE | {"model.kv_heads": 1}).config
+    with pytest.raises(InputError, match=r"make train.batch_size a multiple of 16$"):
+        make_plan(config, named_target("h100-8"), search=True)
+
+
+def test_editing_a_group_in_place_leaves_the_batch_alone(monkeypatch):
+    def extra_arrays(_, group):
+        group.weights[:, :16] = 0
+        return {"second_half": group.weights}
+
+    monkeypatch.setattr(Pairwise, "extra_arrays", extra_arrays)
+    weights = random_batch(0).weights.copy()
+    batch = device_batch(small_program(PAIRWISE), random_batch(0))
+    np.testing.assert_array_equal(batch.weights, weights)
+    np.testing.assert_array_equal(batch.second_half, weights * (np.arange(32) >= 16))
 
 
 def test_a_mean_over_pairs_is_refused(monkeypatch):

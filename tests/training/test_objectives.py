@@ -185,6 +185,8 @@ def with_while_loop(self, model, batch):
         ("extra_arrays", lambda _, group: group.tokens, "must return a dict of arrays, not ndarray"),
         ("extra_arrays", lambda _, group: {"weights": group.weights}, "'weights', which every batch has"),
         ("extra_arrays", lambda _, group: {"a": 1}, r"'a' with the shape \(1,\) or \(1, 32\), not \(\)"),
+        ("extra_arrays", lambda _, group: {"a": ["text"]}, "'a' as numbers or booleans, not str"),
+        ("extra_arrays", lambda _, group: {"a": [None]}, "'a' as numbers or booleans, not object"),
         ("extra_arrays", lambda _, group: {"a": [2**40]}, "do not fit in 32 bits"),
         ("extra_arrays", lambda _, group: group.text, r"extra_arrays failed at .*test_objectives.py:\d+"),
     ],
