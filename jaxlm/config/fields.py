@@ -44,6 +44,8 @@ LIMITS: dict[str, int] = {
     "train.steps": MOST_STEPS,
     **dict.fromkeys(("train.batch_size", "data.seq_len", "model.width", "model.mlp_width"), 2**20),
     **dict.fromkeys(("model.layers", "model.heads", "model.kv_heads", "model.head_dim"), 2**12),
+    **dict.fromkeys(("model.expert_width", "model.shared_expert_width"), 2**20),
+    "model.experts": 2**12,
     "model.vocab_size": 2**24,
     "lora.rank": 2**16,
     **dict.fromkeys(("train.epochs", "model.rope_original_length"), 10**9),

@@ -15,6 +15,14 @@ _ADJUSTABLE = (
     *("context_length", "window", "attention_pattern", "norm_eps"),
     *("rope_theta", "rope_scaling", "rope_factor", "rope_original_length", "rope_slow_turns", "rope_fast_turns"),
 )
+# The other fields of a model with experts, and their defaults. In a dense model they stay None.
+_EXPERT_DEFAULTS = {
+    "experts_per_token": 2,
+    "normalize_top_k": True,
+    "shared_expert_width": 0,
+    "shared_expert_gate": False,
+    "dense_layers": 0,
+}
 
 
 def _unset(fallback: Any = None) -> Any:
@@ -59,6 +67,21 @@ class ModelConfig(Section):
     """Which attention projections have a bias: none, the queries, keys and values, or the output as well."""
     mlp_bias: bool = _unset(False)
     """Give the MLP's projections a bias."""
+    experts: Natural = _unset(0)
+    """Mixture of experts (MoE): the number of experts that replace each layer's MLP. 0 is a dense model."""
+    experts_per_token: Count = _unset()
+    """Top-k routing: the number of experts that each token goes to. By default, 2."""
+    expert_width: Count = _unset()
+    """Intermediate size of each expert. By default, `model.mlp_width`."""
+    normalize_top_k: bool = _unset()
+    """Rescale the router's probabilities of a token's experts to add up to 1. By default, true."""
+    shared_expert_width: Natural = _unset()
+    """Intermediate size of a shared expert, which every token also goes to. For several, give the sum of their sizes.
+    By default there is none."""
+    shared_expert_gate: bool = _unset()
+    """Scale the shared expert's output by a learned sigmoid gate, as Qwen3.5 does. By default, false."""
+    dense_layers: Natural = _unset()
+    """The number of leading layers that keep a dense MLP in a model with experts. By default, 0."""
     parallel_residual: bool = _unset(False)
     """Run attention and the MLP in parallel on the layer's input, as GPT-NeoX does."""
     block: str | None = _unset()
@@ -139,8 +162,23 @@ class ModelConfig(Section):
             yield f"RoPE needs model.head_dim x model.rope_fraction to be even and above 0, not {model.rope_dim}"
         if model.heads % model.kv_heads:
             yield f"model.kv_heads ({model.kv_heads}) must divide model.heads ({model.heads})"
+        yield from model._expert_problems()
         yield from model._scaling_problems()
         yield from model._pattern_problems()
+
+    def _expert_problems(self) -> Iterator[str]:
+        if not self.experts:
+            given = (name for name in ("expert_width", *_EXPERT_DEFAULTS) if getattr(self, name) is not None)
+            yield from (f"model.{name} needs model.experts" for name in given)
+            return
+        if self.experts_per_token > self.experts:
+            yield f"model.experts_per_token ({self.experts_per_token}) must not exceed model.experts ({self.experts})"
+        if self.dense_layers >= self.layers:
+            yield f"model.dense_layers ({self.dense_layers}) must be less than model.layers ({self.layers})"
+        if self.shared_expert_gate and not self.shared_expert_width:
+            yield "model.shared_expert_gate needs model.shared_expert_width"
+        if self.block:
+            yield "model.experts cannot be used with model.block, which builds its own MLP"
 
     def _scaling_problems(self) -> Iterator[str]:
         ramp = ("rope_original_length", "rope_slow_turns", "rope_fast_turns")
@@ -172,11 +210,12 @@ class ModelConfig(Section):
         model = self._with_preset()._filled(**{field.name: field.metadata["fallback"] for field in fields})
         if fast_turns := {"llama3": 4.0, "yarn": 32.0}.get(model.rope_scaling):
             model = model._filled(rope_slow_turns=1.0, rope_fast_turns=fast_turns)
-        return model._filled(
+        model = model._filled(
             kv_heads=model.heads,
             head_dim=model.width // model.heads,
             mlp_width=16 * math.ceil(model.width / 6),
         )
+        return model._filled(expert_width=model.mlp_width, **_EXPERT_DEFAULTS) if model.experts else model
 
     def _inheriting(self, base: dict[str, Any]) -> Self:
         if self.rope_scaling not in (None, base.get("rope_scaling")):  # the base's values are for another method

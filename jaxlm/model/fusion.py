@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxlm.config import ModelConfig
-from jaxlm.model.layers import Block, Linear
+from jaxlm.model.layers import MLP, Block, Linear
 from jaxlm.model.transformer import Transformer
 from jaxlm.model.weights import Params, stacked
 from jaxlm.parallel.sharding import parts
@@ -67,4 +67,5 @@ def _fusions(model: Transformer) -> Iterator[tuple[str, Block, int, str, tuple[s
         block = getattr(model, group)
         if type(block) is Block:  # a subclass may use the norms and the projections in another way
             yield group, block, len(layers), "attention", ("q", "k", "v")
-            yield group, block, len(layers), "mlp", ("gate", "up") if model.config.has_gated_mlp else ("up",)
+            if isinstance(block.mlp, MLP):  # a copy of all the experts would cost more than it saves
+                yield group, block, len(layers), "mlp", ("gate", "up") if model.config.has_gated_mlp else ("up",)

@@ -33,13 +33,18 @@ Aux = dict[str, jax.Array]
 """A block's extra results, [batch, seq] each. `loss` is added to each token's training loss. The rest are metrics."""
 
 _PROJECTIONS = "qkv"  # the `checkpoint_name` of the outputs of attention's four projections
+GROUPED = "grouped"  # and of the outputs of the experts' grouped matmuls
+ROUTING = "routing"  # and of the router's choices, which a recomputation must not change
 _policies = jax.checkpoint_policies
-_ATTENTION = _policies.save_from_both_policies(_policies.save_only_these_names(RESULTS), is_cudnn_forward)
+_ATTENTION = _policies.save_from_both_policies(_policies.save_only_these_names(RESULTS, ROUTING), is_cudnn_forward)
+_MATMULS = _policies.save_from_both_policies(
+    _policies.dots_with_no_batch_dims_saveable, _policies.save_only_these_names(GROUPED)
+)
 REMAT_POLICIES = {
-    "matmuls": _policies.save_from_both_policies(_policies.dots_with_no_batch_dims_saveable, _ATTENTION),
+    "matmuls": _policies.save_from_both_policies(_MATMULS, _ATTENTION),
     "qkv": _policies.save_from_both_policies(_policies.save_only_these_names(_PROJECTIONS), _ATTENTION),
     "attention": _ATTENTION,
-    "full": _policies.nothing_saveable,
+    "full": _policies.save_only_these_names(ROUTING),
 }
 """What a block saves for the backward pass under each `train.remat`. It recomputes the rest."""
 
@@ -51,12 +56,17 @@ class Block(nnx.Module):
         self.attention_norm = Norm(config, config.width)
         self.attention = Attention(config)
         self.mlp_norm = Norm(config, config.width)
-        self.mlp = MLP(config)
+        self.mlp: Any = MLP(config)  # `block_groups` may put `Experts` in its place
         self.parallel = config.parallel_residual
 
     def __call__(self, x: jax.Array, rotate: "Rotation", attend: Attend) -> tuple[jax.Array, Aux]:
         attended = x + self.attention(self.attention_norm(x), rotate, attend)
-        return attended + self.mlp(self.mlp_norm(x if self.parallel else attended)), {}
+        y, aux = self._feed_forward(self.mlp_norm(x if self.parallel else attended))
+        return attended + y, aux
+
+    def _feed_forward(self, x: jax.Array) -> tuple[jax.Array, Aux]:
+        y = self.mlp(x)
+        return y if isinstance(y, tuple) else (y, {})  # experts also return their routing
 
 
 class Attention(nnx.Module):

@@ -17,6 +17,7 @@ from jaxlm.config.sections import Remat
 from jaxlm.kernels.attention import AttentionSpec, Kernel, KVCache, attend
 from jaxlm.kernels.attention_xla import xla_attention
 from jaxlm.model.custom_block import custom_block
+from jaxlm.model.experts import Experts
 from jaxlm.model.layers import REMAT_POLICIES, Aux, Block, Norm, embed, input_std, rotation
 from jaxlm.model.weights import stacked, unstacked, weight
 
@@ -34,7 +35,11 @@ class Execution:
 
 def block_groups(config: ModelConfig) -> dict[str, tuple[Block, range]]:
     """The stack, as groups of consecutive like blocks: by name, each group's block and the numbers of its layers."""
-    return {"blocks": (custom_block(config) if config.block else Block(config), range(config.layers))}
+    block, dense = custom_block(config) if config.block else Block(config), config.dense_layers or 0
+    if config.experts:
+        block.mlp = Experts(config)
+    leading = {"dense_blocks": (Block(config), range(dense))} if dense else {}
+    return leading | {"blocks": (block, range(dense, config.layers))}
 
 
 class Transformer(nnx.Module):
