@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, Self
 
 from jaxlm.config.fields import Count, Natural, Positive, Section, Share
+from jaxlm.config.presets import PRESETS
 from jaxlm.config.user_code import import_not_allowed, is_import_path
 from jaxlm.errors import did_you_mean, refuse
 
@@ -14,6 +15,7 @@ from jaxlm.errors import did_you_mean, refuse
 _ADJUSTABLE = (
     *("context_length", "window", "attention_pattern", "norm_eps"),
     *("rope_theta", "rope_scaling", "rope_factor", "rope_original_length", "rope_slow_turns", "rope_fast_turns"),
+    *("rope_truncate", "rope_local_theta"),
 )
 # The other fields of a model with experts, and their defaults. In a dense model they stay None.
 _EXPERT_DEFAULTS = {
@@ -23,6 +25,18 @@ _EXPERT_DEFAULTS = {
     "shared_expert_gate": False,
     "dense_layers": 0,
 }
+# Likewise for a model with Gated DeltaNet layers.
+_DELTA_DEFAULTS = {"delta_key_dim": 128, "delta_value_dim": 128, "delta_conv_size": 4}
+# The fields that each `rope_scaling` needs. It takes none of the others.
+_RAMP = ("rope_factor", "rope_original_length", "rope_slow_turns", "rope_fast_turns")
+_SCALING_FIELDS = {
+    "none": (),
+    "linear": ("rope_factor",),
+    "llama3": _RAMP,
+    "yarn": (*_RAMP, "rope_truncate"),
+    "longrope": ("rope_factor", "rope_original_length", "rope_short_factors", "rope_long_factors"),
+}
+_ALL_SCALING_FIELDS = tuple(dict.fromkeys(name for names in _SCALING_FIELDS.values() for name in names))
 
 
 def _unset(fallback: Any = None) -> Any:
@@ -55,16 +69,28 @@ class ModelConfig(Section):
     """The model's maximum sequence length. By default, `data.seq_len`."""
     tie_embeddings: bool = _unset(False)
     """Tie the weights of the output head to the embedding table."""
-    norm: Literal["rms", "layer"] = _unset("rms")
-    """The normalization: RMSNorm, or LayerNorm with a bias."""
+    norm: Literal["rms", "layer", "zero_centered_rms"] = _unset("rms")
+    """The normalization: RMSNorm, LayerNorm with a bias, or RMSNorm that multiplies by 1 + weight, as Gemma's does."""
+    norm_position: Literal["before", "after", "both"] = _unset("before")
+    """Where attention and the MLP have a norm: on their input (pre-norm), on their output, as in OLMo 2, or on both,
+    as in Gemma."""
     norm_eps: Positive = _unset(1e-5)
     """The epsilon that each norm adds to the variance."""
-    qk_norm: bool = _unset(False)
-    """QK-norm: normalize each head's queries and keys, as Qwen3 does."""
-    activation: Literal["swiglu", "gelu", "gelu_tanh"] = _unset("swiglu")
-    """The MLP's activation function: SwiGLU, which is gated, or GELU, exact or in its tanh approximation."""
+    qk_norm: bool | Literal["all_heads"] = _unset(False)
+    """QK-norm: normalize each head's queries and keys, as Qwen3 does, or `all_heads` together, as OLMo does."""
+    activation: Literal["swiglu", "geglu", "clamped_swiglu", "gelu", "gelu_tanh", "relu2"] = _unset("swiglu")
+    """The MLP's activation function. Gated: SwiGLU, Gemma's GeGLU, or gpt-oss's clamped SwiGLU. Not gated: GELU, exact
+    or in its tanh approximation, or squared ReLU."""
     attention_bias: Literal["none", "qkv", "all"] = _unset("none")
     """Which attention projections have a bias: none, the queries, keys and values, or the output as well."""
+    attention_scale: Positive = _unset()
+    """Multiplies the attention scores. By default, 1 / sqrt(head_dim)."""
+    attention_soft_cap: Positive = _unset()
+    """Soft-caps the attention scores, to cap x tanh(scores / cap), as Gemma 2 does. By default there is no cap."""
+    attention_sinks: bool = _unset(False)
+    """Give each head a learned logit that joins the softmax's denominator, as gpt-oss does."""
+    attention_gate: bool = _unset(False)
+    """Gated attention: multiply the heads' output by a sigmoid of the layer's input, as Qwen3.5 does."""
     mlp_bias: bool = _unset(False)
     """Give the MLP's projections a bias."""
     experts: Natural = _unset(0)
@@ -82,27 +108,59 @@ class ModelConfig(Section):
     """Scale the shared expert's output by a learned sigmoid gate, as Qwen3.5 does. By default, false."""
     dense_layers: Natural = _unset()
     """The number of leading layers that keep a dense MLP in a model with experts. By default, 0."""
+    attention_interval: Count = _unset(1)
+    """A hybrid model: only every nth layer has attention, and the others have Gated DeltaNet, a linear attention."""
+    delta_key_heads: Count = _unset()
+    """Number of query and key heads in Gated DeltaNet. By default, `model.heads`."""
+    delta_value_heads: Count = _unset()
+    """Number of value heads in Gated DeltaNet. By default, `model.delta_key_heads`."""
+    delta_key_dim: Count = _unset()
+    """Size of each query and key head in Gated DeltaNet. By default, 128."""
+    delta_value_dim: Count = _unset()
+    """Size of each value head in Gated DeltaNet. By default, 128."""
+    delta_conv_size: Count = _unset()
+    """Number of tokens that Gated DeltaNet's convolution covers. By default, 4."""
+    embedding_scale: Positive | Literal["sqrt_width"] = _unset(1.0)
+    """Multiplies the token embeddings. Gemma's is `sqrt_width`."""
+    residual_scale: Positive = _unset(1.0)
+    """Multiplies what attention and the MLP add to the residual stream."""
+    logit_scale: Positive = _unset(1.0)
+    """Multiplies the last hidden states, and so the logits."""
+    logit_soft_cap: Positive = _unset()
+    """Soft-caps the logits, to cap x tanh(logits / cap), as Gemma 2 does. By default there is no cap."""
     parallel_residual: bool = _unset(False)
     """Run attention and the MLP in parallel on the layer's input, as GPT-NeoX does."""
     block: str | None = _unset()
     """A custom transformer block: the import path of a class to use for each layer in place of `jaxlm.extend.Block`.
     To load a checkpoint that has one, give the same path again."""
+    learned_positions: Natural = _unset(0)
+    """The rows of a table of learned position embeddings, which replaces RoPE, as in GPT-2. 0 uses RoPE."""
+    no_rope_interval: Natural = _unset(0)
+    """NoPE: every nth layer has no RoPE, as in SmolLM3. 0 uses RoPE in every layer."""
     rope_theta: Positive = _unset(10_000.0)
     """Base frequency of the rotary position embeddings (RoPE)."""
+    rope_local_theta: Positive = _unset()
+    """Gives the layers with a sliding window a RoPE of their own, with this base and no scaling, as Gemma 3 does."""
     rope_fraction: Share = _unset(1.0)
     """The fraction of each head's dimensions that RoPE rotates."""
-    rope_scaling: Literal["none", "linear", "llama3", "yarn"] = _unset("none")
+    rope_scaling: Literal["none", "linear", "llama3", "yarn", "longrope"] = _unset("none")
     """The RoPE scaling method, for extending the context length."""
     rope_factor: Positive = _unset()
     """The RoPE scaling factor."""
     rope_original_length: Count = _unset()
-    """With `llama3` or `yarn`: the context length before scaling. By default, that of `init_from`."""
+    """With `llama3`, `yarn` or `longrope`: the context length before scaling. By default, that of `init_from`."""
     rope_slow_turns: Positive = _unset()
     """With `llama3` or `yarn`: frequencies that rotate fewer times than this in the original context are scaled in
     full. It is Hugging Face's `low_freq_factor` or `beta_slow`. By default, 1."""
     rope_fast_turns: Positive = _unset()
     """With `llama3` or `yarn`: frequencies that rotate more times than this are not scaled. It is Hugging Face's
     `high_freq_factor` or `beta_fast`. By default, 4, or 32 for `yarn`."""
+    rope_truncate: bool = _unset()
+    """With `yarn`: round the ends of the ramp between those frequencies to whole dimensions. By default, true."""
+    rope_short_factors: tuple[Positive, ...] = _unset()
+    """With `longrope`: what each frequency is divided by."""
+    rope_long_factors: tuple[Positive, ...] = _unset()
+    """With `longrope`: the same beyond the original context. jaxlm stays within it, and keeps these for export."""
     window: Natural = _unset(0)
     """Sliding window attention: each token attends to this many tokens, itself included. 0 is full attention."""
     attention_pattern: tuple[Literal["global", "local"] | list[Any], ...] = _unset(())
@@ -124,6 +182,10 @@ class ModelConfig(Section):
         """The sliding window of each layer in one repeat of the attention pattern. 0 is full attention."""
         kinds = _repeating_unit(self.attention_pattern or ["local"], self.layers)
         return tuple(self.window if kind == "local" else 0 for kind in kinds)
+
+    @property
+    def embedding_multiplier(self) -> float:
+        return math.sqrt(self.width) if self.embedding_scale == "sqrt_width" else self.embedding_scale
 
     def resolved(self) -> Self:
         """A copy with the preset and defaults filled in. `vocab_size` and `context_length` may still be None."""
@@ -158,11 +220,13 @@ class ModelConfig(Section):
         given, model = self._with_preset(), self._with_defaults()
         if given.head_dim is None and model.width % model.heads:
             yield f"model.heads ({model.heads}) must divide model.width ({model.width})"
-        elif model.rope_dim % 2 or not model.rope_dim:
+        elif (model.rope_dim % 2 or not model.rope_dim) and not model.learned_positions:
             yield f"RoPE needs model.head_dim x model.rope_fraction to be even and above 0, not {model.rope_dim}"
         if model.heads % model.kv_heads:
             yield f"model.kv_heads ({model.kv_heads}) must divide model.heads ({model.heads})"
         yield from model._expert_problems()
+        yield from model._delta_problems()
+        yield from model._position_problems()
         yield from model._scaling_problems()
         yield from model._pattern_problems()
 
@@ -180,10 +244,42 @@ class ModelConfig(Section):
         if self.block:
             yield "model.experts cannot be used with model.block, which builds its own MLP"
 
+    def _delta_problems(self) -> Iterator[str]:
+        if self.attention_interval == 1:
+            given = (name for name, value in vars(self).items() if name.startswith("delta_") and value)
+            yield from (f"model.{name} needs a model.attention_interval above 1" for name in given)
+            return
+        if self.attention_interval > self.layers:
+            yield f"model.attention_interval ({self.attention_interval}) must not exceed model.layers ({self.layers})"
+        if self.delta_value_heads % self.delta_key_heads:
+            yield f"model.delta_key_heads ({self.delta_key_heads}) must divide model.delta_value_heads"
+        for name in ("block", "dense_layers"):
+            if getattr(self, name):
+                yield f"model.attention_interval cannot be used with model.{name}"
+
+    def _position_problems(self) -> Iterator[str]:
+        """For a config whose `context_length` is filled in wherever it has a limit."""
+        if self.rope_local_theta and not self.window:
+            yield "model.rope_local_theta needs model.window"
+        if self.learned_positions:
+            if self.context_length > self.learned_positions:
+                yield f"model.context_length must not exceed model.learned_positions ({self.learned_positions:,})"
+            for field in dataclasses.fields(self):
+                if "rope" in field.name and getattr(self, field.name) != field.metadata["fallback"]:
+                    yield f"model.{field.name} has no effect, since model.learned_positions replaces RoPE"
+        if self.rope_scaling == "longrope" and self.rope_original_length:
+            if self.context_length > self.rope_original_length:
+                yield (
+                    f"with LongRoPE, model.context_length must not exceed {self.rope_original_length:,}: "
+                    "beyond that, `transformers` changes the frequencies of earlier tokens too"
+                )
+            for name in ("rope_short_factors", "rope_long_factors"):
+                if (factors := getattr(self, name)) is not None and len(factors) != self.rope_dim // 2:
+                    yield f"model.{name} needs {self.rope_dim // 2} numbers, one for each frequency"
+
     def _scaling_problems(self) -> Iterator[str]:
-        ramp = ("rope_original_length", "rope_slow_turns", "rope_fast_turns")
-        used = {"none": (), "linear": ("rope_factor",)}.get(self.rope_scaling, ("rope_factor", *ramp))
-        for name in ("rope_factor", *ramp):
+        used = _SCALING_FIELDS[self.rope_scaling]
+        for name in _ALL_SCALING_FIELDS:
             if (getattr(self, name) is None) == (name in used):
                 yield f"model.rope_scaling={self.rope_scaling} {'needs' if name in used else 'takes no'} model.{name}"
         if "rope_fast_turns" in used and self.rope_fast_turns <= self.rope_slow_turns:
@@ -210,6 +306,13 @@ class ModelConfig(Section):
         model = self._with_preset()._filled(**{field.name: field.metadata["fallback"] for field in fields})
         if fast_turns := {"llama3": 4.0, "yarn": 32.0}.get(model.rope_scaling):
             model = model._filled(rope_slow_turns=1.0, rope_fast_turns=fast_turns)
+        if model.rope_scaling == "yarn":
+            model = model._filled(rope_truncate=True)
+        if longest := model.learned_positions or (model.rope_scaling == "longrope" and model.rope_original_length):
+            model = model._filled(context_length=longest)
+        if model.attention_interval > 1:
+            key_heads = model.delta_key_heads or model.heads
+            model = model._filled(delta_key_heads=key_heads, delta_value_heads=key_heads, **_DELTA_DEFAULTS)
         model = model._filled(
             kv_heads=model.heads,
             head_dim=model.width // model.heads,
@@ -220,8 +323,11 @@ class ModelConfig(Section):
     def _inheriting(self, base: dict[str, Any]) -> Self:
         if self.rope_scaling not in (None, base.get("rope_scaling")):  # the base's values are for another method
             original = base.get("rope_original_length") or base.get("context_length")
-            base = base | dict.fromkeys(("rope_factor", "rope_slow_turns", "rope_fast_turns"))
-            base["rope_original_length"] = original if self.rope_scaling in ("llama3", "yarn") else None
+            base = base | dict.fromkeys(_ALL_SCALING_FIELDS)
+            if "rope_original_length" in _SCALING_FIELDS[self.rope_scaling]:
+                base["rope_original_length"] = original
+        if self.window == 0:
+            base = base | {"rope_local_theta": None}
         return self._filled(**base)
 
     def _filled(self, **fallbacks: Any) -> Self:
@@ -262,80 +368,3 @@ def _repeat_count(kinds: Sequence[str], count: Any, layers_left: int) -> int:
     if not isinstance(count, int) or count < 0:
         raise ValueError(f'has the count {count!r}; give an integer or "all"')
     return count
-
-
-# --- Presets: the architectures of published models ---
-
-Presets = dict[str, dict[str, Any]]  # values of fields of `ModelConfig`, by the name of the preset
-
-
-def _shape(layers: int, width: int, heads: int, kv_heads: int, mlp_width: int, **rest: Any) -> dict[str, Any]:
-    return {"layers": layers, "width": width, "heads": heads, "kv_heads": kv_heads, "mlp_width": mlp_width, **rest}
-
-
-_TIED = {"tie_embeddings": True}
-_LLAMA_2 = {"vocab_size": 32_000, "context_length": 4096}
-_LLAMA_3 = {"vocab_size": 128_256, "context_length": 8192, "rope_theta": 5e5}
-_LLAMA_3_1 = _LLAMA_3 | {
-    "context_length": 131_072,
-    "rope_scaling": "llama3",
-    "rope_factor": 8.0,
-    "rope_original_length": 8192,
-}
-_LLAMA_3_2 = _LLAMA_3_1 | _TIED | {"rope_factor": 32.0}
-_SMOLLM_2 = _TIED | {"vocab_size": 49_152, "context_length": 8192, "rope_theta": 1e5}
-_MISTRAL = {"vocab_size": 32_000, "context_length": 32_768}
-_QWEN = {"vocab_size": 151_936, "context_length": 32_768, "rope_theta": 1e6, "norm_eps": 1e-6}
-_QWEN_2 = _QWEN | {"attention_bias": "qkv"}
-_QWEN_3 = _QWEN | {"context_length": 40_960, "head_dim": 128, "qk_norm": True}
-_PYTHIA = {
-    "vocab_size": 50_304,
-    "context_length": 2048,
-    "norm": "layer",
-    "activation": "gelu",
-    "attention_bias": "all",
-    "mlp_bias": True,
-    "parallel_residual": True,
-    "rope_fraction": 0.25,
-}
-
-# Each table belongs to one record in `formats/families.py`, which `config` cannot import.
-FAMILY_PRESETS: dict[str, Presets] = {
-    "llama": {
-        "smollm2-135m": _SMOLLM_2 | _shape(30, 576, 9, 3, 1536),
-        "smollm2-360m": _SMOLLM_2 | _shape(32, 960, 15, 5, 2560),
-        "smollm2-1.7b": _SMOLLM_2 | _shape(24, 2048, 32, 32, 8192, rope_theta=1.3e5),
-        "tinyllama-1.1b": _LLAMA_2 | _shape(22, 2048, 32, 4, 5632, context_length=2048),
-        "llama2-7b": _LLAMA_2 | _shape(32, 4096, 32, 32, 11_008),
-        "llama2-13b": _LLAMA_2 | _shape(40, 5120, 40, 40, 13_824),
-        "llama2-70b": _LLAMA_2 | _shape(80, 8192, 64, 8, 28_672),
-        "llama3-8b": _LLAMA_3 | _shape(32, 4096, 32, 8, 14_336),
-        "llama3.1-8b": _LLAMA_3_1 | _shape(32, 4096, 32, 8, 14_336),
-        "llama3.1-70b": _LLAMA_3_1 | _shape(80, 8192, 64, 8, 28_672),
-        "llama3.2-1b": _LLAMA_3_2 | _shape(16, 2048, 32, 8, 8192),
-        "llama3.2-3b": _LLAMA_3_2 | _shape(28, 3072, 24, 8, 8192),
-    },
-    "mistral": {
-        "mistral-7b-v0.1": _MISTRAL | _shape(32, 4096, 32, 8, 14_336, window=4096),
-        "mistral-7b-v0.3": _MISTRAL | _shape(32, 4096, 32, 8, 14_336, vocab_size=32_768, rope_theta=1e6),
-    },
-    "qwen2": {
-        "qwen2.5-0.5b": _QWEN_2 | _TIED | _shape(24, 896, 14, 2, 4864),
-        "qwen2.5-1.5b": _QWEN_2 | _TIED | _shape(28, 1536, 12, 2, 8960),
-        "qwen2.5-7b": _QWEN_2 | _shape(28, 3584, 28, 4, 18_944, vocab_size=152_064),
-    },
-    "qwen3": {
-        "qwen3-0.6b": _QWEN_3 | _TIED | _shape(28, 1024, 16, 8, 3072),
-        "qwen3-1.7b": _QWEN_3 | _TIED | _shape(28, 2048, 16, 8, 6144),
-        "qwen3-4b": _QWEN_3 | _TIED | _shape(36, 2560, 32, 8, 9728),
-        "qwen3-8b": _QWEN_3 | _shape(36, 4096, 32, 8, 12_288),
-    },
-    "gpt_neox": {
-        "pythia-70m": _PYTHIA | _shape(6, 512, 8, 8, 2048),
-        "pythia-160m": _PYTHIA | _shape(12, 768, 12, 12, 3072),
-        "pythia-410m": _PYTHIA | _shape(24, 1024, 16, 16, 4096),
-        "pythia-1b": _PYTHIA | _shape(16, 2048, 8, 8, 8192),
-        "pythia-6.9b": _PYTHIA | _shape(32, 4096, 32, 32, 16_384, vocab_size=50_432),
-    },
-}
-PRESETS = {name: preset for family in FAMILY_PRESETS.values() for name, preset in family.items()}

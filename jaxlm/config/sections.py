@@ -43,10 +43,12 @@ READER_VERSION = 2
 _ADAM_SETTINGS = ("beta1", "beta2", "eps")
 _OPTIMIZERS = {"adamw": _ADAM_SETTINGS, "muon": _ADAM_SETTINGS, "sgd": ("beta1",)}
 
-# The names in PEFT's `target_modules`, for Llama and for GPT-NeoX.
+# The names in PEFT's `target_modules`, for Llama, GPT-NeoX and Phi-3.
 _PEFT_TARGETS = {
     **{f"{name}_proj": (name,) for name in get_args(Target)},
     "query_key_value": ("q", "k", "v"),
+    "qkv_proj": ("q", "k", "v"),
+    "gate_up_proj": ("gate", "up"),
     "dense": ("o",),
     "dense_h_to_4h": ("up",),
     "dense_4h_to_h": ("down",),

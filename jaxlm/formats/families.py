@@ -9,7 +9,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from jaxlm.config.fields import typed
-from jaxlm.config.model import FAMILY_PRESETS, ModelConfig, Presets
+from jaxlm.config.model import ModelConfig
+from jaxlm.config.presets import FAMILY_PRESETS, Presets
 from jaxlm.config.sections import READER_VERSION
 from jaxlm.errors import InputError, refuse
 

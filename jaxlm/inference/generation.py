@@ -17,7 +17,10 @@ from jaxlm.config.fields import Count, Natural, NonNegative, Section, Share
 from jaxlm.data.tokenizer import JsonTokenizer, Tokenizer
 from jaxlm.errors import InputError
 from jaxlm.kernels.attention import CACHE_AXES, KVCache
-from jaxlm.kernels.ops import matmul
+from jaxlm.kernels.ops import matmul, soft_capped
+from jaxlm.model.custom_block import attention_options
+from jaxlm.model.delta_net import DeltaCache
+from jaxlm.model.stack import LayerKind
 from jaxlm.model.transformer import Execution, Transformer
 from jaxlm.model.weights import Params, Weights, bind, declared, dtype_of, is_matrix, is_stacked
 from jaxlm.parallel.sharding import jit_on, row_shards, sharding, spec
@@ -28,7 +31,7 @@ _UNFINISHED = "\N{REPLACEMENT CHARACTER}"  # what a part of a character's bytes 
 _MIN_CHUNK, _MAX_CHUNK, _MIN_SLOTS = 16, 256, 128
 
 Cache = list[tuple[jax.Array, jax.Array]]
-"""Each layer's keys and values, [rows, kv_heads, slots, head_dim]."""
+"""Each layer's keys and values, [rows, kv_heads, capacity, head_dim], or the two arrays of its `DeltaCache`."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,7 +68,8 @@ class Generator:
     """
 
     def __init__(self, model: Transformer, dtype: Any, mesh: Mesh) -> None:
-        self._config, self._dtype, self._mesh = model.config, dtype, mesh
+        self._model, self._config, self._dtype, self._mesh = model, model.config, dtype, mesh
+        self._own_window = attention_options(model.config).get("window")  # a custom block's
         self._cache_layout = NamedSharding(mesh, spec(*CACHE_AXES))
         forward = functools.partial(_next_logits, model, dtype)
         self._forward = jit_on(mesh, forward, donate_argnums=1, out_shardings=(sharding(mesh), self._cache_layout))
@@ -138,9 +142,18 @@ class Generator:
             )
 
     def _empty_cache(self, rows: int, slots: int) -> Cache:
-        shape = (rows, self._config.kv_heads, slots, self._config.head_dim)
-        zeros = functools.partial(jnp.zeros, shape, self._dtype, device=self._cache_layout)
-        return [(zeros(), zeros()) for _ in range(self._config.layers)]
+        def shapes(kind: LayerKind) -> Sequence[jax.ShapeDtypeStruct]:
+            if kind.group == "delta_blocks":
+                return getattr(self._model, kind.group).attention.cache_shapes(rows, self._dtype)
+            window = kind.window if self._own_window is None else self._own_window
+            # Room for the window of a chunk's first token, and for the rest of that chunk, in whole chunks.
+            capacity = min(slots, _MAX_CHUNK * (1 + math.ceil((window - 1) / _MAX_CHUNK))) if window else slots
+            return [
+                jax.ShapeDtypeStruct((rows, self._config.kv_heads, capacity, self._config.head_dim), self._dtype)
+            ] * 2
+
+        zeros = functools.partial(jnp.zeros_like, device=self._cache_layout)
+        return [(zeros(first), zeros(second)) for first, second in map(shapes, self._model.kinds)]
 
 
 def sample(how: Sampling, vocab: int, logits: jax.Array, seed: jax.Array, first: Any, step: Any) -> jax.Array:
@@ -190,10 +203,16 @@ def _next_logits(
     """The logits [rows, vocab] after `tokens` [rows, chunk], and the cache with those tokens written from `slot` on."""
     params: Any = {name: tuple(x.T for x in w) if isinstance(w, list) else w for name, w in weights.items()}
     model, slots = bind(model, params), slot + jnp.arange(tokens.shape[1])
-    cache = [KVCache(keys, values, slots, starts) for keys, values in arrays]
+    cache: list[Any] = [
+        DeltaCache(*pair) if kind.group == "delta_blocks" else KVCache(*pair, slots, starts)
+        for kind, pair in zip(model.kinds, arrays, strict=True)
+    ]
     hidden, _ = model(tokens, None, slots - starts[:, None], Execution(dtype), cache)
     logits = matmul(hidden[:, -1:], model.output_head.T.astype(dtype))[:, 0].astype(jnp.float32)
-    return logits, [(layer.keys, layer.values) for layer in cache]
+    updated = [
+        (layer.tail, layer.state) if isinstance(layer, DeltaCache) else (layer.keys, layer.values) for layer in cache
+    ]
+    return soft_capped(logits, model.config.logit_soft_cap), updated
 
 
 @functools.partial(jax.jit, static_argnums=1)

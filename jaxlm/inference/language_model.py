@@ -138,7 +138,8 @@ class LanguageModel:
 def _mesh_for(config: ModelConfig) -> Mesh:
     """Uses as much tensor parallelism as the heads allow, because decoding has few rows to split."""
     devices = jax.devices()
-    tensor = math.gcd(len(devices) // jax.process_count(), config.kv_heads, config.mlp_width)
+    sizes = (config.kv_heads, config.mlp_width, config.delta_key_heads, config.expert_width, config.shared_expert_width)
+    tensor = math.gcd(len(devices) // jax.process_count(), *filter(None, sizes))
     return build_mesh(MeshConfig(tensor=tensor, fsdp=math.gcd(len(devices) // tensor, config.width)), devices)
 
 

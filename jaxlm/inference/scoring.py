@@ -58,7 +58,7 @@ class Scorer:
         def score_rows(params: Params, batch: Batch) -> jax.Array:
             bound = bind(model, params)
             hidden, _ = bound(batch.tokens, batch.segments, batch.positions, how)
-            losses = token_losses(hidden, bound.output_head, batch.targets)
+            losses = token_losses(hidden, bound.output_head, batch.targets, model.config.logit_soft_cap)
             fields = [losses, jnp.ones_like(losses)]
             if count_misses:
                 fields.append(_likeliest(hidden, bound.output_head) != batch.targets)

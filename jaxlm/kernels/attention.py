@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jaxlm.kernels.ops import soft_capped
 from jaxlm.parallel import sharding
 
 RESULTS = "attention"
@@ -42,8 +43,7 @@ class AttentionSpec(NamedTuple):
 
     def logits(self, scores: jax.Array, head_dim: int) -> jax.Array:
         """What the softmax takes: the scores, scaled and then capped."""
-        scores = self.scaled(scores, head_dim)
-        return self.soft_cap * jnp.tanh(scores / self.soft_cap) if self.soft_cap else scores
+        return soft_capped(self.scaled(scores, head_dim), self.soft_cap)
 
     def visible(self, queries: jax.Array, keys: jax.Array) -> jax.Array:
         """[queries, keys]: the causal and window mask between two lists of places in a row."""
@@ -94,9 +94,13 @@ def _softmax(logits: jax.Array, sinks: jax.Array | None) -> jax.Array:
 @jax.tree_util.register_dataclass
 @dataclass
 class KVCache:
-    """One layer's keys and values so far. Prompts are padded on the left, so every row writes to the same slots."""
+    """One layer's keys and values so far. Prompts are padded on the left, so every row writes to the same slots.
 
-    keys: jax.Array  # [batch, kv_heads, slots, head_dim]
+    It is a ring buffer: slot `n` is at `n % capacity`. So a layer with a window needs room only for that and for the
+    new tokens, which must not run past the end of the buffer.
+    """
+
+    keys: jax.Array  # [batch, kv_heads, capacity, head_dim]
     values: jax.Array
     slots: jax.Array  # [seq]: the consecutive slots that the new tokens go to
     starts: jax.Array  # [batch]: each row's first slot that is not padding
@@ -105,7 +109,8 @@ class KVCache:
         """Adds `k` and `v` to the cache, and then attends to everything in it."""
         self.keys, self.values = self._written(self.keys, k), self._written(self.values, v)
         batch, kv_heads, capacity, size = self.keys.shape
-        mask = spec.visible(self.slots, jnp.arange(capacity)) & (jnp.arange(capacity) >= self.starts[:, None, None])
+        held = self.slots[-1] - (self.slots[-1] - jnp.arange(capacity)) % capacity  # negative if nothing is there yet
+        mask = spec.visible(self.slots, held) & (held >= self.starts[:, None, None])
         grouped = q.reshape(batch, len(self.slots), kv_heads, -1, size)
         scores = jnp.einsum("bqhgd,bhkd->bhqgk", grouped, self.keys, preferred_element_type=jnp.float32)
         logits = jnp.where(mask[:, None, :, None], spec.logits(scores, size), MASKED)
@@ -113,7 +118,8 @@ class KVCache:
         return jnp.einsum("bhqgk,bhkd->bqhgd", weights.astype(self.values.dtype), self.values).reshape(q.shape)
 
     def _written(self, old: jax.Array, new: jax.Array) -> jax.Array:
-        updated = jax.lax.dynamic_update_slice_in_dim(old, new.swapaxes(1, 2).astype(old.dtype), self.slots[0], axis=2)
+        place = self.slots[0] % old.shape[2]
+        updated = jax.lax.dynamic_update_slice_in_dim(old, new.swapaxes(1, 2).astype(old.dtype), place, axis=2)
         return sharding.constrain(updated, *CACHE_AXES)
 
 

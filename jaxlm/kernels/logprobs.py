@@ -1,6 +1,7 @@
 """The output head and its softmax, computed for a chunk of tokens at a time, so that the full logits never exist.
 
 `hidden` is [batch, seq, width], `head` is [vocab, width], and `targets` and `weights` are [batch, seq].
+With a `soft_cap`, the logits are `soft_cap * tanh(hidden @ head.T / soft_cap)`.
 Under tensor parallelism each device holds a slice of the vocabulary, and the devices exchange only per-token sums.
 """
 
@@ -11,6 +12,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxlm.kernels.ops import soft_capped
 from jaxlm.parallel.cpu import tracing_for_cpu
 from jaxlm.parallel.sharding import MESH_AXES, parts, spec
 
@@ -18,20 +20,20 @@ MAX_CHUNK_LOGITS = 2**27  # enough rows to hide the memory traffic of the head's
 MIN_CHUNKS = 4
 
 
-def token_logprobs(hidden: jax.Array, head: jax.Array, targets: jax.Array) -> jax.Array:
+def token_logprobs(hidden: jax.Array, head: jax.Array, targets: jax.Array, soft_cap: float | None = None) -> jax.Array:
     """[batch, seq]: the log-probability of each target, in float32. Differentiable in `hidden` and `head`."""
-    return -token_losses(hidden, head, targets)
+    return -token_losses(hidden, head, targets, soft_cap)
 
 
-@jax.custom_vjp
-def token_losses(hidden: jax.Array, head: jax.Array, targets: jax.Array) -> jax.Array:
+@functools.partial(jax.custom_vjp, nondiff_argnums=(3,))
+def token_losses(hidden: jax.Array, head: jax.Array, targets: jax.Array, soft_cap: float | None = None) -> jax.Array:
     """[batch, seq]: the cross-entropy of each target. The backward pass computes each chunk's logits again."""
     tokens = spec("batch", "seq")
 
     @functools.partial(jax.shard_map, in_specs=(tokens, spec("vocab"), tokens), out_specs=tokens, check_vma=False)
     def on_each_device(hidden: jax.Array, shard: jax.Array, targets: jax.Array) -> jax.Array:
         def score(chunk: tuple[jax.Array, jax.Array]) -> jax.Array:
-            return _softmax(chunk[0], shard, chunk[1], len(head))[0]
+            return _softmax(chunk[0], shard, chunk[1], len(head), soft_cap)[0]
 
         losses = jax.lax.map(score, (_chunks(hidden, shard), _chunks(targets, shard)))
         return _unchunk(losses, targets)
@@ -39,18 +41,23 @@ def token_losses(hidden: jax.Array, head: jax.Array, targets: jax.Array) -> jax.
     return on_each_device(hidden, _padded(head, hidden.dtype), targets)
 
 
-def _token_losses_backward(inputs: Any, d_losses: jax.Array) -> Any:
+def _token_losses_backward(soft_cap: float | None, inputs: Any, d_losses: jax.Array) -> Any:
     hidden, head, targets = inputs
-    _, d_hidden, d_head = _losses_and_gradients(hidden, head, targets, d_losses)
+    _, d_hidden, d_head = _losses_and_gradients(hidden, head, targets, d_losses, soft_cap)
     return d_hidden, d_head, None
 
 
-token_losses.defvjp(lambda *inputs: (token_losses(*inputs), inputs), _token_losses_backward)
+token_losses.defvjp(lambda *inputs: (token_losses(*inputs), inputs[:3]), _token_losses_backward)
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(4,))
+@functools.partial(jax.custom_vjp, nondiff_argnums=(4, 5))
 def weighted_loss(
-    hidden: jax.Array, head: jax.Array, targets: jax.Array, weights: jax.Array, z_loss: float = 0.0
+    hidden: jax.Array,
+    head: jax.Array,
+    targets: jax.Array,
+    weights: jax.Array,
+    z_loss: float = 0.0,
+    soft_cap: float | None = None,
 ) -> jax.Array:
     """The sum of `token_losses` times `weights`. Differentiable in `hidden`, `head` and `weights`.
 
@@ -58,17 +65,17 @@ def weighted_loss(
     are rounded to the dtype of `hidden` there, so a loss scale belongs in `weights` and not on the result.
     `z_loss * logsumexp(logits) ** 2` counts as part of each token's loss in the gradients of `hidden` and `head` only.
     """
-    return (token_losses(hidden, head, targets) * weights).sum()
+    return (token_losses(hidden, head, targets, soft_cap) * weights).sum()
 
 
 def _weighted_loss_forward(
-    hidden: jax.Array, head: jax.Array, targets: jax.Array, weights: jax.Array, z_loss: float
+    hidden: jax.Array, head: jax.Array, targets: jax.Array, weights: jax.Array, z_loss: float, soft_cap: float | None
 ) -> Any:
-    losses, d_hidden, d_head = _losses_and_gradients(hidden, head, targets, weights, z_loss)
+    losses, d_hidden, d_head = _losses_and_gradients(hidden, head, targets, weights, soft_cap, z_loss)
     return (losses * weights).sum(), (d_hidden, d_head, losses.astype(weights.dtype))
 
 
-def _weighted_loss_backward(z_loss: float, gradients: Any, d_sum: jax.Array) -> Any:
+def _weighted_loss_backward(z_loss: float, soft_cap: float | None, gradients: Any, d_sum: jax.Array) -> Any:
     d_hidden, d_head, d_weights = ((gradient * d_sum).astype(gradient.dtype) for gradient in gradients)
     return d_hidden, d_head, None, d_weights
 
@@ -77,7 +84,12 @@ weighted_loss.defvjp(_weighted_loss_forward, _weighted_loss_backward)
 
 
 def _losses_and_gradients(
-    hidden: jax.Array, head: jax.Array, targets: jax.Array, weights: jax.Array, z_loss: float = 0.0
+    hidden: jax.Array,
+    head: jax.Array,
+    targets: jax.Array,
+    weights: jax.Array,
+    soft_cap: float | None,
+    z_loss: float = 0.0,
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """Each token's loss, and the gradients of their weighted sum with respect to `hidden` and `head`."""
     tokens = spec("batch", "seq")
@@ -97,7 +109,7 @@ def _losses_and_gradients(
     def on_each_device(hidden: jax.Array, shard: jax.Array, targets: jax.Array, weights: jax.Array) -> Any:
         def visit(d_shard: jax.Array, chunk: Any) -> Any:
             x, target, weight = chunk
-            losses, d_logits = _softmax(x, shard, target, len(head), z_loss, order)
+            losses, d_logits = _softmax(x, shard, target, len(head), soft_cap, z_loss, order)
             d_logits = (d_logits * jnp.expand_dims(weight, order.index("v"))).astype(x.dtype)
             d_shard += jnp.einsum(f"{order},tw->vw", d_logits, x, preferred_element_type=jnp.float32)
             return d_shard, (losses, jnp.einsum(to_hidden, d_logits, shard))
@@ -118,10 +130,16 @@ def _losses_and_gradients(
 
 
 def _softmax(
-    x: jax.Array, shard: jax.Array, targets: jax.Array, vocab: int, z_loss: float = 0.0, order: str = "tv"
+    x: jax.Array,
+    shard: jax.Array,
+    targets: jax.Array,
+    vocab: int,
+    soft_cap: float | None,
+    z_loss: float = 0.0,
+    order: str = "tv",
 ) -> tuple[jax.Array, jax.Array]:
     """A chunk's losses [tokens], and their gradient in this device's logits, with tokens and vocab in `order`."""
-    logits = jnp.einsum(f"tw,vw->{order}", x, shard, preferred_element_type=jnp.float32)
+    logits = capped = soft_capped(jnp.einsum(f"tw,vw->{order}", x, shard, preferred_element_type=jnp.float32), soft_cap)
     axis, devices = order.index("v"), MESH_AXES["vocab"]
     first = jax.lax.axis_index(devices) * len(shard)
     ids, targets = first + jnp.expand_dims(jnp.arange(len(shard)), 1 - axis), jnp.expand_dims(targets, axis)
@@ -135,7 +153,8 @@ def _softmax(
     target_logit = jax.lax.psum(jnp.where((column >= 0) & (column < len(shard)), target_logit, 0), devices)
     logsumexp = top + jnp.log(total)
     factor = (1 + 2 * z_loss * logsumexp if z_loss else 1) / total
-    return (logsumexp - target_logit).squeeze(axis), exps * factor - (ids == targets)
+    losses, d_logits = (logsumexp - target_logit).squeeze(axis), exps * factor - (ids == targets)
+    return losses, d_logits * (1 - (capped / soft_cap) ** 2) if soft_cap else d_logits
 
 
 def _padded(head: jax.Array, dtype: Any) -> jax.Array:

@@ -63,6 +63,11 @@ def _swiglu_backward(saved: Any, d_out: jax.Array) -> tuple[jax.Array, jax.Array
 swiglu.defvjp(lambda gate, up: (swiglu(gate, up), (gate, up)), _swiglu_backward)
 
 
+def soft_capped(x: jax.Array, cap: float | None) -> jax.Array:
+    """Squeezes `x` smoothly to within the `cap`, if there is one."""
+    return cap * jnp.tanh(x / cap) if cap else x
+
+
 @jax.custom_vjp
 def matmul(x: jax.Array, kernel: jax.Array) -> jax.Array:
     """[batch, seq, inputs] times [inputs, outputs], in the dtype of `x`."""

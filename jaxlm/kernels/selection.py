@@ -60,7 +60,7 @@ def candidates(asked: str, platform: str, options: Collection[str] = ()) -> tupl
     if able := tuple(name for name in names if not _lacking(name, options)):
         return able
     lack = " or ".join(_lacking(names[0], options))
-    raise InputError(f"train.attention={asked} has no {lack}, which model.block gives attend; use train.attention=auto")
+    raise InputError(f"train.attention={asked} has no {lack}, which this model needs; use train.attention=auto")
 
 
 def _lacking(name: str, options: Collection[str]) -> list[str]:

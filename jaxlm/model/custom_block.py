@@ -14,7 +14,8 @@ from jaxlm.config import MeshConfig, ModelConfig
 from jaxlm.config.user_code import import_object, reporting_errors
 from jaxlm.errors import InputError, refuse
 from jaxlm.kernels.attention import AttentionSpec
-from jaxlm.model.layers import Block, rotation
+from jaxlm.model.layers import Block, score_options
+from jaxlm.model.rope import rotations
 from jaxlm.model.weights import Role, bind, declared, is_matrix
 from jaxlm.parallel.sharding import MESH_AXES, abstract_mesh
 
@@ -39,7 +40,7 @@ def custom_block(config: ModelConfig) -> Block:
 def attention_options(config: ModelConfig) -> dict[str, Any]:
     """The keywords that the model's block gives `attend`, which a kernel must honour. `sinks` is only True."""
     if not config.block:
-        return {}
+        return score_options(config) | ({"sinks": True} if config.attention_sinks else {})
     config = dataclasses.replace(config, vocab_size=config.vocab_size or 256)  # the data may not have been read yet
     _, calls = _trace(custom_block(config), config)
     return {name: value for _, options in calls for name, value in options.items()}
@@ -79,7 +80,7 @@ def _trace(block: Block, config: ModelConfig) -> tuple[Any, list[Any]]:
         return q
 
     def call(params: Any, x: jax.Array) -> Any:
-        return bind(block, params)(x, rotation(config, jnp.zeros(x.shape[:2], jnp.int32)), attend)
+        return bind(block, params)(x, rotations(config, jnp.zeros(x.shape[:2], jnp.int32))["usual"], attend)
 
     x = jax.ShapeDtypeStruct((_BATCH, _SEQ, config.width), jnp.float32)
     mesh = jax.sharding.get_abstract_mesh()

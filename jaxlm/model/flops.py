@@ -23,7 +23,9 @@ def flops_per_token(model: Transformer, seq_len: int, trained: Collection[str] |
         for name, param in declared(model).items()
         if param.role in ("matrix", "adapter", "expert", "router") or name == model.head_name
     )
-    per_key = 12 * config.layers * config.heads * config.head_dim
-    windows = [min(window or seq_len, seq_len) for window in config.windows]
+    windows = [min(kind.window or seq_len, seq_len) for kind in model.kinds if kind.group != "delta_blocks"]
+    if recurrent := config.layers - len(windows):
+        matmuls += recurrent * getattr(model, "delta_blocks").attention.flops_per_token()  # noqa: B009
+    per_key = 12 * len(windows) * config.heads * config.head_dim
     mean_keys = sum(size - size * (size - 1) / (2 * seq_len) for size in windows) / len(windows)
     return FlopsPerToken(matmuls + per_key * mean_keys, matmuls + per_key * seq_len)

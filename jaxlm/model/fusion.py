@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxlm.config import ModelConfig
-from jaxlm.model.layers import MLP, Block, Linear
+from jaxlm.model.layers import MLP, Attention, Block, Linear
 from jaxlm.model.transformer import Transformer
 from jaxlm.model.weights import Params, stacked
 from jaxlm.parallel.sharding import parts
@@ -44,7 +44,7 @@ def fused_model(config: ModelConfig) -> Transformer:
         owner.fused = stacked(FusedLinear([getattr(owner, name) for name in names]), layers)
         for name in names:
             setattr(owner, name, None)
-        if config.norm == "rms":
+        if _folds_norms(config):
             getattr(block, f"{module}_norm").scale = None
     return model
 
@@ -56,9 +56,16 @@ def fused_params(model: Transformer, params: Params) -> Params:
         path, fused = f"{group}.{module}", getattr(block, module).fused
         for kind in ("kernel",) if fused.bias is None else ("kernel", "bias"):
             params[f"{path}.fused.{kind}"] = fused.join([params.pop(f"{path}.{name}.{kind}") for name in names])
-        if model.config.norm == "rms":
-            params[f"{path}.fused.kernel"] *= params.pop(f"{path}_norm.scale")[..., None]
+        if _folds_norms(model.config):
+            kernel, gain = params[f"{path}.fused.kernel"], getattr(block, f"{module}_norm").gain
+            params[f"{path}.fused.kernel"] = (kernel * gain(params.pop(f"{path}_norm.scale"))[..., None]).astype(
+                kernel.dtype
+            )
     return params
+
+
+def _folds_norms(config: ModelConfig) -> bool:
+    return config.norm != "layer" and config.norm_position != "after"
 
 
 def _fusions(model: Transformer) -> Iterator[tuple[str, Block, int, str, tuple[str, ...]]]:
@@ -66,6 +73,8 @@ def _fusions(model: Transformer) -> Iterator[tuple[str, Block, int, str, tuple[s
     for group, layers in model.groups:
         block = getattr(model, group)
         if type(block) is Block:  # a subclass may use the norms and the projections in another way
-            yield group, block, len(layers), "attention", ("q", "k", "v")
+            if isinstance(block.attention, Attention):
+                gate = ("output_gate",) if model.config.attention_gate else ()
+                yield group, block, len(layers), "attention", ("q", "k", "v", *gate)
             if isinstance(block.mlp, MLP):  # a copy of all the experts would cost more than it saves
                 yield group, block, len(layers), "mlp", ("gate", "up") if model.config.has_gated_mlp else ("up",)

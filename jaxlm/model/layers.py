@@ -3,11 +3,10 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 
@@ -15,11 +14,22 @@ from jaxlm._compat import is_cudnn_forward
 from jaxlm.config import ModelConfig
 from jaxlm.kernels.attention import RESULTS
 from jaxlm.kernels.ops import matmul, normalize, swiglu
+from jaxlm.model.rope import Rotate
 from jaxlm.model.weights import Axis, weight
 from jaxlm.parallel.sharding import constrain, parts, spec
 
+
+def _clamped_swiglu(gate: jax.Array, up: jax.Array) -> jax.Array:
+    """gpt-oss's, in float32."""
+    clamped = jnp.minimum(gate.astype(jnp.float32), 7)
+    return (clamped * jax.nn.sigmoid(1.702 * clamped) * (jnp.clip(up.astype(jnp.float32), -7, 7) + 1)).astype(up.dtype)
+
+
 ACTIVATIONS: dict[str, Callable[..., jax.Array]] = {
     "swiglu": swiglu,
+    "geglu": lambda gate, up: jax.nn.gelu(gate, approximate=True) * up,
+    "clamped_swiglu": _clamped_swiglu,
+    "relu2": lambda x: jnp.square(jax.nn.relu(x)),
     "gelu": functools.partial(jax.nn.gelu, approximate=False),
     "gelu_tanh": functools.partial(jax.nn.gelu, approximate=True),
 }
@@ -50,19 +60,24 @@ REMAT_POLICIES = {
 
 
 class Block(nnx.Module):
-    """One layer: attention and an MLP, each after a norm and with a residual connection."""
+    """One layer: attention and an MLP, each with a residual connection, and a norm before it, after it, or both."""
 
     def __init__(self, config: ModelConfig) -> None:
-        self.attention_norm = Norm(config, config.width)
-        self.attention = Attention(config)
-        self.mlp_norm = Norm(config, config.width)
-        self.mlp: Any = MLP(config)  # `block_groups` may put `Experts` in its place
-        self.parallel = config.parallel_residual
+        def norm(position: str) -> Any:
+            return Norm(config, config.width) if config.norm_position in (position, "both") else None
 
-    def __call__(self, x: jax.Array, rotate: "Rotation", attend: Attend) -> tuple[jax.Array, Aux]:
-        attended = x + self.attention(self.attention_norm(x), rotate, attend)
-        y, aux = self._feed_forward(self.mlp_norm(x if self.parallel else attended))
-        return attended + y, aux
+        # `block_groups` may put `GatedDeltaNet` and `Experts` in the place of these two.
+        self.attention: Any = Attention(config)
+        self.mlp: Any = MLP(config)
+        self.attention_norm, self.attention_post_norm = norm("before"), norm("after")
+        self.mlp_norm, self.mlp_post_norm = norm("before"), norm("after")
+        self.parallel, self.residual_scale = config.parallel_residual, config.residual_scale
+
+    def __call__(self, x: jax.Array, rotate: Rotate, attend: Attend) -> tuple[jax.Array, Aux]:
+        y = self.attention(_normed(self.attention_norm, x), rotate, attend)
+        attended = x + scaled(_normed(self.attention_post_norm, y), self.residual_scale)
+        y, aux = self._feed_forward(_normed(self.mlp_norm, x if self.parallel else attended))
+        return attended + scaled(_normed(self.mlp_post_norm, y), self.residual_scale), aux
 
     def _feed_forward(self, x: jax.Array) -> tuple[jax.Array, Aux]:
         y = self.mlp(x)
@@ -80,17 +95,37 @@ class Attention(nnx.Module):
         self.k = Linear(width, keys, input_std(config), config.attention_bias != "none")
         self.v = Linear(width, keys, input_std(config), config.attention_bias != "none")
         self.o = Linear(queries, width, output_std(config), config.attention_bias == "all")
-        self.q_norm = Norm(config, config.head_dim) if config.qk_norm else None
-        self.k_norm = Norm(config, config.head_dim) if config.qk_norm else None
-        self.head_dim = config.head_dim
-        self.fused: Any = nnx.data(None)  # replaces q, k and v: see `fusion.py`
+        self.output_gate = (
+            Linear(width, queries, input_std(config), config.attention_bias != "none")
+            if config.attention_gate
+            else None
+        )
+        self.norms_all_heads = config.qk_norm == "all_heads"
+        self.q_norm = Norm(config, queries[1] if self.norms_all_heads else config.head_dim) if config.qk_norm else None
+        self.k_norm = Norm(config, keys[1] if self.norms_all_heads else config.head_dim) if config.qk_norm else None
+        self.sinks = weight(("heads", config.heads), role="bias") if config.attention_sinks else None
+        self.head_dim, self.options = config.head_dim, tuple(score_options(config).items())
+        self.fused: Any = nnx.data(None)  # replaces q, k, v and the gate: see `fusion.py`
 
-    def __call__(self, x: jax.Array, rotate: "Rotation", attend: Attend) -> jax.Array:
-        qkv = self.fused.project(x) if self.fused else [self.q(x), self.k(x), self.v(x)]
-        q, k, v = (checkpoint_name(y, _PROJECTIONS).reshape(*x.shape[:2], -1, self.head_dim) for y in qkv)
-        if self.q_norm is not None and self.k_norm is not None:
-            q, k = self.q_norm(q), self.k_norm(k)
-        return checkpoint_name(self.o(attend(rotate(q), rotate(k), v).reshape(*x.shape[:2], -1)), _PROJECTIONS)
+    def __call__(self, x: jax.Array, rotate: Rotate, attend: Attend) -> jax.Array:
+        projections = (self.q, self.k, self.v, self.output_gate)
+        outputs = self.fused.project(x) if self.fused else [project(x) for project in projections if project]
+        q, k, v, *gate = (checkpoint_name(y, _PROJECTIONS).reshape(*x.shape[:2], -1, self.head_dim) for y in outputs)
+        q, k = self._qk_normed(self.q_norm, q), self._qk_normed(self.k_norm, k)
+        options = dict(self.options) | ({} if self.sinks is None else {"sinks": self.sinks[...]})
+        y = attend(rotate(q), rotate(k), v, **options)
+        if gate:
+            y *= jax.nn.sigmoid(gate[0])
+        return checkpoint_name(self.o(y.reshape(*x.shape[:2], -1)), _PROJECTIONS)
+
+    def _qk_normed(self, norm: "Norm | None", x: jax.Array) -> jax.Array:
+        return _normed(norm, jax.lax.collapse(x, 2)).reshape(x.shape) if self.norms_all_heads else _normed(norm, x)
+
+
+def score_options(config: ModelConfig) -> dict[str, Any]:
+    """The fields of `AttentionSpec` that the config sets for every layer."""
+    options = {"scale": config.attention_scale, "soft_cap": config.attention_soft_cap}
+    return {name: value for name, value in options.items() if value}
 
 
 class MLP(nnx.Module):
@@ -136,55 +171,26 @@ class Norm(nnx.Module):
     """RMSNorm over the last axis or, with `model.norm=layer`, LayerNorm with a bias."""
 
     def __init__(self, config: ModelConfig, size: int) -> None:
-        self.scale = weight((None, size), role="norm", mean=1.0)
+        self.is_zero_centered = config.norm == "zero_centered_rms"
+        self.scale = weight((None, size), role="norm", mean=0.0 if self.is_zero_centered else 1.0)
         self.bias = weight((None, size), role="norm") if config.norm == "layer" else None
         self.eps = config.norm_eps
 
     def __call__(self, x: jax.Array) -> jax.Array:
         scale, bias = (None if param is None else param[...] for param in (self.scale, self.bias))
-        return normalize(x, scale, bias, self.eps)
+        return normalize(x, None if scale is None else self.gain(scale), bias, self.eps)
+
+    def gain(self, scale: jax.Array) -> jax.Array:
+        """What the norm multiplies by, from its weight. In bfloat16, adding 1 would round most of a small one away."""
+        return 1 + scale.astype(jnp.float32) if self.is_zero_centered else scale
 
 
-class Rotation(NamedTuple):
-    """Rotary position embeddings (RoPE), laid out as in `transformers`: dimension i pairs with i + rope_dim / 2."""
-
-    cos: jax.Array  # [batch, seq, 1, rope_dim], always float32: bfloat16 cannot tell late positions apart
-    sin: jax.Array  # negated in the first half
-
-    def __call__(self, x: jax.Array) -> jax.Array:
-        """Rotates the first `rope_dim` of each head in [batch, seq, heads, head_dim]."""
-        size = self.cos.shape[-1]
-        turning = x[..., :size].astype(jnp.float32)
-        turned = (turning * self.cos + jnp.roll(turning, size // 2, -1) * self.sin).astype(x.dtype)
-        return turned if size == x.shape[-1] else jnp.concatenate([turned, x[..., size:]], -1)
+def _normed(norm: Norm | None, x: jax.Array) -> jax.Array:
+    return x if norm is None else norm(x)
 
 
-def rotation(config: ModelConfig, positions: jax.Array) -> Rotation:
-    angles = positions[:, :, None, None].astype(jnp.float32) * _rope_frequencies(config).astype(np.float32)
-    gain = 1 + 0.1 * math.log(max(config.rope_factor, 1)) if config.rope_scaling == "yarn" else 1
-    cos, sin = gain * jnp.cos(angles), gain * jnp.sin(angles)
-    # The barrier stops the compiler from fusing the sines into every layer and head that reads them.
-    return Rotation(*jax.lax.optimization_barrier((jnp.concatenate([cos, cos], -1), jnp.concatenate([-sin, sin], -1))))
-
-
-def _rope_frequencies(config: ModelConfig) -> np.ndarray:
-    pairs = np.arange(config.rope_dim // 2)
-    plain = config.rope_theta ** -(pairs / len(pairs))
-    if config.rope_scaling == "none":
-        return plain
-    if config.rope_scaling == "linear":
-        return plain / config.rope_factor
-
-    # Both other methods slow the frequencies that turn rarely in the original context, and keep the fast ones.
-    turns = plain * config.rope_original_length / math.tau
-    slow, fast = config.rope_slow_turns, config.rope_fast_turns
-    if config.rope_scaling == "llama3":
-        slowed = np.interp(turns, [slow, fast], [1, 0])
-    else:  # YaRN's ramp is linear in the pair's index, between whole indices
-        first, last = (len(pairs) * math.log(turns[0] / limit, config.rope_theta) for limit in (fast, slow))
-        first, last = max(math.floor(first), 0), min(math.ceil(last), config.rope_dim - 1)
-        slowed = np.clip((pairs - first) / (last - first or 1e-3), 0, 1)
-    return plain * (1 - slowed + slowed / config.rope_factor)
+def scaled(x: jax.Array, scale: float) -> jax.Array:
+    return x if scale == 1 else x * scale
 
 
 def embed(table: jax.Array, tokens: jax.Array, dtype: Any) -> jax.Array:

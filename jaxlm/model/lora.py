@@ -49,12 +49,13 @@ def model_to_train(config: ModelConfig, lora: LoraConfig) -> Transformer:
 
 
 def with_adapters(config: ModelConfig, ranks: Mapping[str, int], scale: float, dropout: float = 0.0) -> Transformer:
-    """A model with an adapter on every `Linear` whose attribute name is in `ranks`, such as `q` or `down`."""
+    """A model with an adapter on every `Linear` whose name is in `ranks`: `q`, or in full, `blocks.attention.q`."""
     model = Transformer(config)
     linears = collections.defaultdict(list)
     for path, module in nnx.iter_modules(model):
         if isinstance(module, Linear):
             linears[path[-1]].append(module)
+            linears[".".join(map(str, path))].append(module)
     if missing := [name for name in ranks if name not in linears]:
         usable = ", ".join(name for name in get_args(Target) if name in linears)
         fix = f"set lora.targets to some of {usable}" if usable else "name its projections so, or train without LoRA"

@@ -1,25 +1,28 @@
 """A decoder-only transformer: the one forward pass that training, scoring and generation share.
 
-The blocks are in `layers.py`. Activations are [batch, seq, width] unless a shape is given.
+The blocks are in `layers.py`, and the loop over them in `stack.py`.
+Activations are [batch, seq, width] unless a shape is given.
 """
 
 import functools
-import operator
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from flax import nnx
 
 from jaxlm.config import ModelConfig
 from jaxlm.config.sections import Remat
-from jaxlm.kernels.attention import AttentionSpec, Kernel, KVCache, attend
+from jaxlm.kernels.attention import AttentionSpec, Kernel, attend
 from jaxlm.kernels.attention_xla import xla_attention
 from jaxlm.model.custom_block import custom_block
+from jaxlm.model.delta_net import GatedDeltaNet
 from jaxlm.model.experts import Experts
-from jaxlm.model.layers import REMAT_POLICIES, Aux, Block, Norm, embed, input_std, rotation
-from jaxlm.model.weights import stacked, unstacked, weight
+from jaxlm.model.layers import REMAT_POLICIES, Aux, Block, Norm, embed, input_std, scaled
+from jaxlm.model.rope import rotations
+from jaxlm.model.stack import LayerKind, layer_kinds, run_stack
+from jaxlm.model.weights import stacked, weight
 
 
 @dataclass(frozen=True)
@@ -33,13 +36,25 @@ class Execution:
     scan_layers: bool = True
 
 
-def block_groups(config: ModelConfig) -> dict[str, tuple[Block, range]]:
-    """The stack, as groups of consecutive like blocks: by name, each group's block and the numbers of its layers."""
-    block, dense = custom_block(config) if config.block else Block(config), config.dense_layers or 0
-    if config.experts:
-        block.mlp = Experts(config)
-    leading = {"dense_blocks": (Block(config), range(dense))} if dense else {}
-    return leading | {"blocks": (block, range(dense, config.layers))}
+def block_groups(config: ModelConfig) -> dict[str, tuple[Block, Sequence[int]]]:
+    """The stack, as groups of like blocks: by name, each group's block and the numbers of its layers."""
+    dense, interval = config.dense_layers or 0, config.attention_interval
+    numbers: dict[str, Sequence[int]] = {
+        "dense_blocks": range(dense),
+        "delta_blocks": tuple(number for number in range(config.layers) if (number + 1) % interval),
+        "blocks": range(dense + interval - 1, config.layers, interval),
+    }
+
+    def block(name: str) -> Block:
+        block = custom_block(config) if config.block else Block(config)
+        if name == "delta_blocks":
+            sizes = (config.delta_key_heads, config.delta_value_heads, config.delta_key_dim, config.delta_value_dim)
+            block.attention = GatedDeltaNet(config, *sizes, config.delta_conv_size)
+        if config.experts and name != "dense_blocks":
+            block.mlp = Experts(config)
+        return block
+
+    return {name: (block(name), layers) for name, layers in numbers.items() if layers}
 
 
 class Transformer(nnx.Module):
@@ -49,30 +64,35 @@ class Transformer(nnx.Module):
         table, groups = (("vocab", config.vocab_size), ("width", config.width)), block_groups(config)
         self.config = config
         self.embedding = weight(*table, role="embedding", std=input_std(config))
+        places = ((None, config.learned_positions), ("width", config.width))
+        self.position_embedding = weight(*places, role="embedding", std=input_std(config)) if places[0][1] else None
         self.groups = tuple((name, layers) for name, (_, layers) in groups.items())
+        self.kinds = layer_kinds(config, self.groups)
         for name, (block, layers) in groups.items():
             setattr(self, name, stacked(block, len(layers)))
         self.norm = Norm(config, config.width)
         self.head = None if config.tie_embeddings else weight(*table, role="embedding", std=input_std(config))
 
     def __call__(
-        self, tokens: jax.Array, segments: Any, positions: jax.Array, how: Execution, cache: list[KVCache] | None = None
+        self, tokens: jax.Array, segments: Any, positions: jax.Array, how: Execution, cache: list[Any] | None = None
     ) -> tuple[jax.Array, Aux]:
         """The last hidden states, and each entry of the blocks' `Aux`, stacked over the layers that return it.
 
-        `tokens`, `segments` and `positions` are [batch, seq]. The caller applies `output_head`.
-        With a `cache`, the tokens also attend to those in it, and each layer's entry is replaced with its update.
+        `tokens`, `segments` and `positions` are [batch, seq]. The caller applies `output_head`, and any soft cap.
+        A `cache` has a `KVCache` or a `DeltaCache` for each layer, and each is replaced with its update.
         """
-        rotate, pattern = rotation(self.config, positions), self.config.windows
-        specs = [AttentionSpec(window=pattern[number % len(pattern)]) for number in range(self.config.layers)]
-        caches: list[Any] = cache or [None] * self.config.layers
+        config, rotate = self.config, rotations(self.config, positions)
+        caches: list[Any] = cache or [None] * config.layers
         uncached = functools.partial(attend, how.kernel, segments=segments if how.packed else None)
 
-        def layer(x: jax.Array, block: Block, cache: KVCache | None, spec: AttentionSpec) -> Any:
+        def layer(x: jax.Array, block: Any, cache: Any, kind: LayerKind) -> Any:
             def attention(q: jax.Array, k: jax.Array, v: jax.Array, *, sinks: Any = None, **options: Any) -> Any:
-                return (cache.attend if cache else uncached)(q, k, v, spec=spec._replace(**options), sinks=sinks)
+                spec = AttentionSpec(kind.window)._replace(**options)
+                return (cache.attend if cache else uncached)(q, k, v, spec=spec, sinks=sinks)
 
-            y, aux = block(x, rotate, attention)
+            # A block passes these two on to its attention. Gated DeltaNet needs neither RoPE nor a kernel.
+            inputs = (positions, cache) if kind.group == "delta_blocks" else (rotate[kind.rope], attention)
+            y, aux = block(x, *inputs)
             return y.astype(x.dtype), aux, cache
 
         if cache:  # so that it is traced once, and not once for each layer
@@ -82,30 +102,16 @@ class Transformer(nnx.Module):
             barriers = not how.scan_layers and (True, False, False)
             layer = jax.checkpoint(layer, policy=REMAT_POLICIES[how.remat], prevent_cse=barriers, static_argnums=3)
 
-        def unrolled(layers: range, x: jax.Array, blocks: list[Block]) -> tuple[jax.Array, Aux]:
-            auxes = []
-            for number, block in zip(layers, blocks, strict=True):
-                x, aux, caches[number] = layer(x, block, caches[number], specs[number])
-                auxes.append(aux)
-            return x, jax.tree.map(lambda *each: jnp.stack(each), *auxes)
+        def numbered(number: int, x: jax.Array, block: Block) -> tuple[jax.Array, Aux]:
+            x, aux, caches[number] = layer(x, block, caches[number], self.kinds[number])
+            return x, aux
 
-        def scanned(layers: range, x: jax.Array, group: Block) -> tuple[jax.Array, Aux]:
-            """A kernel's window is compiled in, so one iteration is one repeat of the attention pattern."""
-            period = _period([specs[number] for number in layers])
-            # Sliced out here: the scan would save a copy of any weight that it reshapes, for the backward pass.
-            blocks = [jax.tree.map(operator.itemgetter(slice(first, None, period)), group) for first in range(period)]
-            x, aux = jax.lax.scan(functools.partial(unrolled, layers[:period]), x, blocks)
-            return x, jax.tree.map(lambda each: jax.lax.collapse(each, 0, 2), aux)
-
-        x = embed(self.embedding[...], tokens, how.dtype)
-        aux: Aux = {}
-        for name, layers in self.groups:
-            if how.scan_layers and not cache:
-                x, new = scanned(layers, x, getattr(self, name))
-            else:
-                x, new = unrolled(layers, x, unstacked(getattr(self, name)))
-            aux |= {key: jnp.concatenate([aux[key], each]) if key in aux else each for key, each in new.items()}
-        return self.norm(x), aux
+        x = scaled(embed(self.embedding[...], tokens, how.dtype), config.embedding_multiplier)
+        if self.position_embedding is not None:
+            x += embed(self.position_embedding[...], positions, how.dtype)
+        groups = {name: getattr(self, name) for name, _ in self.groups}
+        x, aux = run_stack(numbered, self.kinds, groups, x, scan=how.scan_layers and not cache)
+        return scaled(self.norm(x), config.logit_scale), aux
 
     @property
     def head_name(self) -> str:
@@ -116,8 +122,3 @@ class Transformer(nnx.Module):
     def output_head(self) -> jax.Array:
         """[vocab, width]"""
         return getattr(self, self.head_name)[...]
-
-
-def _period(specs: list[AttentionSpec]) -> int:
-    """The length of the shortest pattern that repeats to give `specs`."""
-    return next(size for size in range(1, len(specs) + 1) if specs[:size] * (len(specs) // size) == specs)

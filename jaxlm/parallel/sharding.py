@@ -143,6 +143,7 @@ def division_problems(config: Config, mesh: Mesh) -> Iterator[str]:
         ("model.width", config.model.width, "width"),
         ("model.heads", config.model.heads, "heads"),
         ("model.kv_heads", config.model.kv_heads, "heads"),
+        ("model.delta_key_heads", config.model.delta_key_heads or 0, "heads"),
         ("model.mlp_width", config.model.mlp_width, "mlp"),
     ]:
         if parts(axis, mesh) > 1 and size % parts(axis, mesh):

@@ -17,8 +17,8 @@ Metrics = dict[str, jax.Array]
 class BoundModel:
     """The model with this step's weights, as an objective sees it. Its forward pass on `batch` runs only once."""
 
-    def __init__(self, forward: Callable[..., Any], output_head: jax.Array, batch: Batch) -> None:
-        self._forward, self._batch = forward, batch
+    def __init__(self, forward: Callable[..., Any], output_head: jax.Array, batch: Batch, soft_cap: Any = None) -> None:
+        self._forward, self._batch, self._soft_cap = forward, batch, soft_cap
         self._hidden, self.aux = forward(batch.tokens, batch.segments, batch.positions)
         self.output_head = output_head  # [vocab, width]
 
@@ -31,7 +31,7 @@ class BoundModel:
 
     def token_logprobs(self, batch: Batch) -> jax.Array:
         """[batch, seq]: the log-probability of each target, in float32. The full logits are never held in memory."""
-        return token_logprobs(self.hidden_states(batch), self.output_head, batch.targets)
+        return token_logprobs(self.hidden_states(batch), self.output_head, batch.targets, self._soft_cap)
 
 
 class Objective:
@@ -69,8 +69,8 @@ class CrossEntropy(Objective):
     """`objective.name=lm`: next-token prediction, for pretraining and supervised fine-tuning."""
 
     def loss(self, model: BoundModel, batch: Batch) -> tuple[jax.Array, Metrics]:
-        hidden, z_loss = model.hidden_states(batch), self.config.optim.z_loss
-        return weighted_loss(hidden, model.output_head, batch.targets, batch.weights, z_loss), {}
+        hidden, z_loss, cap = model.hidden_states(batch), self.config.optim.z_loss, self.config.model.logit_soft_cap
+        return weighted_loss(hidden, model.output_head, batch.targets, batch.weights, z_loss, cap), {}
 
     def _normalized_loss(self, model: BoundModel, batch: Batch, divisor: jax.Array) -> tuple[jax.Array, Metrics]:
         # `weighted_loss` rounds its gradients in the forward pass, so dividing its result would be too late.

@@ -126,7 +126,8 @@ def _accumulate(
     def scaled_loss(weights: Weights, frozen: Params, rows: IndexedRows) -> tuple[jax.Array, Metrics]:
         transformer = bind(model, frozen | weights)
         seed_dropout(transformer, random_key(seed), rows.indices)
-        bound = BoundModel(functools.partial(transformer, how=program.execution), transformer.output_head, rows.batch)
+        forward = functools.partial(transformer, how=program.execution)
+        bound = BoundModel(forward, transformer.output_head, rows.batch, model.config.logit_soft_cap)
         loss, sums = program.objective._normalized_loss(bound, rows.batch, normalizer / scale)
         metrics = {name: jnp.float32(total) / normalizer for name, total in sums.items()}
         # The blocks' auxiliary outputs are [layers, batch, seq]. Layers add up their loss, and average the rest.

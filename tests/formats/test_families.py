@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from jaxlm import ModelConfig
-from jaxlm.config.model import PRESETS
+from jaxlm.config.presets import PRESETS
 from jaxlm.errors import InputError
 from jaxlm.formats.families import FAMILIES, GPT_NEOX, LLAMA, TensorRule, family_for, read_config, write_config
 from jaxlm.formats.safetensors_files import tensor_groups

@@ -15,7 +15,7 @@ import jaxlm
 from jaxlm import MeshConfig, ModelConfig
 from jaxlm.cli import main
 from jaxlm.config.fields import override
-from jaxlm.config.model import PRESETS
+from jaxlm.config.presets import PRESETS
 from jaxlm.formats import export
 from jaxlm.formats.saved_model import open_model
 from jaxlm.model.transformer import Transformer

@@ -4,7 +4,7 @@ import pytest
 
 from jaxlm import ModelConfig
 from jaxlm.config.loading import load_config
-from jaxlm.config.model import PRESETS
+from jaxlm.config.presets import PRESETS
 from jaxlm.errors import InputError
 from jaxlm.model.flops import flops_per_token
 from jaxlm.model.transformer import Transformer

@@ -11,7 +11,7 @@ from jaxlm.config.loading import load_config
 from jaxlm.data.rows import Batch
 from jaxlm.inference.scoring import Scorer
 from jaxlm.model.flops import flops_per_token
-from jaxlm.model.layers import rotation
+from jaxlm.model.rope import rotation
 from jaxlm.model.transformer import Transformer
 from jaxlm.model.weights import count_parameters
 from jaxlm.training.state import initial_state
