@@ -106,7 +106,8 @@ def choose_tokenizer(config: Config, sources: Sources, fallback: Tokenizer | Non
             f"the tokenizer has {tokenizer.vocab_size:,} tokens, more than the {vocab_size:,} rows "
             f"of the embedding table; {fix}"
         )
-    return for_chat(tokenizer, data.chat_template) if data.chat_template or sources.has_conversations else tokenizer
+    is_chat = data.chat_template or sources.has_conversations
+    return for_chat(tokenizer, data.chat_template, data.version) if is_chat else tokenizer
 
 
 def tokenize_sources(
@@ -174,7 +175,7 @@ def _row_problems(
     mask, documents, stats = None, 0, ReadStats()
     if isinstance(source, ChatSource):
         try:
-            mask = Masker(for_chat(tokenizer, data.chat_template), data.keep_reasoning)
+            mask = Masker(for_chat(tokenizer, data.chat_template, data.version), data.keep_reasoning)
         except InputError as error:  # roles, order and tool calls can be checked without a template
             yield f"{source.name}: {error}"
     for file in source.files:

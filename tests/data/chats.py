@@ -116,11 +116,11 @@ def untagged(template):
     return re.sub(r"\bendgeneration\b", "endif", re.sub(r"\bgeneration\b", "if true", template))
 
 
-def write_tokenizer(folder, template=CHATML, spec=None):
-    """A Hugging Face tokenizer: bytes, or `spec`, with `SPECIAL`. Its only stop tokens are `</s>` and `<|eom_id|>`."""
+def write_tokenizer(folder, template=CHATML, spec=None, special=SPECIAL):
+    """A Hugging Face tokenizer: bytes, or `spec`, with `special`. Its only stop tokens are `</s>` and `<|eom_id|>`."""
     spec = spec or byte_spec()
     vocab = spec["model"]["vocab"]
-    ids = {text: vocab.setdefault(text, len(vocab)) for text in SPECIAL}
+    ids = {text: vocab.setdefault(text, len(vocab)) for text in special}
     added = {token["id"]: token for token in [*spec["added_tokens"], *map(added_token, ids, ids.values())]}
     settings = {"bos_token": "<s>", "eos_token": "</s>", "chat_template": template and untagged(template)}
     files = {

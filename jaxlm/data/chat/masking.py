@@ -8,6 +8,7 @@ whose mask is not certain is a bad row.
 
 import bisect
 import datetime
+import functools
 import hashlib
 import re
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -18,7 +19,7 @@ import numpy as np
 from jaxlm.config.columns import REASONING_FIELDS
 from jaxlm.config.sections import READER_VERSION
 from jaxlm.data.chat.conversation import TOO_DEEP, Conversation, Fields, from_json, function_name, to_message
-from jaxlm.data.chat.templates import TemplateTimeout, render_chat
+from jaxlm.data.chat.templates import TemplateTimeout, has_reasoning_channel, render_chat
 from jaxlm.data.records import NOT_UTF8, BadRow, text_problem
 from jaxlm.data.tokenizer import JsonTokenizer
 from jaxlm.errors import InputError
@@ -51,8 +52,9 @@ class _Turn(NamedTuple):
     """The offsets of an assistant turn in the rendered text."""
 
     start: int
-    stop_token: int
+    last_token: int
     end: int
+    stops: bool  # whether the last token is a stop token. If not, the model never writes it, so it has no loss
 
 
 class Masker:
@@ -61,7 +63,16 @@ class Masker:
     def __init__(self, tokenizer: JsonTokenizer, keeps_reasoning: bool = False) -> None:
         self._tokenizer, self._keeps_reasoning = tokenizer, keeps_reasoning
         stops = [text for index, text in tokenizer.added_tokens.items() if index in tokenizer.stop_ids]
-        self._stops = re.compile("|".join(map(re.escape, stops)))
+        self._stops = re.compile(f"({'|'.join(map(re.escape, stops))})")
+
+    @functools.cached_property
+    def _special_token(self) -> re.Pattern[str]:
+        longest_first = sorted(self._tokenizer.added_tokens.values(), key=len, reverse=True)
+        return re.compile(rf"\s*({'|'.join(map(re.escape, longest_first))})")
+
+    @functools.cached_property
+    def _has_reasoning_channel(self) -> bool:
+        return has_reasoning_channel(self._tokenizer)
 
     def __call__(self, conversation: Conversation) -> Masked | BadRow:
         try:
@@ -90,14 +101,24 @@ class Masker:
             raise InputError(f"the chat template leaves out the tool {unseen[0]}; {_USE_TOOLS}")
         with_marks = self._with_marks(conversation)
         marked = self._render(with_marks)
+        # SmolLM3's template cuts switches such as /no_think out of the system prompt, and then trims or replaces it.
+        edits_system = not is_version_1 and _MARKS.sub("", marked) != text
+        if edits_system:
+            with_marks = self._with_marks(conversation, marks_system=False)
+            marked = self._render(with_marks)
         if _MARKS.sub("", marked) != text:
             raise InputError("cannot find the assistant's text: the chat template rewrites the messages")
         for number, message in enumerate(conversation.messages):
-            if message["role"] == "system" and message["content"].strip() and _mark(number) not in marked:
+            is_marked_system = message["role"] == "system" and message["content"].strip() and not edits_system
+            if is_marked_system and _mark(number) not in marked:
                 return self._masked(self._system_prompt_moved(conversation), given)
 
         may_omit = not (is_version_1 or _is_fully_rendered(with_marks, marked))
         omissions = _OmissionFinder().find(conversation, self._render) if may_omit else []
+        if omissions and self._has_reasoning_channel:  # `<think>` tags would teach the model another format
+            lost = [number for kind, number in omissions if kind == "reasoning" and number in conversation.trained]
+            omissions = [each for each in omissions if each.kind != "reasoning"]
+            omissions += [_Omission("channel", number) for number in lost]
         if self._keeps_reasoning:
             moved = _with_reasoning_inline(conversation, {number for kind, number in omissions if kind == "reasoning"})
             if moved != conversation:
@@ -107,8 +128,11 @@ class Masker:
         omitted = _describe_omissions(omissions, first_number, self._keeps_reasoning) if omissions else ""
         return Masked(ids, has_loss, len(text), omitted)
 
-    def _with_marks(self, conversation: Conversation) -> Conversation:
-        messages = list(map(_marked, self._escape_stops(conversation.messages), range(len(conversation.messages))))
+    def _with_marks(self, conversation: Conversation, marks_system: bool = True) -> Conversation:
+        messages = [
+            _marked(message, number) if marks_system or message["role"] != "system" else message
+            for number, message in enumerate(self._escape_stops(conversation.messages))
+        ]
         if conversation.version > 1:
             for message, original in zip(messages, conversation.messages, strict=True):
                 message["content"] = _MarkedText(message["content"], original["content"])
@@ -152,30 +176,36 @@ class Masker:
             calls = conversation.messages[number].get("tool_calls", [])
             text_end = marked.find(own, start) + 1 or (start if calls else 0)  # many show either the text or the calls
             stop = self._stops.search(marked, text_end) if text_end else None
-            if not stop or set(_MESSAGE_MARKS.findall(marked, start, stop.start())) - {own}:
+            last = _span_in_turn(stop, marked, start, own)
+            stops, is_history = last is not None, number + 1 < len(conversation.messages)
+            if not stops and is_history and text_end and not calls and conversation.version > 1:
+                # gpt-oss stops with <|return|>, which its template replaces with <|end|> in earlier turns.
+                last = _span_in_turn(self._special_token.match(marked, text_end), marked, start, own)
+            if not last:
                 raise InputError(f"{not_found} drops it, or does not close it with a stop token")
-            if unseen := [name for name in map(function_name, calls) if str(name) not in marked[start : stop.end()]]:
+            if unseen := [name for name in map(function_name, calls) if str(name) not in marked[start : last[1]]]:
                 name = str(unseen[0]).removesuffix(_BREAK)
                 raise InputError(f"the chat template leaves out the call to {name}; {_USE_TOOLS}")
-            yield _Turn(*(offset - bisect.bisect_left(markers, offset) for offset in (start, *stop.span())))
+            start, last_token, end = (offset - bisect.bisect_left(markers, offset) for offset in (start, *last))
+            yield _Turn(start, last_token, end, stops)
 
     def _tokenized(self, text: str, turns: Sequence[_Turn]) -> tuple[np.ndarray, np.ndarray]:
-        """Returns the ids and the loss mask. It needs no offsets, since tokenizing restarts at a stop token."""
-        origins = [0, *(turn.stop_token for turn in turns)]
+        """Returns the ids and the loss mask. It needs no offsets, since tokenizing restarts at a special token."""
+        origins = [0, *(turn.last_token for turn in turns)]
         parts = [
             text[origin:end] for origin, turn in zip(origins, turns, strict=False) for end in (turn.start, turn.end)
         ]
         ids, *encoded = self._tokenizer.encode_rendered([text, *parts])
         has_loss, origin = np.zeros(len(ids), bool), 0
-        for prompt, whole in zip(encoded[::2], encoded[1::2], strict=True):
-            end = origin + len(whole)
-            if whole[-1] not in self._tokenizer.stop_ids or not np.array_equal(whole, ids[origin:end]):
+        for turn, prompt, whole in zip(turns, encoded[::2], encoded[1::2], strict=True):
+            end, endings = origin + len(whole), self._tokenizer.stop_ids if turn.stops else self._tokenizer.added_tokens
+            if whole[-1] not in endings or not np.array_equal(whole, ids[origin:end]):
                 raise InputError("cannot find the assistant's tokens: the tokenizer splits the stop token")
             # A token that joins the header's last space to the answer's first word is the assistant's.
             shared = min(len(prompt), len(whole) - 1)
             differences = (prompt[:shared] != whole[:shared]).nonzero()[0]
             given = differences[0] if len(differences) else shared
-            has_loss[origin + given : end], origin = True, end - 1
+            has_loss[origin + given : end if turn.stops else end - 1], origin = True, end - 1
         return ids, has_loss
 
     def _prompt(self, conversation: Conversation, number: int) -> str:
@@ -218,6 +248,11 @@ class _MarkedText(str):
 
     def __hash__(self) -> int:
         return hash(self._original)
+
+
+def _span_in_turn(token: re.Match[str] | None, marked: str, start: int, own: str) -> tuple[int, int] | None:
+    """The token's offsets, unless another message comes between it and the `start` of the turn marked `own`."""
+    return token.span(1) if token and set(_MESSAGE_MARKS.findall(marked, start, token.start())) <= {own} else None
 
 
 def _mark(number: int) -> str:
@@ -320,14 +355,16 @@ def _call_id(call: Fields, place: str) -> str:
 
 # Finding what the template leaves out
 
-_OmissionKind = Literal["text", "reasoning", "call", "early call", "tool", "document"]
+_OmissionKind = Literal["text", "reasoning", "channel", "call", "early call", "tool", "document"]
 
-_TAGS = re.compile(r"(<[^<>\s]+>|\[/?THINK\])")  # templates cut text at these, so they stay outside the markers
+# Templates cut text at these, or remove them, so they stay outside the markers.
+_TAGS = re.compile(r"(<[^<>\s]+>|\[/?THINK\]|/(?:think|no_think|system_override)\b)")
 _PIECE_MARKS = re.compile(r"@~(\d{1,9})~@")
 _OTHER_TEMPLATE = "use a template that renders everything, such as --data.chat_template chatml or plain"
 _CAUSES_AND_FIXES: dict[_OmissionKind, tuple[str, str]] = {
     "text": ("leaves out text of message {}", _OTHER_TEMPLATE),
     "reasoning": ("leaves out the reasoning of message {}", "use --data.keep_reasoning true"),
+    "channel": ("leaves out the reasoning of message {}", "end a row at each such message, and set its only_last"),
     "call": ("leaves out a call of message {}, or its arguments", _OTHER_TEMPLATE),
     "early call": ("lists a tool only after message {} calls it", _OTHER_TEMPLATE),
     "tool": ("leaves out a tool, or its description", _OTHER_TEMPLATE),

@@ -19,6 +19,7 @@ import jinja2.ext
 import jinja2.sandbox
 from jinja2 import nodes
 
+from jaxlm.config.sections import READER_VERSION
 from jaxlm.data.model_folder import ModelFolder
 from jaxlm.data.tokenizer import JsonTokenizer, Tokenizer
 from jaxlm.data.tokenizer_files import GENERATION_FILE, SETTINGS_FILE, TEMPLATE_FILES, settings_file, template_setting
@@ -31,7 +32,7 @@ MAX_CHARACTERS = 2**28  # that one rendering stores, passes on and writes
 
 _BUILT_IN = {path.stem: path for path in sorted(Path(__file__).parent.glob("*.jinja"))}
 _NAME_ONE = f"set data.chat_template to {', '.join(_BUILT_IN)}, a .jinja file, or a chat model's folder or Hub id"
-_ANSWER = "The answer."
+_QUESTION, _ANSWER = {"role": "user", "content": "A question?"}, "The answer."
 _DICT_ATTRIBUTES = frozenset(dir(dict))
 _ITEM = 64  # the characters that one item of a list counts as
 # Filters and methods whose result may be as large as the product of their operands.
@@ -43,8 +44,8 @@ class TemplateTimeout(InputError):
     """This is never a bad row, because the rows that are skipped must not depend on the machine's speed."""
 
 
-def for_chat(tokenizer: Tokenizer, template_name: str | None) -> JsonTokenizer:
-    """Returns `tokenizer` with the named template or its own, and with the end-of-turn token as a stop token."""
+def for_chat(tokenizer: Tokenizer, template_name: str | None, version: int = READER_VERSION) -> JsonTokenizer:
+    """Returns `tokenizer` with the named template or its own. The tokens that end an answer and a call become stops."""
     tokenizer = tokenizer.as_json
     if template_name:
         try:
@@ -56,9 +57,19 @@ def for_chat(tokenizer: Tokenizer, template_name: str | None) -> JsonTokenizer:
             raise InputError(f"chat_template in {template_name}/{SETTINGS_FILE} is malformed; {_NAME_ONE}") from None
     if not tokenizer.chat_template:
         raise InputError(f"conversations need a chat template, and the model has none; {_NAME_ONE}")
-    if (end := _end_of_turn(tokenizer)) in tokenizer.stop_ids:
+    stops = list(dict.fromkeys([*tokenizer.stop_ids, _end_of_turn(tokenizer)]))
+    if version > 1 and set(stops).isdisjoint(closing := _tokens_after_call(tokenizer)):
+        stops += closing[-1:]
+    if tuple(stops) == tokenizer.stop_ids:
         return tokenizer
-    return _amended(tokenizer, GENERATION_FILE, {"eos_token_id": [*tokenizer.stop_ids, end]})
+    return _amended(tokenizer, GENERATION_FILE, {"eos_token_id": stops})
+
+
+def has_reasoning_channel(tokenizer: Tokenizer) -> bool:
+    """Whether the template writes reasoning in a form of its own, as gpt-oss's does, and not in `<think>` tags."""
+    thought = "A thought."
+    text = _rendered_answer(tokenizer, content=_ANSWER, thinking=thought, reasoning_content=thought)
+    return thought in text and "</think>" not in text
 
 
 def render_chat(
@@ -102,7 +113,7 @@ def _template_named(name: str) -> object:
 
 def _end_of_turn(tokenizer: JsonTokenizer) -> int:
     """The first special token that the template writes after an assistant message."""
-    exchange = [{"role": "user", "content": "A question?"}, {"role": "assistant", "content": _ANSWER}]
+    exchange = [_QUESTION, {"role": "assistant", "content": _ANSWER}]
     _, answer, closing = render_chat(tokenizer, exchange).partition(_ANSWER)
     if not answer:
         raise InputError(f"the chat template does not render assistant messages; {_NAME_ONE}")
@@ -113,6 +124,23 @@ def _end_of_turn(tokenizer: JsonTokenizer) -> int:
         f"the chat template ends the assistant's turn with {closing!r}, which has no special token of this tokenizer, "
         "so the model could never stop; use --data.chat_template plain, or end the turn with {{ eos_token }}"
     )
+
+
+def _tokens_after_call(tokenizer: JsonTokenizer) -> list[int]:
+    """The special tokens that the template writes after a call's arguments, such as gpt-oss's `<|call|>`."""
+    call = {"type": "function", "function": {"name": "answer", "arguments": {"text": _ANSWER}}}
+    closing = _rendered_answer(tokenizer, content="", tool_calls=[call]).partition(_ANSWER)[2]
+    return [index for index in tokenizer.encode_rendered([closing])[0].tolist() if index in tokenizer.added_tokens]
+
+
+def _rendered_answer(tokenizer: Tokenizer, **fields: Any) -> str:
+    """A question and an assistant message with these fields. It is empty if the template refuses them."""
+    try:
+        return render_chat(tokenizer, [_QUESTION, {"role": "assistant", **fields}])
+    except TemplateTimeout:
+        raise
+    except InputError:
+        return ""
 
 
 def _amended(tokenizer: JsonTokenizer, file: str, changes: Mapping[str, object]) -> JsonTokenizer:
