@@ -84,6 +84,26 @@ def pytorch(python: str, config: Config, platform: str) -> list[Contender]:
     ]
 
 
+def experts(python: str, config: Config, implementations: list[str]) -> list[Contender]:
+    """A Mixtral on a CPU, with each of the expert `implementations`. A name may end in `+compile`."""
+    model = config.model
+    file = {"model_type": "mixtral", "vocab_size": model.vocab_size, "hidden_size": model.width}
+    file |= {
+        "num_hidden_layers": model.layers,
+        "num_attention_heads": model.heads,
+        "num_key_value_heads": model.kv_heads,
+    }
+    file |= {"num_local_experts": model.experts, "num_experts_per_tok": model.experts_per_token}
+    file |= {"intermediate_size": model.expert_width, "tie_word_embeddings": model.tie_embeddings}
+    job = _job(config, "cpu") | {"peer": "experts", "model": file, "micro_batch_size": config.train.batch_size}
+
+    def command(name: str) -> list[Any]:
+        choice = {"experts": name.removesuffix("+compile"), "compile": name.endswith("+compile")}
+        return [python, HERE / "torch_worker.py", json.dumps(job | choice)]
+
+    return [Contender("transformers", name, command(name)) for name in implementations]
+
+
 def micro_batch(config: Config, platform: str) -> int:
     """The rows that other sizes are tried around."""
     batch = config.train.batch_size

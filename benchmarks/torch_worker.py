@@ -1,4 +1,4 @@
-"""The peers in `mfu.py`: LitGPT's model, or that of `transformers`, in a bare PyTorch loop that trains in turns.
+"""The PyTorch peers: LitGPT's model, or that of `transformers`, in a bare loop that trains in turns.
 
 Its batches are random and already in memory, and it logs and saves nothing, which can only favour it.
 """
@@ -70,10 +70,28 @@ def transformers_peer(job: Job) -> Peer:
     return model, lambda tokens, targets: cross_entropy(body(tokens, use_cache=False).last_hidden_state, targets)
 
 
+def experts_peer(job: Job) -> Peer:
+    """With one of the expert implementations of `transformers`, eager or compiled, and no balancing loss to pay for."""
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    kernels = {"attn_implementation": "sdpa", "experts_implementation": job["experts"]}
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**job["model"]), **kernels)
+    for block in model.base_model.layers if job["compile"] else ():
+        block.compile(dynamic=False)
+
+    def mean_loss(tokens: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+        return torch.nn.functional.cross_entropy(model(tokens, use_cache=False).logits.flatten(0, 1), targets.flatten())
+
+    return model, mean_loss
+
+
+PEERS = {"litgpt": litgpt_peer, "transformers": transformers_peer, "experts": experts_peer}
+
+
 def main(job: Job) -> None:
     device, rows = job["device"], job["batch_size"]
     with torch.device(device):
-        model, mean_loss = {"litgpt": litgpt_peer, "transformers": transformers_peer}[job["peer"]](job)
+        model, mean_loss = PEERS[job["peer"]](job)
     if (count := sum(weight.numel() for weight in model.parameters())) != job["parameters"]:
         sys.exit(f"the two models differ: this one has {count:,} parameters, and jaxlm's {job['parameters']:,}")
     if job["precision"] == "bf16-true":

@@ -78,6 +78,19 @@ def jax_is_at_least(*version: int) -> bool:
     return jax.__version_info__ >= version
 
 
+@contextlib.contextmanager
+def gpu_core_count(count: int) -> Iterator[None]:
+    """JAX's `transposed_ragged_dot` asks the first device for its cores. Compiling for an absent GPU, that is a CPU."""
+    import types
+    from unittest import mock
+
+    import jax
+
+    device = types.SimpleNamespace(core_count=getattr(jax.devices()[0], "core_count", count))
+    with mock.patch.object(jax, "devices", return_value=[device]):
+        yield
+
+
 # --- JAX's distributed runtime ---
 
 

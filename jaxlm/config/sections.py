@@ -201,6 +201,11 @@ class OptimConfig(Section):
     """Gradient clipping: the maximum global gradient norm. 0 turns clipping off."""
     z_loss: NonNegative = 0.0
     """Weight of the z-loss, which is the squared log of the softmax denominator. It keeps logits from drifting."""
+    balance_loss: NonNegative | None = None
+    """With experts: weight of the load balancing loss (auxiliary loss), which is 1 when the load is even. By default,
+    0.01, or 0 under LoRA."""
+    router_z_loss: NonNegative | None = None
+    """With experts: weight of the z-loss on the router's logits. By default, 0.001, or 0 under LoRA."""
 
     @property
     def is_imported(self) -> bool:
@@ -244,7 +249,7 @@ class ObjectiveConfig(Section):
 
 @dataclass(frozen=True, kw_only=True)
 class MeshConfig(Section):
-    """Parallelism: the device mesh. The product of the three sizes is the number of devices."""
+    """Parallelism: the device mesh. The product of the sizes is the number of devices."""
 
     data: Count | None = None
     """Data parallelism: the number of replicas of the model. By default, one for each TPU slice or GPU node. If
@@ -252,6 +257,9 @@ class MeshConfig(Section):
     fsdp: Count | None = None
     """FSDP (fully sharded data parallelism, ZeRO-3): the devices that shard one replica's weights, optimizer state and
     batch. By default, all remaining devices."""
+    expert: Count = 1
+    """Expert parallelism: the devices that divide a layer's experts among them, and exchange tokens instead of those
+    weights. They shard the batch and the other weights as `mesh.fsdp` does."""
     tensor: Count = 1
     """Tensor parallelism: the devices that split each matmul."""
 
@@ -268,7 +276,7 @@ class LoraConfig(Section):
     """Dropout probability on each adapter's input."""
     targets: tuple[Target, ...] = ()
     """The projections that get an adapter. By default, all of them. The names in PEFT's `target_modules` work too,
-    such as `q_proj`, `query_key_value` and `all-linear`."""
+    such as `q_proj`, `query_key_value` and `all-linear`. Routed experts and their router get none, and stay frozen."""
     also_train: tuple[Literal["norms", "embeddings", "head"], ...] = ()
     """Weights to train in full beside the adapters, like PEFT's `modules_to_save`. With tied embeddings, `embeddings`
     and `head` are the same weight."""
@@ -292,6 +300,11 @@ class LoraConfig(Section):
     def resolved(self, model: ModelConfig) -> Self:
         """A copy with the default targets and alpha filled in."""
         present = [name for name in get_args(Target) if name != "gate" or model.has_gated_mlp]
+        if model.experts and not (model.dense_layers or model.shared_expert_width):
+            present = present[:4]
+            if not set(self.targets) <= set(present):
+                reason = "experts take no adapters, and this model has no other MLP"
+                raise InputError(f"lora.targets: {reason}; choose from {', '.join(present)}")
         if not set(self.targets) <= set(present):
             raise InputError(f"lora.targets: this model's MLP has no gate; choose from {', '.join(present)}")
         targets = tuple(name for name in present if name in (self.targets or present))

@@ -70,7 +70,7 @@ class Generator:
     def __init__(self, model: Transformer, dtype: Any, mesh: Mesh) -> None:
         self._model, self._config, self._dtype, self._mesh = model, model.config, dtype, mesh
         self._own_window = attention_options(model.config).get("window")  # a custom block's
-        self._cache_layout = NamedSharding(mesh, spec(*CACHE_AXES))
+        self._cache_layout = NamedSharding(mesh, spec(*CACHE_AXES, mesh=mesh))
         forward = functools.partial(_next_logits, model, dtype)
         self._forward = jit_on(mesh, forward, donate_argnums=1, out_shardings=(sharding(mesh), self._cache_layout))
         self._sample = jit_on(mesh, sample, static_argnums=(0, 1))
@@ -201,7 +201,7 @@ def _next_logits(
     model: Transformer, dtype: Any, weights: Weights, arrays: Cache, tokens: jax.Array, slot: Any, starts: Any
 ) -> tuple[jax.Array, Cache]:
     """The logits [rows, vocab] after `tokens` [rows, chunk], and the cache with those tokens written from `slot` on."""
-    params: Any = {name: tuple(x.T for x in w) if isinstance(w, list) else w for name, w in weights.items()}
+    params: Any = {name: tuple(map(_transposed, w)) if isinstance(w, list) else w for name, w in weights.items()}
     model, slots = bind(model, params), slot + jnp.arange(tokens.shape[1])
     cache: list[Any] = [
         DeltaCache(*pair) if kind.group == "delta_blocks" else KVCache(*pair, slots, starts)
@@ -217,12 +217,17 @@ def _next_logits(
 
 @functools.partial(jax.jit, static_argnums=1)
 def _split(stacked: jax.Array, dtype: Any) -> list[jax.Array]:
-    return [layer.T.astype(dtype) for layer in stacked]
+    return [_transposed(layer).astype(dtype) for layer in stacked]
 
 
 @jax.jit
 def _join(layers: list[jax.Array]) -> jax.Array:
-    return jnp.stack([layer.T for layer in layers])
+    return jnp.stack([_transposed(layer) for layer in layers])
+
+
+def _transposed(weight: jax.Array) -> jax.Array:
+    """Experts stay as they are, since a grouped matmul would copy them all back for every token."""
+    return weight.T if weight.ndim < 3 else weight
 
 
 class _Continuation:

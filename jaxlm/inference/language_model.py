@@ -17,8 +17,10 @@ from jaxlm.errors import InputError, refuse
 from jaxlm.formats.saved_model import SavedModel
 from jaxlm.inference.generation import Generator, Piece, Sampling, by_layer, power_of_two, restacked
 from jaxlm.inference.scoring import Passage, Score, Scorer, pack, total
+from jaxlm.kernels import grouped_matmul
 from jaxlm.kernels.selection import KERNELS, Workload, candidates, choose_kernel
 from jaxlm.model.custom_block import attention_options
+from jaxlm.model.experts import expert_workload, with_backend
 from jaxlm.model.transformer import Execution
 from jaxlm.model.weights import abstract_params
 from jaxlm.parallel.compiling import use_compile_cache
@@ -44,6 +46,10 @@ class LanguageModel:
         self._saved, self._model, self._device = saved, saved.transformer(), jax.local_devices()[0]
         in_bfloat16 = precision == "bfloat16" or (precision == "auto" and multiplies_in_bfloat16(self._device))
         self._dtype, self._mesh = jnp.bfloat16 if in_bfloat16 else jnp.float32, _mesh_for(saved.config)
+        if self.config.experts:
+            workload = expert_workload(self.config, self._mesh, self._dtype)
+            names = grouped_matmul.candidates(workload, self._device)
+            with_backend(self._model, grouped_matmul.choose_backend(names, workload, self._device))
         self._generator = Generator(self._model, self._dtype, self._mesh)
         self._scorers: dict[tuple[int, bool], Scorer] = {}
         self._weights: dict[str, Any] = {}

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 
 from jaxlm.kernels.ops import soft_capped
 from jaxlm.parallel.cpu import tracing_for_cpu
-from jaxlm.parallel.sharding import MESH_AXES, parts, spec
+from jaxlm.parallel.sharding import mesh_axes, parts, spec
 
 MAX_CHUNK_LOGITS = 2**27  # enough rows to hide the memory traffic of the head's gradient
 MIN_CHUNKS = 4
@@ -95,8 +95,8 @@ def _losses_and_gradients(
     tokens = spec("batch", "seq")
     # The head's gradient is summed over every mesh axis that splits the tokens: nothing else would, without check_vma.
     # FSDP's axes get a reduce-scatter below, and an enclosing `shard_map` sums over its own.
-    summed_elsewhere = (*MESH_AXES["width"], *jax.sharding.get_abstract_mesh().manual_axes)
-    replicas = tuple(axis for axis in (*MESH_AXES["batch"], *MESH_AXES["seq"]) if axis not in summed_elsewhere)
+    summed_elsewhere = (*mesh_axes("width"), *jax.sharding.get_abstract_mesh().manual_axes)
+    replicas = tuple(axis for axis in (*mesh_axes("batch"), *mesh_axes("seq")) if axis not in summed_elsewhere)
     # A CPU's matmuls are fastest with the vocabulary along the rows of both large operands.
     order, to_hidden = ("vt", "vt,vw->wt") if tracing_for_cpu() else ("tv", "tv,vw->tw")
 
@@ -118,10 +118,10 @@ def _losses_and_gradients(
         d_shard, (losses, d_hidden) = jax.lax.scan(visit, jnp.zeros(shard.shape, jnp.float32), chunks)
         d_hidden = d_hidden.mT if order == "vt" else d_hidden
         if parts("width") > 1:  # a CPU would copy it twice for nothing
-            d_shard = jax.lax.psum_scatter(d_shard, MESH_AXES["width"], scatter_dimension=1, tiled=True)
+            d_shard = jax.lax.psum_scatter(d_shard, mesh_axes("width"), scatter_dimension=1, tiled=True)
         return (
             _unchunk(losses, targets),
-            jax.lax.psum(_unchunk(d_hidden, hidden), MESH_AXES["vocab"]),
+            jax.lax.psum(_unchunk(d_hidden, hidden), mesh_axes("vocab")),
             jax.lax.psum(d_shard, replicas),
         )
 
@@ -140,7 +140,7 @@ def _softmax(
 ) -> tuple[jax.Array, jax.Array]:
     """A chunk's losses [tokens], and their gradient in this device's logits, with tokens and vocab in `order`."""
     logits = capped = soft_capped(jnp.einsum(f"tw,vw->{order}", x, shard, preferred_element_type=jnp.float32), soft_cap)
-    axis, devices = order.index("v"), MESH_AXES["vocab"]
+    axis, devices = order.index("v"), mesh_axes("vocab")
     first = jax.lax.axis_index(devices) * len(shard)
     ids, targets = first + jnp.expand_dims(jnp.arange(len(shard)), 1 - axis), jnp.expand_dims(targets, axis)
     if vocab % parts("vocab"):

@@ -55,6 +55,7 @@ class Layout(NamedTuple):
     data: int
     fsdp: int
     tensor: int
+    expert: int = 1
 
 
 class Supervisor:
@@ -74,8 +75,9 @@ class Supervisor:
         self._logs = logs or logs_folder(job.config)
         self._slots = list(slots)  # those not yet dropped; the layout uses the first ones
         mesh = job.config.mesh  # assume one device for each worker, until a worker reports its mesh
-        fsdp = mesh.fsdp or len(slots) // ((mesh.data or 1) * mesh.tensor) or 1
-        self._layout = Layout(len(slots), mesh.data or len(slots) // (fsdp * mesh.tensor) or 1, fsdp, mesh.tensor)
+        left = len(slots) // (mesh.tensor * mesh.expert)
+        fsdp = mesh.fsdp or left // (mesh.data or 1) or 1
+        self._layout = Layout(len(slots), mesh.data or left // fsdp or 1, fsdp, mesh.tensor, mesh.expert)
         self._group_size = 1  # of the objective's rows, which no layout may separate
         self._slot_failures: dict[str, int] = {}  # consecutive, by the slot's name
         self._overrides: dict[str, object] = {}  # config fields that a restart changes
@@ -217,12 +219,13 @@ def smaller_layout(layout: Layout, max_workers: int, batch_size: int) -> Layout 
 
     It drops replicas first. Only the last replica is sharded over fewer devices, which then need more memory each.
     """
-    devices_each = layout.data * layout.fsdp * layout.tensor // layout.workers
+    inner = layout.tensor * layout.expert  # these axes keep their sizes
+    devices_each = layout.data * layout.fsdp * inner // layout.workers
     for workers in range(min(max_workers, layout.workers), 0, -1):
-        row_shards, spare = divmod(workers * devices_each, layout.tensor)
-        fsdp = min(layout.fsdp, row_shards)
-        if not (spare or batch_size % row_shards or row_shards % fsdp or layout.fsdp % fsdp):
-            return Layout(workers, row_shards // fsdp, fsdp, layout.tensor)
+        outer, spare = divmod(workers * devices_each, inner)
+        fsdp = min(layout.fsdp, outer)
+        if not (spare or batch_size % (outer * layout.expert) or outer % fsdp or layout.fsdp % fsdp):
+            return layout._replace(workers=workers, data=outer // fsdp, fsdp=fsdp)
     return None
 
 

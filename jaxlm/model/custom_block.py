@@ -17,7 +17,7 @@ from jaxlm.kernels.attention import AttentionSpec
 from jaxlm.model.layers import Block, score_options
 from jaxlm.model.rope import rotations
 from jaxlm.model.weights import Role, bind, declared, is_matrix
-from jaxlm.parallel.sharding import MESH_AXES, abstract_mesh
+from jaxlm.parallel.sharding import MESH_AXES, abstract_mesh, mesh_axes
 
 _AXES = tuple(axis for axis in MESH_AXES if axis not in ("batch", "seq", "layers"))
 _ROLES = tuple(role for role in get_args(Role) if role != "adapter")
@@ -50,10 +50,10 @@ def _weight_problems(block: Block) -> Iterator[str]:
     for path, node in nnx.iter_graph(block):
         name = ".".join(map(str, path))
         if isinstance(node, nnx.Param) and "role" in node.get_metadata():
-            mesh_axes = [each for axis in node.axes for each in MESH_AXES.get(axis, ())]
+            used = [each for axis in node.axes if axis in MESH_AXES for each in mesh_axes(axis)]
             if unknown := [axis for axis in node.axes if axis not in _AXES]:
                 yield f"declares {name} with the unknown axis {unknown[0]!r}; use one of {_AXES}"
-            elif len(set(mesh_axes)) < len(mesh_axes):
+            elif len(set(used)) < len(used):
                 yield f"declares {name} with axes {node.axes}, which use one mesh axis twice; change one to None"
             if not all(isinstance(size, numbers.Integral) and size > 0 for size in node.shape):
                 yield f"declares {name} with the shape {node.shape}; each size must be a positive integer"

@@ -65,8 +65,9 @@ def declared(module: nnx.Module) -> dict[str, Any]:
     return {_name(path, node): node for path, node in nnx.iter_graph(module) if isinstance(node, nnx.Param)}
 
 
-def count_parameters(module: nnx.Module) -> int:
-    return sum(math.prod(param.shape) for param in declared(module).values())
+def count_parameters(module: nnx.Module, active: bool = False) -> int:
+    """With `active`, only the experts that one token goes to count."""
+    return sum(round(math.prod(param.shape) * (param.share if active else 1)) for param in declared(module).values())
 
 
 def is_matrix(param: Any) -> bool:

@@ -27,6 +27,7 @@ log = logging.getLogger(__name__)
 
 Callback = Callable[[Row], object]
 
+DEAD_EXPERT_STEPS = 50  # in a row, without a token
 _ROWS_SAVED = 32  # with each state, since the leader may die before the newest are stored
 _STARVED_SHARE, _STARVED_SECONDS = 0.1, 30
 _TRAINING_PHASES = ("step", "data", "protection", "other")  # all but validating, saving and compiling
@@ -103,6 +104,9 @@ class MetricsLogger:
         self.has_open_row = True
         if columns:
             self._progress.show(row)
+        if (dead := row.get("dead_experts")) and self._config.model.experts and not self._config.lora.rank:
+            cause = f"no token in {DEAD_EXPERT_STEPS} steps; raise optim.balance_loss or lower optim.lr"
+            self._warn_once("experts", f"{dead} dead {'expert has' if dead == 1 else 'experts have'} had {cause}")
         self._warn_of_waste()
 
     def end_row(self, validation: Row, is_complete: bool) -> Row | None:

@@ -20,34 +20,48 @@ from jaxlm.errors import InputError
 from jaxlm.parallel.compiling import with_compile_cache
 
 MESH_AXES: dict[str | None, tuple[str, ...]] = {
-    "batch": ("data", "fsdp"),
+    "batch": ("data", "fsdp", "expert"),
     "seq": (),
-    "width": ("fsdp",),  # of a weight; an activation's width is not sharded
+    "width": ("fsdp", "expert"),  # of a weight; an activation's width is not sharded
     "heads": ("tensor",),
     "mlp": ("tensor",),
     "vocab": ("tensor",),
-    "experts": (),
+    "experts": ("expert",),
     "layers": (),
     None: (),
 }
 
 
-def spec(*axes: str | None) -> PartitionSpec:
-    """The `PartitionSpec` for logical axes. Inside a `shard_map`, it leaves out the mesh axes that are mapped."""
+def mesh_axes(axis: str | None, mesh: Any = None) -> tuple[str, ...]:
+    """The mesh axes that split a logical axis, by default on the mesh that is being traced. Most have no `expert`."""
+    present = (mesh or jax.sharding.get_abstract_mesh()).axis_names
+    return tuple(name for name in MESH_AXES[axis] if name != "expert" or name in present)
+
+
+def spec(*axes: str | None, mesh: Any = None) -> PartitionSpec:
+    """The `PartitionSpec` for logical axes. Inside a `shard_map`, it leaves out the mesh axes that are mapped.
+
+    An array with an `experts` axis is split over `mesh.expert` along that one, and so not along its width as well.
+    """
     manual = jax.sharding.get_abstract_mesh().manual_axes
-    return PartitionSpec(*(tuple(name for name in MESH_AXES[axis] if name not in manual) or None for axis in axes))
+
+    def names(axis: str | None) -> tuple[str, ...] | None:
+        taken = (*manual, *MESH_AXES["experts"]) if "experts" in axes and axis != "experts" else manual
+        return tuple(name for name in mesh_axes(axis, mesh) if name not in taken) or None
+
+    return PartitionSpec(*map(names, axes))
 
 
 def parts(axis: str | None, mesh: Any = None) -> int:
     """Into how many parts a logical axis is split, by default on the mesh that is being traced."""
     mesh = mesh or jax.sharding.get_abstract_mesh()
-    return math.prod(mesh.shape[name] for name in MESH_AXES[axis])
+    return math.prod(mesh.shape[name] for name in mesh_axes(axis, mesh))
 
 
 def sharding(mesh: Mesh, shape: Sequence[int] = (), axes: Sequence[str | None] = ()) -> NamedSharding:
     """The sharding of an array. An axis that does not divide evenly, such as an odd vocabulary, is replicated."""
     even = [axis if size % parts(axis, mesh) == 0 else None for size, axis in zip(shape, axes, strict=True)]
-    return NamedSharding(mesh, spec(*even))
+    return NamedSharding(mesh, spec(*even, mesh=mesh))
 
 
 def constrain(x: jax.Array, *axes: str | None) -> jax.Array:
@@ -74,7 +88,7 @@ def row_shards(mesh: Mesh) -> int:
 
 def local_rows(mesh: Mesh, rows: int) -> np.ndarray:
     """Which of a global batch's rows this process holds, in order."""
-    slices = NamedSharding(mesh, spec("batch")).addressable_devices_indices_map((rows,)).values()
+    slices = NamedSharding(mesh, spec("batch", mesh=mesh)).addressable_devices_indices_map((rows,)).values()
     return np.unique(np.concatenate([np.arange(rows)[index] for index in slices]))
 
 
@@ -118,6 +132,8 @@ def abstract_mesh(config: MeshConfig, devices: int, slices: int = 1) -> Any:
 def mesh_sizes(config: MeshConfig, devices: int, slices: int) -> dict[str, int]:
     """The size of each mesh axis, slowest links first. An unset `data` or `fsdp` takes the devices that are left."""
     given = {axis: getattr(config, axis) for axes in MESH_AXES.values() for axis in axes}
+    if config.expert == 1:  # so that other runs keep the mesh that their checkpoints describe
+        del given["expert"]
     inner = {axis: size for axis, size in given.items() if axis not in ("data", "fsdp")}
     left = devices // math.prod(inner.values())
     data = config.data or (left // config.fsdp if config.fsdp else slices) or 1
@@ -137,17 +153,23 @@ def count_slices(devices: Sequence[Any]) -> int:
 
 def division_problems(config: Config, mesh: Mesh) -> Iterator[str]:
     """A message for each size in a resolved config that the mesh does not divide. Nothing is rounded to fit."""
+    model = config.model
+    if parts("experts", mesh) > 1 and not model.experts:
+        yield f"model.experts is 0, so mesh.expert ({parts('experts', mesh)}) has nothing to split; use mesh.fsdp"
     for name, size, axis in [
         ("train.batch_size", config.train.batch_size, "batch"),
         ("data.seq_len", config.data.seq_len, "seq"),
-        ("model.width", config.model.width, "width"),
-        ("model.heads", config.model.heads, "heads"),
-        ("model.kv_heads", config.model.kv_heads, "heads"),
-        ("model.delta_key_heads", config.model.delta_key_heads or 0, "heads"),
-        ("model.mlp_width", config.model.mlp_width, "mlp"),
+        ("model.width", model.width, "width"),
+        ("model.heads", model.heads, "heads"),
+        ("model.kv_heads", model.kv_heads, "heads"),
+        ("model.delta_key_heads", model.delta_key_heads or 0, "heads"),
+        ("model.mlp_width", model.mlp_width if model.dense_layers != 0 else 0, "mlp"),
+        ("model.experts", model.experts, "experts"),
+        ("model.expert_width", model.expert_width or 0, "mlp"),
+        ("model.shared_expert_width", model.shared_expert_width or 0, "mlp"),
     ]:
         if parts(axis, mesh) > 1 and size % parts(axis, mesh):
-            fields = " x ".join(f"mesh.{each}" for each in MESH_AXES[axis])
+            fields = " x ".join(f"mesh.{each}" for each in mesh_axes(axis, mesh))
             yield f"{name} ({size}) must be a multiple of {fields} ({parts(axis, mesh)})"
 
 

@@ -1,6 +1,7 @@
 """Makes a plan: chooses settings for a target, compiles the step for it, and reports memory, collectives and time."""
 
 import contextlib
+import itertools
 import logging
 import textwrap
 from dataclasses import dataclass, replace
@@ -102,10 +103,11 @@ def _all_candidates(config: Config, target: Target, group_size: int) -> list[Can
     """Every mesh with all its step settings. None of them changes what the run computes, beyond rounding."""
     candidates(config.train.attention, target.chip.platform)  # raises here, where the error is not suppressed
     meshes = []
-    for tensor in divisors(target.count):
-        for fsdp in divisors(target.count // tensor):
-            with contextlib.suppress(InputError):
-                meshes.append(make_candidate(override(config, {"mesh": MeshConfig(fsdp=fsdp, tensor=tensor)}), target))
+    sizes = divisors(target.count)
+    for tensor, expert, fsdp in itertools.product(sizes, sizes if config.model.experts else [1], sizes):
+        with contextlib.suppress(InputError):
+            mesh = MeshConfig(fsdp=fsdp, expert=expert, tensor=tensor)
+            meshes.append(make_candidate(override(config, {"mesh": mesh}), target))
     if not meshes:
         raise InputError(
             f"no mesh of {target.count} devices divides this model and its batch of {config.train.batch_size} rows; "

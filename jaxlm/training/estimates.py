@@ -17,7 +17,7 @@ from jaxlm.kernels.logprobs import MAX_CHUNK_LOGITS, MIN_CHUNKS
 from jaxlm.model.flops import FlopsPerToken, flops_per_token
 from jaxlm.model.weights import declared, is_stacked
 from jaxlm.parallel.devices import memory_limit, peak_flops
-from jaxlm.parallel.sharding import build_mesh, count_slices
+from jaxlm.parallel.sharding import build_mesh, count_slices, parts
 from jaxlm.training.state import Program, abstract_frozen, abstract_state
 
 # Assumptions. None of them has been compared with an accelerator.
@@ -114,7 +114,8 @@ class Sizes(NamedTuple):
     optimizer_bytes: int
     trained: int  # parameters
     trained_in_layers: int
-    in_a_layer: int  # parameters, over all devices
+    in_a_layer: int  # parameters, over all devices. Where layers differ, this and the rest are means
+    in_experts: int  # those of them that are routed experts
     used_in_a_layer: float  # those that one token uses, which with experts are fewer
     mlp_outputs: float  # features a token that a layer's matmuls outside attention produce, except for the last matmul
     mlp_inputs: float  # hidden features a token that those matmuls read
@@ -162,9 +163,10 @@ class Candidate(Program):
         state = abstract_state(self)
         shards = {name: math.prod(like.sharding.shard_shape(like.shape)) for name, like in state.params.items()}
         stacked = {name: param for name, param in declared(self.model).items() if is_stacked(param)}
-        # Each weight outside attention, with the number of its matrices that a token goes through.
+        layers = self.config.model.layers
+        # Each weight outside attention, with the number of its matrices that a token goes through in a layer.
         mlp = [
-            (param, param.share * param.shape[1] if param.role == "expert" else 1)
+            (param, param.shape[0] / layers * (param.share * param.shape[1] if param.role == "expert" else 1))
             for param in stacked.values()
             if param.role in ("expert", "router") or (param.role == "matrix" and "heads" not in param.axes)
         ]
@@ -173,12 +175,19 @@ class Candidate(Program):
             optimizer_bytes=shard_bytes((state.optimizer, state.counters)),
             trained=sum(shards.values()),
             trained_in_layers=sum(size for name, size in shards.items() if name in stacked),
-            in_a_layer=sum(math.prod(param.shape[1:]) for param in stacked.values()),
-            used_in_a_layer=sum(param.share * math.prod(param.shape[1:]) for param in stacked.values()),
+            in_a_layer=sum(math.prod(param.shape) for param in stacked.values()) // layers,
+            in_experts=sum(math.prod(param.shape) for param in stacked.values() if param.role == "expert") // layers,
+            used_in_a_layer=sum(param.share * math.prod(param.shape) for param in stacked.values()) / layers,
             mlp_outputs=max(sum(count * param.shape[-1] for param, count in mlp) - self.config.model.width, 0),
             mlp_inputs=sum(count * param.shape[-2] for param, count in mlp if param.axes[-2] != "width"),
             flops=flops_per_token(self.model, self.config.data.seq_len, self.trained),
         )
+
+    @property
+    def gathered_in_a_layer(self) -> float:
+        """The parameters of a layer that a device holds while it computes with them."""
+        elsewhere = self.sizes.in_experts * (1 - 1 / parts("experts", self.mesh))
+        return (self.sizes.in_a_layer - elsewhere) / self.mesh.shape["tensor"]
 
     def with_step(self, micro_batch_size: int, remat: Any, scan_layers: bool | None) -> Self:
         """A copy with other step settings. It shares what they do not change and is slow to compute."""
@@ -220,18 +229,26 @@ class StepMemory(NamedTuple):
 
 def estimate_memory(candidate: Candidate) -> StepMemory:
     """Weights and optimizer state are exact. The rest is counted at its peak, the start of the backward pass."""
-    model, mesh, how = candidate.config.model, candidate.mesh.shape, candidate.execution
+    model, how = candidate.config.model, candidate.execution
     sizes, itemsize = candidate.sizes, candidate.itemsize
     casts = itemsize * sizes.trained_in_layers if jnp.dtype(candidate.weight_dtype).itemsize > itemsize else 0
     gradients = itemsize * sizes.trained_in_layers + 4 * (sizes.trained - sizes.trained_in_layers)
     accumulators = 4 * sizes.trained if candidate.micro_batches > 1 else 0
 
-    layer_weights = itemsize * sizes.in_a_layer / mesh["tensor"]
+    layer_weights = itemsize * candidate.gathered_in_a_layer
     saved = model.layers * _saved_activations(candidate, how.remat)
-    if mesh["fsdp"] > 1 and not how.scan_layers:  # unrolled layers gather their weights once, for both passes
+    if (
+        parts("width", candidate.mesh) > 1 and not how.scan_layers
+    ):  # unrolled layers gather their weights once, for both passes
         saved += model.layers * layer_weights
     # One layer's recomputed activations and its gathered weights, each with their gradients.
     layer_scratch = (1 if how.remat == "none" else 2) * _saved_activations(candidate, "matmuls") + 2 * layer_weights
+    if model.experts:  # every layer's router logits, their softmax and their gradient
+        saved += 3 * 4 * model.layers * candidate.tokens_at_once * model.experts
+    if model.experts and candidate.backends[0] == "tiles":  # a matrix for each tile, and its float32 gradient
+        layer_scratch += (
+            (itemsize + 4) * sizes.in_experts / parts("experts", candidate.mesh) / parts("mlp", candidate.mesh)
+        )
     scratch = max(layer_scratch, _loss_scratch(candidate))
     activations = round(casts + gradients + accumulators + saved + scratch)
     return StepMemory(sizes.weight_bytes, sizes.optimizer_bytes, activations)
@@ -243,10 +260,12 @@ def _saved_activations(candidate: Candidate, remat: str) -> float:
     queries, keys = (heads * model.head_dim / tensor for heads in (model.heads, model.kv_heads))
     attention = itemsize * (model.width + queries) + 4 * model.heads / tensor
     qkv = attention + itemsize * (queries + 2 * keys + model.width)
-    matmuls = qkv + itemsize * candidate.sizes.mlp_outputs / tensor
+    # Along `mesh.expert`, a device has room for all its peers' tokens, since they may all choose its experts.
+    peers = parts("experts", candidate.mesh)
+    matmuls = qkv + itemsize * peers * candidate.sizes.mlp_outputs / tensor
     # Also the activation function's output, and each norm's before and after its scale, unless that is fused away.
     norms = 0 if candidate.fuses_matmuls else 2 * model.width
-    none = matmuls + itemsize * (candidate.sizes.mlp_inputs / tensor + norms)
+    none = matmuls + itemsize * (peers * candidate.sizes.mlp_inputs / tensor + norms)
     per_token = {"full": itemsize * model.width, "attention": attention, "qkv": qkv, "matmuls": matmuls, "none": none}
     return candidate.tokens_at_once * per_token[remat]
 
@@ -257,7 +276,9 @@ def _loss_scratch(candidate: Candidate) -> float:
     vocab = model.vocab_size / mesh["tensor"]
     logits = min(candidate.tokens_at_once * vocab / MIN_CHUNKS, MAX_CHUNK_LOGITS)
     head = vocab * model.width
-    exchanged = 4 * head if mesh["fsdp"] > 1 else 0  # a copy of the gradient, laid out for its collective
+    exchanged = (
+        4 * head if parts("width", candidate.mesh) > 1 else 0
+    )  # a copy of the gradient, laid out for its collective
     return (candidate.itemsize + 4) * (head + logits) + exchanged
 
 
@@ -266,26 +287,28 @@ class StepTime(NamedTuple):
 
     products: float  # matmuls
     memory: float
-    fsdp: float  # this and the next two: the collectives along that mesh axis
+    fsdp: float  # this and the rest: the collectives along that mesh axis
     tensor: float
     data: float
+    expert: float
 
     @property
     def step(self) -> float:
         """FSDP's collectives overlap with the matmuls. Nothing else overlaps."""
-        return max(self.products, self.fsdp) + self.memory + self.tensor + self.data
+        return max(self.products, self.fsdp) + self.memory + self.tensor + self.data + self.expert
 
 
 def estimate_time(candidate: Candidate) -> StepTime:
     model, target, remat = candidate.config.model, candidate.target, candidate.execution.remat
     sizes, itemsize, micro_batches = candidate.sizes, candidate.itemsize, candidate.micro_batches
     data, fsdp, tensor = (candidate.mesh.shape[axis] for axis in ("data", "fsdp", "tensor"))
+    expert = parts("experts", candidate.mesh)
     peak = peak_flops(target.chip) or peak_flops(CHIPS["h100"])
     assert peak
-    flops = _flops_with_remat(candidate) * candidate.tokens_per_step / target.count
+    flops = (_flops_with_remat(candidate) + _padding_flops(candidate)) * candidate.tokens_per_step / target.count
 
     # A micro-batch reads the weights twice and writes their gradients once, whole but for the split along `tensor`.
-    weights = itemsize * (model.layers * sizes.in_a_layer + model.vocab_size * model.width) / tensor
+    weights = itemsize * (model.layers * candidate.gathered_in_a_layer + model.vocab_size * model.width / tensor)
     weight_traffic = micro_batches * (2 * weights + itemsize * sizes.trained * fsdp)
     accumulation = (8 + itemsize) * sizes.trained * micro_batches if micro_batches > 1 else 0
     update = 2 * (4 * sizes.trained + sizes.optimizer_bytes)
@@ -296,13 +319,28 @@ def estimate_time(candidate: Candidate) -> StepTime:
     # A layer all-reduces its activations along `tensor` twice in each pass, and once more if it recomputes its matmuls.
     all_reduces = micro_batches * model.layers * (4 if remat in ("none", "matmuls", "qkv") else 5)
     tensor_traffic = 2 * all_reduces * candidate.tokens_at_once * model.width * itemsize
+    # As often, it all-gathers or reduce-scatters them along `expert`. The other weights are gathered along it too.
+    others = model.layers * (sizes.in_a_layer - sizes.in_experts) + model.vocab_size * model.width
+    expert_traffic = expert * tensor_traffic / 2 + 3 * micro_batches * itemsize * others / tensor
     return StepTime(
         products=flops / (MATMUL_EFFICIENCY * peak),
         memory=(weight_traffic + accumulation + update + activations) / target.chip.memory_rate,
-        fsdp=_collective_seconds(target, weight_traffic, fsdp, stride=tensor),
+        fsdp=_collective_seconds(target, weight_traffic, fsdp, stride=expert * tensor),
         tensor=_collective_seconds(target, tensor_traffic, tensor, stride=1),
-        data=_collective_seconds(target, 2 * 4 * sizes.trained, data, stride=fsdp * tensor),
+        data=_collective_seconds(target, 2 * 4 * sizes.trained, data, stride=fsdp * expert * tensor),
+        expert=_collective_seconds(target, expert_traffic, expert, stride=tensor),
     )
+
+
+def _padding_flops(candidate: Candidate) -> float:
+    """FLOPs a token that the grouped matmul spends on rows that hold nothing."""
+    model, peers = candidate.config.model, parts("experts", candidate.mesh)
+    if not model.experts:
+        return 0
+    # Each expert wastes about a tile. Two back ends also multiply the rows that are kept for other devices' experts.
+    rows = {"hopper": peers, "tiles": 1.5 * peers}.get(candidate.backends[0], 1) - 1
+    rows += 128 * model.experts / (peers * candidate.tokens_at_once * model.experts_per_token)
+    return 6 * rows * model.layers * candidate.sizes.in_experts * model.experts_per_token / model.experts
 
 
 def _flops_with_remat(candidate: Candidate) -> float:

@@ -24,7 +24,7 @@ def working_copy(program: Program, params: Params) -> tuple[Transformer, Weights
 
     The matrices are cast to the compute dtype here, once a step, before the devices all-gather each other's shards.
     """
-    model = fused_model(program.config.model) if program.fuses_matmuls else program.model
+    model = program.with_backend(fused_model(program.config.model)) if program.fuses_matmuls else program.model
     declarations = declared(model)
 
     def arrange(params: Params) -> Weights:

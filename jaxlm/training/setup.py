@@ -21,6 +21,7 @@ from jaxlm.data.listing import BUILTIN
 from jaxlm.data.prepare import ProcessGroup, find_sources
 from jaxlm.errors import InputError, OutOfMemoryError, gibibytes, refuse
 from jaxlm.formats.saved_model import BASE_FINGERPRINT, CheckpointModel, SavedModel
+from jaxlm.kernels.grouped_matmul import choose_backend
 from jaxlm.kernels.selection import choose_kernel
 from jaxlm.model.flops import flops_per_token
 from jaxlm.model.lora import is_adapter
@@ -141,12 +142,16 @@ def prepare_run(config: Config, on_data_ready: Callable[[], None] = lambda: None
     check_links(mesh)
     program = Program(config, mesh, has_conversations=sources.has_conversations)
     kernel = choose_kernel(kernels, program.attention_workload, device, saved.get("attention"))
+    if config.model.experts:
+        backend = choose_backend(program.backends, program.expert_workload, device, saved.get("grouped_matmul"))
+        program = dataclasses.replace(program, backend=backend)
     program, train_step = autofit(dataclasses.replace(program, kernel=kernel), memory_limit(mesh.local_devices), saved)
 
     state_bytes, every = shard_bytes(abstract_state(program)), config.recovery.snapshot_every
     checkpoints.snapshots = SnapshotBuffer(every, mesh, state_bytes, peak_bytes(train_step))
     metadata = {"config": config_to_json(program.config), "data": fingerprints, "attention": kernel}
     metadata |= {"devices": program.device_summary} | ({"base": base.location} if base and config.lora.rank else {})
+    metadata |= {"grouped_matmul": program.backend} if program.backend else {}
     validation = Validation(program, dataset, steps)
     run = Run(program, dataset, folder, checkpoints, base, validation, train_step, steps, metadata)
     _print_summary(run)
@@ -183,6 +188,9 @@ def _print_summary(run: Run) -> None:
     }
     for label, text in lines.items():
         log.info(f"{label:<10} {text}")
+    if config.model.experts:
+        active = f"{count_parameters(Transformer(config.model), active=True):,} parameters active for a token"
+        log.info(f"{'experts':<10} {active}; grouped matmul: {program.backend}, checked against the reference")
     if config.data.weights:
         shares = dataset.shares
         for name, passes in dataset.epochs(run.steps).items():

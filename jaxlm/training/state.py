@@ -15,13 +15,16 @@ import optax
 from jax.sharding import Mesh
 
 from jaxlm.config import Config
+from jaxlm.kernels import grouped_matmul
 from jaxlm.kernels.selection import KERNELS, Workload, candidates
 from jaxlm.model.custom_block import attention_options
+from jaxlm.model.experts import expert_workload, with_backend
 from jaxlm.model.lora import model_to_train, trained_names
 from jaxlm.model.transformer import Execution, Transformer
 from jaxlm.model.weights import Params, abstract_params, declared, initial_params, is_stacked
 from jaxlm.parallel.devices import default_precision
-from jaxlm.parallel.sharding import jit_on, row_shards, sharding
+from jaxlm.parallel.sharding import jit_on, parts, row_shards, sharding
+from jaxlm.training.balancing import initial_counters
 from jaxlm.training.objectives import Objective, objective_class
 from jaxlm.training.optimizers import build_optimizer
 
@@ -44,10 +47,23 @@ class Program:
     mesh: Mesh  # its devices need not exist, if the step is only compiled
     kernel: str | None = None  # the attention kernel that passed its check; by default the first candidate
     has_conversations: bool = False  # conversations never attend to each other, whatever `data.documents` says
+    backend: str | None = None  # the experts' grouped matmul that passed its check; by default the first candidate
 
     @functools.cached_property
     def model(self) -> Transformer:
-        return model_to_train(self.config.model, self.config.lora)
+        return self.with_backend(model_to_train(self.config.model, self.config.lora))
+
+    def with_backend(self, model: Transformer) -> Transformer:
+        return with_backend(model, self.backend or self.backends[0]) if self.config.model.experts else model
+
+    @property
+    def backends(self) -> tuple[str, ...]:
+        """The experts' grouped matmuls to try, in order."""
+        return grouped_matmul.candidates(self.expert_workload, self.device)
+
+    @property
+    def expert_workload(self) -> grouped_matmul.Workload:
+        return expert_workload(self.config.model, self.mesh, _COMPUTE_DTYPES[self.precision])
 
     @functools.cached_property
     def trained(self) -> list[str]:
@@ -123,12 +139,12 @@ class Program:
     @property
     def accumulates_in_matmuls(self) -> bool:
         """Whether each matmul adds its weight's gradient straight to the float32 sum. Scanning or FSDP prevents it."""
-        return not self.execution.scan_layers and self.mesh.shape["fsdp"] == 1
+        return not self.execution.scan_layers and parts("width", self.mesh) == 1
 
     @property
     def prefetches_weights(self) -> bool:
         """Whether the compiler is asked to all-gather a scanned layer's weights while the layer before it runs."""
-        return self.device.platform == "gpu" and self.execution.scan_layers and self.mesh.shape["fsdp"] > 1
+        return self.device.platform == "gpu" and self.execution.scan_layers and parts("width", self.mesh) > 1
 
     @property
     def tokens_per_step(self) -> int:
@@ -195,7 +211,9 @@ def abstract_state(program: Program) -> State:
         layout = sharding(program.mesh, leaf.shape, _logical_axes(leaf.shape, weight))
         return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=layout)
 
-    return jax.tree.map_with_path(with_sharding, jax.eval_shape(lambda params: _new_state(program, params), params))
+    state = jax.tree.map_with_path(with_sharding, jax.eval_shape(lambda params: _new_state(program, params), params))
+    whole = sharding(program.mesh)
+    return state._replace(counters={name: like.update(sharding=whole) for name, like in state.counters.items()})
 
 
 def abstract_frozen(program: Program) -> dict[str, jax.ShapeDtypeStruct]:
@@ -219,7 +237,7 @@ def shardings_of(tree: Any) -> Any:
 
 
 def _new_state(program: Program, params: Params) -> State:
-    counters = {"skipped_steps": jnp.zeros((), jnp.int32)}
+    counters = {"skipped_steps": jnp.zeros((), jnp.int32)} | initial_counters(program.config.model)
     if program.scales_loss:
         counters |= {"loss_scale": jnp.float32(_INITIAL_LOSS_SCALE), "steps_at_scale": jnp.zeros((), jnp.int32)}
     return State(params, program.optimizer(lr=0.0).init(params), counters)

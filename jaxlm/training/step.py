@@ -12,7 +12,8 @@ from jaxlm.data.rows import Batch
 from jaxlm.model.lora import seed_dropout
 from jaxlm.model.weights import Params, Weights, bind
 from jaxlm.parallel.sharding import constrain, jit_on, sharding
-from jaxlm.training import diagnostics
+from jaxlm.training import balancing, diagnostics
+from jaxlm.training.balancing import Balance
 from jaxlm.training.batches import abstract_batch
 from jaxlm.training.objectives import BoundModel, Metrics
 from jaxlm.training.optimizers import is_elementwise
@@ -40,8 +41,8 @@ def train_step(
 
     A step whose gradient is not finite leaves the weights and the optimizer's moments as they were.
     """
-    scale = state.counters.get("loss_scale", 1.0)
-    loss, grads, metrics, noise = loss_and_gradients(program, state.params, frozen, batch, seed, scale, diagnose)
+    inputs = (batch, seed, state.counters.get("loss_scale", 1.0), diagnose, Balance.of(state.counters, batch))
+    loss, grads, metrics, noise = loss_and_gradients(program, state.params, frozen, *inputs)
     grad_norm = optax.tree.norm(to_float32(grads))
     old = (state.params, state.optimizer)
 
@@ -73,6 +74,9 @@ def train_step(
         scale_counters, overflowed = update_loss_scale(state.counters, loss, finite)
         counters |= scale_counters
         measures |= {"loss_scale": counters["loss_scale"], "overflowed": overflowed}
+    if program.config.model.experts:
+        expert_counters, measures["metrics"] = balancing.update_counters(state.counters, metrics, finite)
+        counters |= expert_counters
     diagnostics.check_metric_names(metrics, also_taken=stats)
     return State(params, moments, counters), measures
 
@@ -86,7 +90,14 @@ class IndexedRows(NamedTuple):
 
 
 def loss_and_gradients(
-    program: Program, params: Params, frozen: Params, batch: Batch, seed: jax.Array, scale: Any, diagnose: Any
+    program: Program,
+    params: Params,
+    frozen: Params,
+    batch: Batch,
+    seed: jax.Array,
+    scale: Any,
+    diagnose: Any,
+    balance: Balance | None = None,
 ) -> tuple[jax.Array, Params, Metrics, jax.Array | None]:
     """The global batch's loss, gradients and metrics, and each micro-batch's terms for the gradient noise scale.
 
@@ -94,7 +105,7 @@ def loss_and_gradients(
     """
     normalizer = jnp.maximum(program.objective.normalizer(batch), 1e-9)
     rows = IndexedRows(batch, jnp.arange(len(batch.tokens)), batch.weights / jnp.maximum(batch.weights.sum(), 1e-9))
-    common = (params, frozen, normalizer, seed, scale, diagnose)
+    common = (params, frozen, normalizer, seed, scale, diagnose, balance)
     if program.mesh.shape["data"] == 1:
         return _accumulate(program, rows, *common)
 
@@ -119,6 +130,7 @@ def _accumulate(
     seed: jax.Array,
     scale: Any,
     diagnose: Any,
+    balance: Balance | None,
 ) -> tuple[jax.Array, Params, Metrics, jax.Array | None]:
     """Gradient accumulation: `loss_and_gradients` of one replica's rows, summed over its micro-batches."""
     model, weights, to_param_grads = working_copy(program, params)
@@ -130,6 +142,9 @@ def _accumulate(
         bound = BoundModel(forward, transformer.output_head, rows.batch, model.config.logit_soft_cap)
         loss, sums = program.objective._normalized_loss(bound, rows.batch, normalizer / scale)
         metrics = {name: jnp.float32(total) / normalizer for name, total in sums.items()}
+        if program.config.model.experts:
+            router_loss, routing = balancing.router_loss(program.config, bound.aux, rows.batch, balance)
+            loss, metrics = loss + scale * router_loss, metrics | routing
         # The blocks' auxiliary outputs are [layers, batch, seq]. Layers add up their loss, and average the rest.
         aux = {name: (to_float32(x) * rows.shares).sum((1, 2)) for name, x in bound.aux.items()}
         if "loss" in aux:
@@ -165,7 +180,7 @@ def _accumulate(
 
     zeros = (jnp.zeros(()), constrain_weights(program, model, optax.tree.zeros_like(weights, jnp.float32)))
     (*_, sums), (metrics, noise) = jax.lax.scan(add_micro_batch, (weights, frozen, zeros), _split(program, rows))
-    return *unscale(*sums), jax.tree.map(jnp.sum, metrics), noise
+    return *unscale(*sums), jax.tree.map(lambda x: x.sum(0), metrics), noise
 
 
 def _split(program: Program, rows: IndexedRows) -> IndexedRows:

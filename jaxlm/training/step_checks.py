@@ -15,7 +15,8 @@ from jaxlm.data.rows import Batch
 from jaxlm.errors import InputError, refuse
 from jaxlm.model.lora import model_to_train, trained_names
 from jaxlm.model.weights import Params, declared
-from jaxlm.parallel.sharding import build_mesh, jit_on, row_shards
+from jaxlm.parallel.sharding import build_mesh, jit_on, mesh_axes, row_shards
+from jaxlm.training import balancing
 from jaxlm.training.batches import abstract_batch, sample_rows, with_extra_arrays
 from jaxlm.training.diagnostics import check_metric_names
 from jaxlm.training.objectives import BoundModel, Objective, objective_class
@@ -38,6 +39,11 @@ def check_step(program: Program) -> None:
             for name, weight in declared(program.model).items()
             if weight.role == "matrix" and len(weight.shape) != 3 and name in program.trained
         )
+    refuse(
+        f"optim.{name} needs model.experts"
+        for name in ("balance_loss", "router_z_loss")
+        if getattr(config.optim, name) and not config.model.experts
+    )
     if config.objective.name != "lm":
         _check_custom_objective(program)
     if config.optim.embedding_lr and config.lora.rank and not {"embeddings", "head"} & set(config.lora.also_train):
@@ -57,7 +63,8 @@ def group_problems(program: Program, size: int) -> Iterator[str]:
     train, shards = program.config.train, row_shards(program.mesh)
     reason = f"{program.config.objective.name} takes rows in groups of {size}"
     if train.batch_size % (size * shards) and size > 1:
-        devices = f" on each of mesh.data x mesh.fsdp ({shards}) devices" if shards > 1 else ""
+        axes = " x ".join(f"mesh.{name}" for name in mesh_axes("batch", program.mesh))
+        devices = f" on each of {axes} ({shards}) devices" if shards > 1 else ""
         yield f"train.batch_size ({train.batch_size}) must be a multiple of {size * shards}: {reason}{devices}"
     if train.micro_batch_size and train.micro_batch_size < size:
         yield f"train.micro_batch_size ({train.micro_batch_size}) must be at least {size}: {reason}"
@@ -145,7 +152,7 @@ def _trace_objective(program: Program, batch: Batch, name: str) -> None:
             for key, value in metrics.items()
             if not _is_scalar(value)
         )
-        check_metric_names(metrics, also_taken={"aux_loss"})
+        check_metric_names(metrics, also_taken={"aux_loss", *(balancing.METRICS if model.experts else ())})
         return total
 
     jax.grad(loss)(jnp.zeros((model.vocab_size, model.width)))

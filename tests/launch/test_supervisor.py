@@ -157,10 +157,12 @@ def test_slots_that_fail_together_are_dropped_together(supervise):
         ((8, 1, 8, 1), 7, 48, (4, 1, 4, 1)),
         ((4, 2, 4, 4), 3, 8, (2, 1, 4, 4)),
         ((2, 1, 1, 2), 1, 8, None),
+        ((8, 4, 1, 1, 2), 7, 12, (6, 3, 1, 1, 2)),
+        ((8, 4, 1, 1, 2), 5, 6, (2, 1, 1, 1, 2)),
     ],
 )
 def test_shrinking_keeps_the_batch_whole_and_the_shards_as_small_as_it_can(before, left, batch, after):
-    assert smaller_layout(Layout(*before), left, batch) == after
+    assert smaller_layout(Layout(*before), left, batch) == (after and Layout(*after))
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP])
