@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from jaxlm.config import Config
-from jaxlm.formats.families import family_for, write_config
+from jaxlm.formats.config_json import family_for, write_config
 from jaxlm.model.transformer import Transformer
 from jaxlm.model.weights import count_parameters
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from jaxlm.config import ModelConfig
 from jaxlm.formats.families import FAMILIES
 
-_COLUMNS = ("layers", "width", "heads", "kv_heads", "mlp_width", "vocab_size", "context_length")
+_COLUMNS = ("layers", "width", "heads", "kv_heads", "mlp_width", "experts", "vocab_size", "context_length")
 
 
 def main(arguments: Sequence[str]) -> None:

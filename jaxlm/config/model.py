@@ -187,6 +187,10 @@ class ModelConfig(Section):
     def embedding_multiplier(self) -> float:
         return math.sqrt(self.width) if self.embedding_scale == "sqrt_width" else self.embedding_scale
 
+    @property
+    def score_multiplier(self) -> float:
+        return self.attention_scale or 1 / math.sqrt(self.head_dim)
+
     def resolved(self) -> Self:
         """A copy with the preset and defaults filled in. `vocab_size` and `context_length` may still be None."""
         model = self._with_defaults()

@@ -38,6 +38,7 @@ _GENERIC_CLASSES = ("PreTrained", "TokenizersBackend")
 # The special tokens that `transformers` assumes for each class.
 _CLASS_TOKENS = {
     "Llama": {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"},
+    "Gemma": {f"{role}_token": f"<{role}>" for role in ("bos", "eos", "unk", "pad", "mask")},
     "GPT2": dict.fromkeys(("bos_token", "eos_token", "unk_token"), END_OF_TEXT),
     "GPTNeoX": dict.fromkeys(("bos_token", "eos_token", "unk_token"), END_OF_TEXT),
     "Qwen2": dict.fromkeys(("eos_token", "unk_token", "pad_token"), END_OF_TEXT),
@@ -180,7 +181,7 @@ def _with_settings(folder: ModelFolder, spec: Spec, settings: Settings, is_conve
         symbols = _user_symbols((folder.path / SENTENCEPIECE_FILE).read_bytes())
         spec["added_tokens"] += [added_token(text, index, special=False) for text, index in symbols.items()]
         spec |= _llama_spaces(settings)
-    elif class_name == "Llama" and spec["model"].get("byte_fallback") and not _is_mistral(folder):
+    elif class_name == "Llama" and spec["model"].get("byte_fallback") and not _keeps_its_spec(folder):
         spec |= _llama_spaces(settings)
     elif class_name in ("GPT2", "GPTNeoX", "Qwen2") and prefix is not None and (splitter := spec.get("pre_tokenizer")):
         for step in splitter.get("pretokenizers", [splitter]):
@@ -212,9 +213,13 @@ def _class_name(settings: Settings) -> str:
     return str(settings.get("tokenizer_class") or "").removesuffix("Fast").removesuffix("Tokenizer")
 
 
+def _keeps_its_spec(folder: ModelFolder) -> bool:
+    """`transformers` uses these models' `tokenizer.json` unchanged, whatever class they name."""
+    return _is_mistral(folder) or folder.json("config.json").get("model_type") == "phi3"
+
+
 def _is_mistral(folder: ModelFolder) -> bool:
-    """`transformers` uses a Mistral model's `tokenizer.json` unchanged, whatever class it names."""
-    return folder.json("config.json").get("model_type") in ("mistral", "ministral")
+    return folder.json("config.json").get("model_type") in ("mistral", "ministral", "mixtral")
 
 
 def _plain_tokens(settings: Settings) -> Settings:

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import logging
 import os
 import re
 import tempfile
@@ -16,7 +17,8 @@ from jaxlm.config import MeshConfig, ModelConfig
 from jaxlm.data.tokenizer import Tokenizer
 from jaxlm.data.tokenizer_files import GENERATION_FILE, PLAIN_CLASS, SETTINGS_FILE, SPEC_FILE
 from jaxlm.errors import InputError, refuse
-from jaxlm.formats.families import Family, Json, family_for, write_config
+from jaxlm.formats.config_json import family_for, write_config
+from jaxlm.formats.family import Family, Json
 from jaxlm.formats.peft import write_adapter
 from jaxlm.formats.safetensors_files import write_json, write_weights
 from jaxlm.formats.saved_model import AdaptedModel, SavedModel, open_as_stored
@@ -24,6 +26,8 @@ from jaxlm.model.transformer import Transformer
 from jaxlm.model.weights import Params, abstract_params
 from jaxlm.parallel.sharding import build_mesh
 from jaxlm.storage import full_path, is_remote
+
+log = logging.getLogger(__name__)
 
 _Name = str | os.PathLike[str]
 _EXPORTED_FILE = re.compile(
@@ -57,6 +61,16 @@ def export_model(
                 write_config_files(draft, family, saved.config, saved.tokenizer, dtype)
                 write_weights(draft, family, saved.config, load_on_host(saved, dtype))
     return folder
+
+
+def warn_unless_exportable(model: ModelConfig) -> None:
+    """For the start of a run, while the architecture can still change."""
+    try:
+        if model.block:
+            raise InputError("`transformers` does not have its custom block")
+        family_for(model)
+    except InputError as error:
+        log.warning(f"`jaxlm export` will refuse this model: {error}")
 
 
 def _export_adapter(saved: SavedModel, folder: Path, dtype: str, overwrite: bool) -> None:

@@ -1,60 +1,16 @@
 """The model families of `transformers` that jaxlm imports and exports, one `Family` record each.
 
-The functions below the records translate a `config.json` to a `ModelConfig` and back.
 To add a family, add its record to `FAMILIES`, and a variant to `tests/formats/test_parity.py`.
 """
 
-from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from dataclasses import replace
 
-from jaxlm.config.fields import typed
-from jaxlm.config.model import ModelConfig
-from jaxlm.config.presets import FAMILY_PRESETS, Presets
-from jaxlm.config.sections import READER_VERSION
-from jaxlm.errors import InputError, refuse
-
-Json = dict[str, Any]
-
-
-class TensorRule:
-    """A module of `transformers`, where `{}` is the layer's number, and the jaxlm modules whose weights it holds.
-
-    Several modules are concatenated along their outputs. `interleaved_by` names a `ModelConfig` field: each module is
-    then cut into that many pieces, and the pieces alternate.
-    """
-
-    def __init__(self, module: str, *holds: str, interleaved_by: str | None = None) -> None:
-        self.module, self.holds, self.interleaved_by = module, holds, interleaved_by
-
-
-@dataclass(frozen=True, kw_only=True)
-class Family:
-    """All that jaxlm knows about one `model_type`."""
-
-    model_type: str
-    architecture: str  # the model's class in `transformers`
-    keys: dict[str, str]  # `ModelConfig` fields that are copied as they are, each with its key in `config.json`
-    defaults: Json  # what `transformers` assumes for a key that the file leaves out
-    fixed: Json = field(default_factory=dict)  # `ModelConfig` fields that no key states
-    activations: dict[str, str]  # each `hidden_act`, with its `model.activation`. The first synonym is written
-    has_attention_bias: bool = False  # one boolean for the biases of all four attention projections
-    # Which layers have the `sliding_window`. Qwen's needs `use_sliding_window`, and starts at `max_window_layers`.
-    window: Literal["all", "layer_types", "qwen"] | None = None
-    rope_theta_key: str = "rope_theta"
-    rope_fraction_key: str | None = None  # if RoPE can rotate only a part of each head
-    tensors: tuple[TensorRule, ...]
-    peft_targets: tuple[str, ...] = ("q_proj", "v_proj")  # what PEFT adapts if `target_modules` is not given
-    presets: Presets  # its published models
-    heads_must_divide_width: bool = False  # whether `transformers` insists on this even when `head_dim` is given
-    replaces_tokenizer: bool = False  # whether `transformers` 5 ignores the tokenizer class that the folder names
-
-    def rule_for(self, module: str) -> TensorRule:
-        """The rule that holds a jaxlm module, such as `blocks.attention.q`."""
-        return {held: rule for rule in self.tensors for held in rule.holds}[module]
-
+from jaxlm.formats import conversions
+from jaxlm.formats.family import Family, TensorRule
 
 _KEYS = {"kv_heads": "num_key_value_heads", "head_dim": "head_dim", "norm_eps": "rms_norm_eps"}
+_QKV = ("blocks.attention.q", "blocks.attention.k", "blocks.attention.v")
+_MLP = ("gate", "up", "down")
 
 LLAMA = Family(
     model_type="llama",
@@ -77,7 +33,6 @@ LLAMA = Family(
         TensorRule("model.norm", "norm"),
         TensorRule("lm_head", "head"),
     ),
-    presets=FAMILY_PRESETS["llama"],
     heads_must_divide_width=True,
 )
 
@@ -89,24 +44,22 @@ MISTRAL = Family(
     activations=LLAMA.activations,
     window="all",
     tensors=LLAMA.tensors,
-    presets=FAMILY_PRESETS["mistral"],
 )
 
-MINISTRAL = replace(
-    MISTRAL, model_type="ministral", architecture="MinistralForCausalLM", window="layer_types", presets={}
-)
+MINISTRAL = replace(MISTRAL, model_type="ministral", architecture="MinistralForCausalLM", window="layer_types")
+
+_QWEN_DEFAULTS = LLAMA.defaults | {"max_position_embeddings": 32_768}
+_QWEN_WINDOW = {"use_sliding_window": False, "sliding_window": 4096}
 
 QWEN2 = Family(
     model_type="qwen2",
     architecture="Qwen2ForCausalLM",
     keys=_KEYS,
-    defaults=LLAMA.defaults
-    | {"num_key_value_heads": 32, "max_position_embeddings": 32_768, "sliding_window": 4096, "max_window_layers": 28},
+    defaults=_QWEN_DEFAULTS | {"num_key_value_heads": 32, "max_window_layers": 28, **_QWEN_WINDOW},
     fixed={"attention_bias": "qkv"},
     activations=LLAMA.activations,
     window="qwen",
     tensors=LLAMA.tensors,
-    presets=FAMILY_PRESETS["qwen2"],
     replaces_tokenizer=True,
 )
 
@@ -124,7 +77,6 @@ QWEN3 = Family(
         TensorRule("model.layers.{}.self_attn.q_norm", "blocks.attention.q_norm"),
         TensorRule("model.layers.{}.self_attn.k_norm", "blocks.attention.k_norm"),
     ),
-    presets=FAMILY_PRESETS["qwen3"],
 )
 
 GPT_NEOX = Family(
@@ -147,11 +99,7 @@ GPT_NEOX = Family(
     tensors=(
         TensorRule("gpt_neox.embed_in", "embedding"),
         TensorRule("gpt_neox.layers.{}.input_layernorm", "blocks.attention_norm"),
-        TensorRule(
-            "gpt_neox.layers.{}.attention.query_key_value",
-            *("blocks.attention.q", "blocks.attention.k", "blocks.attention.v"),
-            interleaved_by="heads",
-        ),
+        TensorRule("gpt_neox.layers.{}.attention.query_key_value", *_QKV, interleaved_by="heads"),
         TensorRule("gpt_neox.layers.{}.attention.dense", "blocks.attention.o"),
         TensorRule("gpt_neox.layers.{}.post_attention_layernorm", "blocks.mlp_norm"),
         TensorRule("gpt_neox.layers.{}.mlp.dense_h_to_4h", "blocks.mlp.up"),
@@ -160,199 +108,343 @@ GPT_NEOX = Family(
         TensorRule("embed_out", "head"),
     ),
     peft_targets=("query_key_value",),
-    presets=FAMILY_PRESETS["gpt_neox"],
     heads_must_divide_width=True,
 )
 
-FAMILIES = (LLAMA, MISTRAL, MINISTRAL, QWEN2, QWEN3, GPT_NEOX)
+ARCEE = replace(
+    LLAMA,
+    model_type="arcee",
+    architecture="ArceeForCausalLM",
+    defaults={"hidden_act": "relu2", "max_position_embeddings": 4096, "rms_norm_eps": 1e-5},
+    activations={"relu2": "relu2"},
+)
+
+SMOLLM3 = replace(
+    LLAMA,
+    model_type="smollm3",
+    architecture="SmolLM3ForCausalLM",
+    conversions=(conversions.NO_ROPE_LAYERS,),
+    defaults=_QWEN_DEFAULTS
+    | {"num_key_value_heads": 4, "rope_theta": 2e6, "no_rope_layer_interval": 4}
+    | {"tie_word_embeddings": True, "pad_token_id": 128_004},
+    required={"sliding_window": None},
+    heads_must_divide_width=False,
+)
+
+GRANITE = replace(
+    LLAMA,
+    model_type="granite",
+    architecture="GraniteForCausalLM",
+    conversions=(conversions.GRANITE_MULTIPLIERS,),
+    defaults=LLAMA.defaults
+    | {"embedding_multiplier": 1, "attention_multiplier": 1, "residual_multiplier": 1, "logits_scaling": 1},
+    heads_must_divide_width=False,
+)
+
+PHI3 = Family(
+    model_type="phi3",
+    architecture="Phi3ForCausalLM",
+    keys=_KEYS,
+    defaults={"hidden_act": "silu", "max_position_embeddings": 4096, "original_max_position_embeddings": 4096}
+    | {"pad_token_id": 32_000},
+    required={"resid_pdrop": 0, "embd_pdrop": 0},
+    ignored=("auto_map",),  # the published files name a copy of the code that is now in `transformers`
+    activations=LLAMA.activations,
+    window="all",
+    rope_types=("default", "longrope"),
+    rope_fraction_key="partial_rotary_factor",
+    tensors=(
+        *LLAMA.tensors,
+        TensorRule("model.layers.{}.self_attn.qkv_proj", *_QKV),
+        TensorRule("model.layers.{}.mlp.gate_up_proj", "blocks.mlp.gate", "blocks.mlp.up"),
+    ),
+    peft_targets=(),
+    replaces_tokenizer=True,
+)
+
+GPT2 = Family(
+    model_type="gpt2",
+    architecture="GPT2LMHeadModel",
+    keys={"layers": "n_layer", "width": "n_embd", "heads": "n_head", "mlp_width": "n_inner"}
+    | {"context_length": "n_positions", "learned_positions": "n_positions", "norm_eps": "layer_norm_epsilon"},
+    conversions=(conversions.GPT2_MLP_WIDTH,),
+    defaults={"activation_function": "gelu_new", "n_positions": 1024, "tie_word_embeddings": True},
+    required={"scale_attn_weights": True, "scale_attn_by_inverse_layer_idx": False, "add_cross_attention": False},
+    fixed={"norm": "layer", "attention_bias": "all", "mlp_bias": True},
+    activations={"gelu_new": "gelu_tanh"} | GPT_NEOX.activations,
+    activation_key="activation_function",
+    rope_types=(),
+    heads_must_divide_width=True,
+    tensors=(
+        TensorRule("transformer.wte", "embedding"),
+        TensorRule("transformer.wpe", "position_embedding"),
+        TensorRule("transformer.h.{}.ln_1", "blocks.attention_norm"),
+        TensorRule("transformer.h.{}.attn.c_attn", *_QKV, layout="plain"),
+        TensorRule("transformer.h.{}.attn.c_proj", "blocks.attention.o", layout="plain"),
+        TensorRule("transformer.h.{}.ln_2", "blocks.mlp_norm"),
+        TensorRule("transformer.h.{}.mlp.c_fc", "blocks.mlp.up", layout="plain"),
+        TensorRule("transformer.h.{}.mlp.c_proj", "blocks.mlp.down", layout="plain"),
+        TensorRule("transformer.ln_f", "norm"),
+        TensorRule("lm_head", "head"),
+    ),
+    renames={r"^(?=wte|wpe|h\.|ln_f)": "transformer."},
+    peft_targets=("c_attn",),
+)
+
+
+# --- Families with a norm after attention and after the MLP ---
+
+_POST_NORMS = (
+    TensorRule("model.layers.{}.post_attention_layernorm", "blocks.attention_post_norm"),
+    TensorRule("model.layers.{}.pre_feedforward_layernorm", "blocks.mlp_norm"),
+    TensorRule("model.layers.{}.post_feedforward_layernorm", "blocks.mlp_post_norm"),
+)
+
+OLMO2 = Family(
+    model_type="olmo2",
+    architecture="Olmo2ForCausalLM",
+    keys=_KEYS,
+    defaults=LLAMA.defaults | {"rms_norm_eps": 1e-5},
+    fixed={"norm_position": "after", "qk_norm": "all_heads"},
+    activations=LLAMA.activations,
+    has_attention_bias=True,
+    tensors=(*QWEN3.tensors, *_POST_NORMS),
+)
+
+OLMO3 = replace(
+    OLMO2,
+    model_type="olmo3",
+    architecture="Olmo3ForCausalLM",
+    defaults=OLMO2.defaults | {"rope_theta": 5e5, "sliding_window": 4096},
+    required={"sliding_window_pattern": 4, "rope_local_base_freq": 5e5},
+    window="layer_types",
+)
+
+# A multimodal checkpoint's `text_config` leaves out even sizes.
+_GEMMA_DEFAULTS = {
+    **{"num_hidden_layers": 26, "hidden_size": 2304, "intermediate_size": 9216, "tie_word_embeddings": True},
+    **{"num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256, "query_pre_attn_scalar": 256},
+    **{"hidden_activation": "gelu_pytorch_tanh", "rms_norm_eps": 1e-6, "sliding_window": 4096},
+}
+
+GEMMA2 = Family(
+    model_type="gemma2",
+    architecture="Gemma2ForCausalLM",
+    keys=_KEYS | {"attention_soft_cap": "attn_logit_softcapping", "logit_soft_cap": "final_logit_softcapping"},
+    conversions=(conversions.QUERY_PRE_ATTN_SCALAR,),
+    defaults=_GEMMA_DEFAULTS
+    | {"max_position_embeddings": 8192, "attn_logit_softcapping": 50.0, "final_logit_softcapping": 30.0},
+    required={"sliding_window_pattern": 2, "use_bidirectional_attention": False},
+    fixed={"norm": "zero_centered_rms", "norm_position": "both", "embedding_scale": "sqrt_width"},
+    activations={"gelu_pytorch_tanh": "geglu", "gelu_new": "geglu"},
+    activation_key="hidden_activation",
+    has_attention_bias=True,
+    window="layer_types",
+    heads_must_divide_width=True,
+    tensors=OLMO2.tensors,
+)
+
+GEMMA3_TEXT = replace(
+    GEMMA2,
+    model_type="gemma3_text",
+    architecture="Gemma3ForCausalLM",
+    keys=_KEYS | {"logit_soft_cap": "final_logit_softcapping"},
+    defaults=_GEMMA_DEFAULTS
+    | {"vocab_size": 262_208, "max_position_embeddings": 131_072, "sliding_window_pattern": 6}
+    | {"rope_theta": 1e6, "rope_local_base_freq": 1e4},
+    required={"attn_logit_softcapping": None, "use_bidirectional_attention": False},  # `transformers` ignores that cap
+    fixed=GEMMA2.fixed | {"qk_norm": True},
+)
+
+GEMMA3 = replace(
+    GEMMA3_TEXT,
+    model_type="gemma3",
+    architecture="Gemma3ForConditionalGeneration",
+    is_multimodal=True,
+    # The names of its modules, which PEFT uses.
+    tensors=tuple(
+        TensorRule(rule.module.replace("model.", "model.language_model."), *rule.holds) for rule in GEMMA2.tensors
+    ),
+    renames={r"^language_model\.model": "model.language_model", r"^language_model\.lm_head": "lm_head"},
+    unused_tensors=("vision_tower", "multi_modal_projector", "model.vision_tower", "model.multi_modal_projector"),
+)
+
+
+# --- Mixtures of experts ---
+
+_EXPERT_KEYS = _KEYS | {"experts_per_token": "num_experts_per_tok"}
+_EXPERTS = (
+    TensorRule("model.layers.{}.mlp.gate", "blocks.mlp.router"),
+    *(TensorRule(f"model.layers.{{}}.mlp.experts.{{}}.{name}_proj", f"blocks.mlp.{name}") for name in _MLP),
+)
+_FUSED_EXPERTS = (
+    TensorRule("model.layers.{}.mlp.experts.gate_up_proj", "blocks.mlp.gate.kernel", "blocks.mlp.up.kernel"),
+    TensorRule("model.layers.{}.mlp.experts.down_proj", "blocks.mlp.down.kernel"),
+    _EXPERTS[0],
+)
+
+MIXTRAL = replace(
+    MISTRAL,
+    model_type="mixtral",
+    architecture="MixtralForCausalLM",
+    keys=_EXPERT_KEYS | {"experts": "num_local_experts", "expert_width": "intermediate_size"},
+    defaults=MISTRAL.defaults
+    | {"sliding_window": None, "rms_norm_eps": 1e-5, "rope_theta": 1e6}
+    | {"num_local_experts": 8, "num_experts_per_tok": 2},
+    required={"router_jitter_noise": 0},
+    tensors=(
+        *LLAMA.tensors,
+        TensorRule("model.layers.{}.block_sparse_moe.gate", "blocks.mlp.router"),
+        TensorRule("model.layers.{}.block_sparse_moe.experts.{}.w1", "blocks.mlp.gate"),
+        TensorRule("model.layers.{}.block_sparse_moe.experts.{}.w3", "blocks.mlp.up"),
+        TensorRule("model.layers.{}.block_sparse_moe.experts.{}.w2", "blocks.mlp.down"),
+    ),
+    fused_experts=_FUSED_EXPERTS,
+)
+
+QWEN3_MOE = replace(
+    QWEN3,
+    model_type="qwen3_moe",
+    architecture="Qwen3MoeForCausalLM",
+    keys=_EXPERT_KEYS
+    | {"experts": "num_experts", "expert_width": "moe_intermediate_size", "normalize_top_k": "norm_topk_prob"},
+    conversions=(conversions.QWEN3_MOE_LAYERS,),
+    defaults=_QWEN_DEFAULTS
+    | {"num_key_value_heads": 4, "moe_intermediate_size": 768, **_QWEN_WINDOW}
+    | {"num_experts": 128, "num_experts_per_tok": 8, "norm_topk_prob": False},
+    required={"decoder_sparse_step": 1},
+    window="all",
+    tensors=(
+        *QWEN3.tensors,
+        *_EXPERTS,
+        *(TensorRule(f"model.layers.{{}}.mlp.{name}_proj", f"dense_blocks.mlp.{name}") for name in _MLP),
+    ),
+    fused_experts=_FUSED_EXPERTS,
+)
+
+OLMOE = Family(
+    model_type="olmoe",
+    architecture="OlmoeForCausalLM",
+    keys={"kv_heads": "num_key_value_heads", "norm_eps": "rms_norm_eps", "normalize_top_k": "norm_topk_prob"}
+    | {"experts": "num_experts", "experts_per_token": "num_experts_per_tok", "expert_width": "intermediate_size"},
+    defaults=OLMO2.defaults
+    | {"max_position_embeddings": 4096, "num_experts": 64, "num_experts_per_tok": 8, "norm_topk_prob": False},
+    required={"clip_qkv": None},
+    fixed={"qk_norm": "all_heads"},
+    activations=LLAMA.activations,
+    has_attention_bias=True,
+    heads_must_divide_width=True,
+    tensors=(*QWEN3.tensors, *_EXPERTS),
+    fused_experts=_FUSED_EXPERTS,
+)
+
+GPT_OSS = Family(
+    model_type="gpt_oss",
+    architecture="GptOssForCausalLM",
+    keys=MIXTRAL.keys,
+    defaults=MISTRAL.defaults
+    | {"head_dim": 64, "rms_norm_eps": 1e-5, "attention_bias": True, "sliding_window": 128}
+    | {"num_local_experts": 128, "num_experts_per_tok": 4, "rope_theta": 1.5e5}
+    | {
+        "rope_parameters": {
+            "rope_type": "yarn",
+            "factor": 32.0,
+            "original_max_position_embeddings": 4096,
+            "truncate": False,
+        }
+    },
+    required={"sliding_window_pattern": 2, "swiglu_limit": 7, "swiglu_alpha": 1.702},
+    fixed={"attention_sinks": True, "mlp_bias": True},
+    activations={"silu": "clamped_swiglu"},
+    has_attention_bias=True,
+    window="layer_types",
+    tensors=(
+        *LLAMA.tensors,
+        TensorRule("model.layers.{}.self_attn.sinks", "blocks.attention.sinks"),
+        TensorRule("model.layers.{}.mlp.router", "blocks.mlp.router"),
+        TensorRule(
+            "model.layers.{}.mlp.experts.gate_up_proj",
+            *("blocks.mlp.gate.kernel", "blocks.mlp.up.kernel"),
+            interleaved_by="expert_width",
+            layout="plain",
+        ),
+        TensorRule(
+            "model.layers.{}.mlp.experts.gate_up_proj_bias",
+            *("blocks.mlp.gate.bias", "blocks.mlp.up.bias"),
+            interleaved_by="expert_width",
+        ),
+        TensorRule("model.layers.{}.mlp.experts.down_proj", "blocks.mlp.down.kernel", layout="plain"),
+        TensorRule("model.layers.{}.mlp.experts.down_proj_bias", "blocks.mlp.down.bias"),
+    ),
+    reads_mxfp4=True,
+)
+
+
+# --- Hybrids of attention and Gated DeltaNet ---
+
+_LINEAR, _DELTA = "model.layers.{}.linear_attn", "delta_blocks.attention"
+
+QWEN3_5_TEXT = Family(
+    model_type="qwen3_5_text",
+    architecture="Qwen3_5ForCausalLM",
+    keys=_KEYS
+    | {"delta_key_heads": "linear_num_key_heads", "delta_value_heads": "linear_num_value_heads"}
+    | {"delta_key_dim": "linear_key_head_dim", "delta_value_dim": "linear_value_head_dim"}
+    | {"delta_conv_size": "linear_conv_kernel_dim"},
+    conversions=(conversions.LINEAR_ATTENTION_LAYERS,),
+    defaults=_QWEN_DEFAULTS
+    | {"num_key_value_heads": 4, "head_dim": 256, "partial_rotary_factor": 0.25, "full_attention_interval": 4}
+    | {"linear_num_key_heads": 16, "linear_num_value_heads": 32},
+    ignored=("linear_attention", "mrope_section", "mrope_interleaved"),  # for text, all of M-RoPE's sections agree
+    fixed={"norm": "zero_centered_rms", "qk_norm": True, "attention_gate": True},
+    activations=LLAMA.activations,
+    has_attention_bias=True,
+    rope_fraction_key="partial_rotary_factor",
+    tensors=(
+        *QWEN3.tensors,
+        TensorRule("model.layers.{}.self_attn.q_proj", _QKV[0], "blocks.attention.output_gate", interleaved_by="heads"),
+        TensorRule(f"{_LINEAR}.in_proj_qkv", *(f"{_DELTA}.{name}" for name in "qkv")),
+        TensorRule(f"{_LINEAR}.conv1d.weight", *(f"{_DELTA}.{name}_conv" for name in "qkv"), layout="conv"),
+        *(TensorRule(f"{_LINEAR}.in_proj_{name}", f"{_DELTA}.{name}") for name in "zab"),
+        TensorRule(f"{_LINEAR}.out_proj", f"{_DELTA}.o"),
+        TensorRule(f"{_LINEAR}.A_log", f"{_DELTA}.a_log"),
+        TensorRule(f"{_LINEAR}.dt_bias", f"{_DELTA}.dt_bias"),
+        TensorRule(f"{_LINEAR}.norm.weight", f"{_DELTA}.norm_scale"),
+    ),
+    renames={r"^model\.language_model": "model"},
+    unused_tensors=("model.visual.", "mtp."),  # the second predicts further tokens, for speculative decoding
+    peft_targets=(),
+)
+
+QWEN3_5_MOE_TEXT = replace(
+    QWEN3_5_TEXT,
+    model_type="qwen3_5_moe_text",
+    architecture="Qwen3_5MoeForCausalLM",
+    keys=QWEN3_5_TEXT.keys
+    | {"experts": "num_experts", "experts_per_token": "num_experts_per_tok"}
+    | {"mlp_width": "moe_intermediate_size", "expert_width": "moe_intermediate_size"}
+    | {"shared_expert_width": "shared_expert_intermediate_size"},
+    defaults=QWEN3_5_TEXT.defaults
+    | {"num_key_value_heads": 2, "num_experts": 256, "num_experts_per_tok": 8}
+    | {"moe_intermediate_size": 512, "shared_expert_intermediate_size": 512},
+    fixed=QWEN3_5_TEXT.fixed | {"shared_expert_gate": True},
+    tensors=(
+        *QWEN3_5_TEXT.tensors,
+        *_EXPERTS,
+        *(TensorRule(f"model.layers.{{}}.mlp.shared_expert.{name}_proj", f"blocks.mlp.shared.{name}") for name in _MLP),
+        TensorRule("model.layers.{}.mlp.shared_expert_gate", "blocks.mlp.shared_gate"),
+    ),
+    fused_experts=_FUSED_EXPERTS,
+    replaces_tokenizer=True,
+)
+
+QWEN3_5 = replace(QWEN3_5_TEXT, model_type="qwen3_5", is_multimodal=True)
+QWEN3_5_MOE = replace(QWEN3_5_MOE_TEXT, model_type="qwen3_5_moe", is_multimodal=True)
+
+FAMILIES = (
+    *(LLAMA, MISTRAL, MINISTRAL, QWEN2, QWEN3, GPT_NEOX, ARCEE, SMOLLM3, GRANITE, PHI3, GPT2),
+    *(OLMO2, OLMO3, GEMMA2, GEMMA3_TEXT, GEMMA3),
+    *(MIXTRAL, QWEN3_MOE, OLMOE, GPT_OSS),
+    *(QWEN3_5_TEXT, QWEN3_5_MOE_TEXT, QWEN3_5, QWEN3_5_MOE),
+)
 """An export takes the first that fits, so a Mistral without a window is written as a Llama."""
-
-
-# --- Reading and writing config.json ---
-
-_SIZES = {  # integers that every file must have
-    "layers": "num_hidden_layers",
-    "width": "hidden_size",
-    "heads": "num_attention_heads",
-    "mlp_width": "intermediate_size",
-    "vocab_size": "vocab_size",
-    "context_length": "max_position_embeddings",
-}
-_COMMON_KEYS = _SIZES | {"tie_embeddings": "tie_word_embeddings"}
-_LAYER_TYPES = {"full_attention": "global", "sliding_attention": "local"}
-_RAMP = {"factor": "rope_factor", "original_max_position_embeddings": "rope_original_length"}
-_ROPE_SCALINGS: dict[str, dict[str, str]] = {  # for each `rope_type`, its keys and their fields
-    "default": {},
-    "linear": {"factor": "rope_factor"},
-    "llama3": _RAMP | {"low_freq_factor": "rope_slow_turns", "high_freq_factor": "rope_fast_turns"},
-    "yarn": _RAMP | {"beta_slow": "rope_slow_turns", "beta_fast": "rope_fast_turns"},
-}
-_UNSUPPORTED = {
-    "quantization_config": "use the model's unquantized weights",
-    "auto_map": "jaxlm never runs a model's own code; remove auto_map if the architecture is a standard one",
-    "rope_interleaved": "jaxlm has only the RoPE layout of `transformers`",
-    "per_layer_config": "layers can differ only in their sliding window",
-    "attention_dropout": "set it to 0 to train without dropout",
-    "hidden_dropout": "set it to 0 to train without dropout",
-}
-_UNSUPPORTED_SINCE_VERSION_2 = {
-    "attention_chunk_size": "jaxlm has sliding windows, but no chunked attention",
-    "kv_sharing_modes": "layers cannot share keys and values",
-    "num_kv_shared_layers": "layers cannot share keys and values",
-    "is_encoder_decoder": "jaxlm has only decoder-only models",
-    "pruned_heads": "every layer must have all its heads",
-    "configuration_files": "remove it, and rename the config file that you want to config.json",
-    "transformers_weights": "remove it, and rename the file that it names to model.safetensors",
-}
-
-
-def family_named(model_type: Any) -> Family:
-    for family in FAMILIES:
-        if family.model_type == model_type:
-            return family
-    supported = ", ".join(family.model_type for family in FAMILIES)
-    raise InputError(f"model_type is {model_type}, which is not supported; jaxlm reads {supported}")
-
-
-def family_for(model: ModelConfig) -> Family:
-    """The first family whose `config.json` reads back as this resolved config."""
-
-    def lacks(family: Family) -> list[str]:
-        read_back = vars(_translate(family, family.defaults | write_config(family, model)).resolved())
-        return [f"model.{name}={value}" for name, value in vars(model).items() if read_back[name] != value]
-
-    candidates = [family for family in FAMILIES if not (family.heads_must_divide_width and model.width % model.heads)]
-    nearest = min(candidates, key=lambda family: len(lacks(family)))
-    if lacking := lacks(nearest):
-        raise InputError(
-            "no model family in `transformers` has this combination of settings; "
-            f"the nearest, {nearest.model_type}, lacks {', '.join(lacking)}"
-        )
-    return nearest
-
-
-def read_config(family: Family, file: Json, version: int = READER_VERSION) -> ModelConfig:
-    """The resolved config that computes what `transformers` would. `version` is the run's `data.reader_version`."""
-    file = family.defaults | file
-    refuse(_problems(family, file))
-    if version > 1:
-        refuse(_problems_since_version_2(family, file))
-    model = _translate(family, file)
-    refuse(model.problems())
-    return model.resolved()
-
-
-def write_config(family: Family, model: ModelConfig) -> Json:
-    """The family's closest `config.json` to a resolved config. Versions 4 and 5 of `transformers` both read it."""
-    file: Json = {"architectures": [family.architecture], "model_type": family.model_type}
-    file |= {key: getattr(model, field) for field, key in (_COMMON_KEYS | family.keys).items()}
-    synonyms = [name for name, activation in family.activations.items() if activation == model.activation]
-    file["hidden_act"] = (synonyms or list(family.activations))[0]
-    if family.has_attention_bias:
-        file["attention_bias"] = model.attention_bias == "all"
-
-    # Version 5 reads version 4's form of the RoPE settings, but not the reverse.
-    scaling = {key: getattr(model, field) for key, field in _ROPE_SCALINGS.get(model.rope_scaling, {}).items()}
-    file["rope_scaling"] = {"rope_type": model.rope_scaling, **scaling} if scaling else None
-    file[family.rope_theta_key] = model.rope_theta
-    if family.rope_fraction_key:
-        file[family.rope_fraction_key] = model.rope_fraction
-
-    if family.window:
-        file["sliding_window"] = model.window or None
-    if family.window in ("layer_types", "qwen") and model.attention_pattern:
-        unit = ["sliding_attention" if window else "full_attention" for window in model.windows]
-        file["layer_types"] = unit * (model.layers // len(unit))
-    if family.window == "qwen":
-        file |= {"use_sliding_window": bool(model.window), "max_window_layers": 0}
-    return file
-
-
-def _translate(family: Family, file: Json) -> ModelConfig:
-    """For a file that has no problems. None leaves a field at its default."""
-    fields: Json = {field: file.get(key) for field, key in (_COMMON_KEYS | family.keys).items()}
-    fields["activation"] = family.activations[file["hidden_act"]]
-    fields["attention_bias"] = "all" if family.has_attention_bias and file.get("attention_bias") else "none"
-
-    rope, original = _rope_parameters(family, file), "original_max_position_embeddings"
-    rope[original] = file.get(original) or rope.get(original) or file["max_position_embeddings"]
-    fields |= {field: rope.get(key) for key, field in _ROPE_SCALINGS[rope["rope_type"]].items()}
-    fields |= {"rope_theta": rope["rope_theta"], "rope_fraction": rope["partial_rotary_factor"]}
-    fields["rope_scaling"] = rope["rope_type"].replace("default", "none")
-    return typed(ModelConfig(**fields | _window_fields(family, file) | family.fixed), "model.")
-
-
-def _rope_parameters(family: Family, file: Json) -> Json:
-    """The `rope_parameters` of `transformers` 5, from a file of either version."""
-    stated = file.get("rope_scaling") or file.get("rope_parameters") or {}
-    if not isinstance(stated, dict):
-        raise InputError(f"rope_scaling or rope_parameters must be a JSON object, not {stated!r}")
-    return {
-        "rope_theta": file.get(family.rope_theta_key),
-        "partial_rotary_factor": file.get(family.rope_fraction_key or "partial_rotary_factor") or 1,
-        "rope_type": stated.get("type", "default"),
-        **{key: value for key, value in stated.items() if value is not None},
-    }
-
-
-def _window_fields(family: Family, file: Json) -> Json:
-    is_qwen = family.window == "qwen"
-    if not (family.window and file.get("sliding_window")) or (is_qwen and not file.get("use_sliding_window")):
-        return {}
-    kinds = [_LAYER_TYPES[kind] for kind in file.get("layer_types") or ()]
-    if not kinds:
-        first_local = file["max_window_layers"] if is_qwen else 0
-        if not isinstance(first_local, int | float):
-            raise InputError(f"max_window_layers must be an integer, not {first_local!r}")
-        kinds = ["global" if layer < first_local else "local" for layer in range(file["num_hidden_layers"])]
-    return {"window": file["sliding_window"], "attention_pattern": kinds} if "local" in kinds else {}
-
-
-def _problems(family: Family, file: Json) -> Iterator[str]:
-    """What jaxlm cannot compute as `transformers` would."""
-    for key in _SIZES.values():
-        if not isinstance(file.get(key), int):
-            yield f"{key} must be an integer, not {file[key]!r}" if key in file else f"{key} is missing"
-    yield from (f"{key} is not supported: {fix}" for key, fix in _UNSUPPORTED.items() if file.get(key))
-    if file.get("is_causal") is False:
-        yield "is_causal=false is not supported: attention is always causal"
-    if str(file["hidden_act"]) not in family.activations:
-        yield f"hidden_act={file['hidden_act']} is not supported; this family takes {', '.join(family.activations)}"
-
-    if not isinstance(kinds := file.get("layer_types") or [], list):
-        yield f"layer_types must be a list, not {kinds!r}"
-    elif unknown := [kind for kind in map(str, kinds) if kind not in _LAYER_TYPES]:
-        yield from (f"{kind} in layer_types is not supported; jaxlm has {', '.join(_LAYER_TYPES)}" for kind in unknown)
-
-    rope = _rope_parameters(family, file)
-    if rope["partial_rotary_factor"] != 1 and not family.rope_fraction_key:
-        yield f"partial_rotary_factor is not supported for {family.model_type}"
-    if str(rope["rope_type"]) not in _ROPE_SCALINGS:
-        yield f"the RoPE scaling type {rope['rope_type']} is not supported; jaxlm has {', '.join(_ROPE_SCALINGS)}"
-        return
-    scaling_keys = _ROPE_SCALINGS[rope["rope_type"]]
-    known = {"type", "rope_type", "rope_theta", "partial_rotary_factor", "finetuned", *scaling_keys}
-    for key, value in rope.items():
-        if key not in known and (key, value) != ("truncate", True):
-            yield f"the RoPE setting {key} is not supported"
-
-
-def _problems_since_version_2(family: Family, file: Json) -> Iterator[str]:
-    """A run with `data.reader_version` 1 may have started from a file that has these, and must still resume."""
-    yield from (f"{key} is not supported: {fix}" for key, fix in _UNSUPPORTED_SINCE_VERSION_2.items() if file.get(key))
-    layers, kinds = file["num_hidden_layers"], file.get("layer_types")
-    if kinds and len(kinds) != layers:
-        yield f"layer_types has {len(kinds)} entries, but the model has {layers} layers"
-    if not family.rope_fraction_key:
-        return
-    rope = _rope_parameters(family, file)
-    implied = {  # if a file gives these too, versions of `transformers` disagree on which value counts
-        "rope_theta": rope["rope_theta"] or 10_000,
-        "partial_rotary_factor": rope["partial_rotary_factor"],
-        "head_dim": file["hidden_size"] // (file["num_attention_heads"] or 1),
-    }
-    for key, value in implied.items():
-        if file.get(key) not in (None, value):
-            yield f"{key}={file[key]} contradicts the other settings, which make it {value}; remove it"
-    if file[family.rope_fraction_key] == 0:
-        yield f"{family.rope_fraction_key}=0 is not supported: attention always has rotary embeddings"

@@ -4,6 +4,7 @@ In jaxlm an adapter is a dict of all that LoRA trains, by weight name: the `lora
 weights that train in full.
 """
 
+import collections
 import logging
 import math
 import os
@@ -18,8 +19,9 @@ from jaxlm.config import ModelConfig
 from jaxlm.config.fields import LARGEST_NUMBER
 from jaxlm.data.model_folder import ModelFolder
 from jaxlm.errors import InputError, refuse
-from jaxlm.formats.families import Family
-from jaxlm.formats.safetensors_files import Arrays, TensorFiles, TensorGroup, tensor_groups, write_json, write_tensors
+from jaxlm.formats.family import Family
+from jaxlm.formats.safetensors_files import Arrays, TensorFiles, write_json, write_tensors
+from jaxlm.formats.tensor_groups import TensorGroup, tensor_groups
 from jaxlm.model.lora import A, B
 
 log = logging.getLogger(__name__)
@@ -84,7 +86,7 @@ def read_adapter(folder: ModelFolder, family: Family, config: ModelConfig) -> Ar
         if all(name in unread and unread[name].shape == group.shape for name in group.tensors):
             layers = [group.split(unread.pop(name)) for name in group.tensors]
             for weight, values in zip(group.weights, zip(*layers, strict=True), strict=True):
-                adapter[weight] = np.stack(values) if group.is_stacked else values[0]
+                adapter[weight] = np.stack(values) if group.places[0] else values[0]
         elif group.role == "matrix":
             adapter |= _pop_lora_matrices(group, unread, settings)
     if config.tie_embeddings and not np.array_equal(unread.pop(_HEAD_WEIGHT, []), adapter.get("embedding", [])):
@@ -103,12 +105,13 @@ def write_adapter(
     tensors: Arrays = {}
     ranks: dict[str, int] = {}
     modules_to_save: set[str] = set()
+    names = _short_names(family, config)
     for group in _peft_groups(family, config):
-        module = group.tensors[0].split(".")[-2]
+        module = names[group.weights[0]]
         if group.weights[0] in adapter:
             modules_to_save.add(module)
-            for layer, name in enumerate(group.tensors):
-                tensors[name] = adapter[group.weights[0]][layer if group.is_stacked else ...]
+            for place, name in zip(group.places, group.tensors, strict=True):
+                tensors[name] = adapter[group.weights[0]][place]
         elif group.role == "matrix" and any(_lora_weight(kernel, A) in adapter for kernel in group.weights):
             for layer, name in enumerate(group.tensors):
                 a, b = _fused_lora_matrices(group, adapter, layer)
@@ -139,6 +142,10 @@ def write_adapter(
         "alpha_pattern": {module: alpha(rank) for module, rank in rank_pattern.items()},
         "modules_to_save": sorted(modules_to_save) or None,
     }
+    if family.is_multimodal:  # the image encoder's projections have the same names
+        settings["exclude_modules"] = ".*vision_tower.*"
+    if any(rule.layout == "plain" and rule.holds[0].endswith(".q") for rule in family.tensors):
+        settings["fan_in_fan_out"] = True
     write_json(folder / ADAPTER_CONFIG, settings)
     write_tensors(folder / ADAPTER_WEIGHTS, {_PREFIX + name: tensor for name, tensor in tensors.items()})
 
@@ -162,7 +169,7 @@ class _AdapterConfig:
         if self._matches(self._given.get("exclude_modules", []), module):
             return False
         targets = self._given.get("target_modules", list(self._family.peft_targets))
-        layer = re.search(r"\.layers\.(\d+)\.", module)
+        layer = re.search(r"\.(\d+)\.", module)
         is_target = bool(layer) if str(targets).lower() == "all-linear" else self._matches(targets, module)
         chosen = self._given.get("layers_to_transform", [])
         if chosen == [] or isinstance(targets, str) or module in targets:
@@ -231,8 +238,8 @@ def _read_tensors(folder: ModelFolder, family: Family) -> Arrays:
     folder.fetch([ADAPTER_WEIGHTS])
     if not (folder.path / ADAPTER_WEIGHTS).exists():
         raise InputError(f"{folder.name} has no {ADAPTER_WEIGHTS}, and jaxlm never opens pickled weights")
-    file = TensorFiles([folder.path / ADAPTER_WEIGHTS])
-    return {_peft_name(family, name.removeprefix(_PREFIX)): file.read(name).astype(np.float32) for name in file.shapes}
+    file = TensorFiles([folder.path / ADAPTER_WEIGHTS], family, _PREFIX)
+    return {_peft_name(family, name): file.read(name).astype(np.float32) for name in file.shapes}
 
 
 def _mismatches(settings: _AdapterConfig, groups: list[TensorGroup], tensors: Arrays) -> Iterator[str]:
@@ -260,6 +267,7 @@ def _mismatches(settings: _AdapterConfig, groups: list[TensorGroup], tensors: Ar
 
 def _pop_lora_matrices(group: TensorGroup, unread: Arrays, settings: _AdapterConfig) -> Arrays:
     """Takes a group's matrices out of `unread`. Layers with a lower rank, or no adapter, are padded with zeros."""
+    group = group._replace(layout="transposed")  # PEFT's matrices are, even where the kernel is not
     outputs, inputs = group.shape
     found = {}
     for layer, name in enumerate(group.tensors):
@@ -284,18 +292,38 @@ def _fused_lora_matrices(group: TensorGroup, adapter: Arrays, layer: int) -> tup
     """PEFT's A [rank, inputs] and B [outputs, rank]. Adapters on fused kernels become one, whose rank is their sum."""
     adapted = [kernel for kernel in group.weights if _lora_weight(kernel, A) in adapter]
     a = np.concatenate([adapter[_lora_weight(kernel, A)][layer].T for kernel in adapted])
-    bs = {kernel: np.zeros((len(a), rows), a.dtype) for kernel, rows in zip(group.weights, group.rows, strict=True)}
+    bs = {kernel: np.zeros((len(a), rows), a.dtype) for kernel, rows in zip(group.weights, group.outputs, strict=True)}
     start = 0
     for kernel in adapted:  # B is block diagonal: each kernel reads only its own rows of A
         b = adapter[_lora_weight(kernel, B)][layer]
         bs[kernel][start : start + len(b)] = b
         start += len(b)
-    return a, group.join(list(bs.values()))
+    return a, group._replace(layout="transposed").join(list(bs.values()))
 
 
 def _peft_groups(family: Family, config: ModelConfig) -> list[TensorGroup]:
-    groups = tensor_groups(family, config)
+    groups = (group for group in tensor_groups(family, config) if group.role != "expert")
     return [group._replace(tensors=[_peft_name(family, name) for name in group.tensors]) for group in groups]
+
+
+def _short_names(family: Family, config: ModelConfig) -> dict[str, str]:
+    """By each group's first weight, what `adapter_config.json` calls its module.
+
+    That is the end of the module's name. Its parent's name is added where other modules end alike, as GPT-2's two
+    `c_proj` do, or a shared expert's projections and those of the routed experts.
+    """
+    paths = {}
+    for group in tensor_groups(family, config):
+        paths[group.weights[0]] = tuple(_peft_name(family, group.tensors[0]).split(".")[:-1][-2:])
+    parents = collections.defaultdict(set)
+    for path in paths.values():
+        parents[path[-1]].add(tuple(part for part in path[:-1] if not part.isdigit()))
+    return {
+        weight: ".".join(part for part in path if not part.isdigit())
+        if family.is_multimodal or len(parents[path[-1]]) > 1
+        else path[-1]
+        for weight, path in paths.items()
+    }
 
 
 def _peft_name(family: Family, tensor: str) -> str:

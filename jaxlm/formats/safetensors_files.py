@@ -1,26 +1,29 @@
-"""Weights in the safetensors files of `transformers`: which tensor holds which weight, reading them, and writing them.
+"""Weights in the safetensors files of `transformers`: reading them, also from MXFP4, and writing them.
 
 Both directions go one tensor at a time, and each host keeps only the shards of its own devices.
 """
 
+import dataclasses
 import functools
 import hashlib
 import json
 import math
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import safetensors.numpy
 
 from jaxlm.config import ModelConfig
 from jaxlm.data.model_folder import ModelFolder
 from jaxlm.errors import InputError, StorageError
-from jaxlm.formats.families import Family
-from jaxlm.model.transformer import Transformer, block_groups
-from jaxlm.model.weights import Params, Role, declared, is_stacked
+from jaxlm.formats.family import Family
+from jaxlm.formats.tensor_groups import TensorGroup, tensor_groups
+from jaxlm.model.weights import Params
 from jaxlm.parallel.distributed import all_gather_object
 from jaxlm.parallel.rendezvous import name_processes
 from jaxlm.storage import read_bytes
@@ -31,92 +34,54 @@ SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
 SHARD_BYTES = 2 * 10**9
 
-_BUFFERS = (".inv_freq", ".attention.bias", ".attention.masked_bias")  # constants that old files kept
+# Constants that old files kept.
+_BUFFERS = (".inv_freq", ".attention.bias", ".attention.masked_bias", ".attn.bias", ".attn.masked_bias")
+_FP4_VALUES = np.float32([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
+_MXFP4_BLOCK = 32  # values that share a scale
 _FLOATS = ("F64", "F32", "F16", "BF16")
 _SAMPLES, _SAMPLE_BYTES = 64, 4096  # of each file
 
 
-class TensorGroup(NamedTuple):
-    """One tensor of every layer, or one tensor outside the layers, and the jaxlm weights that it holds."""
-
-    tensors: list[str]
-    shape: tuple[int, ...]  # of each tensor
-    weights: list[str]  # several, if the family fuses them
-    rows: list[int]  # how much of the tensor's first axis each weight takes
-    pieces: int  # fused weights are cut into this many pieces, which alternate
-    role: Role
-    is_stacked: bool
-
-    def split(self, tensor: np.ndarray) -> list[np.ndarray]:
-        """One layer of each weight, from that layer's tensor."""
-        parts = [tensor]
-        if len(self.weights) > 1:
-            rest, starts = tensor.shape[1:], np.cumsum(self.rows[:-1]) // self.pieces
-            parts = [part.reshape(-1, *rest) for part in np.split(tensor.reshape(self.pieces, -1, *rest), starts, 1)]
-        return [self._transposed(part) for part in parts]
-
-    def join(self, weights: Sequence[np.ndarray]) -> np.ndarray:
-        """The inverse of `split`. The result is contiguous."""
-        parts = [self._transposed(weight) for weight in weights]
-        if len(parts) > 1:
-            rest = parts[0].shape[1:]
-            parts = [np.concatenate([part.reshape(self.pieces, -1, *rest) for part in parts], 1).reshape(-1, *rest)]
-        return np.ascontiguousarray(parts[0])
-
-    def _transposed(self, array: np.ndarray) -> np.ndarray:
-        return array.T if self.role == "matrix" else array  # PyTorch's kernels are [outputs, inputs]
-
-
-def tensor_groups(family: Family, config: ModelConfig) -> Iterator[TensorGroup]:
-    """Applies the family's tensor rules to every weight that the model declares."""
-    params = declared(Transformer(config))
-    layers = {group: numbers for group, (_, numbers) in block_groups(config).items()}
-    # Keep this order. It decides which file each tensor is exported to, and so the fingerprint of the export.
-    for name in sorted(params, key=lambda name: (".q." not in name, name)):
-        param, module = params[name], name.rpartition(".")[0] or name
-        rule = family.rule_for(module)
-        if module != rule.holds[0]:
-            continue  # it is fused into the group of that first module
-        weights = [held + name.removeprefix(module) for held in rule.holds]
-        shapes = [params[weight].shape[1:] if is_stacked(param) else params[weight].shape for weight in weights]
-        shapes = [shape[::-1] if param.role == "matrix" else shape for shape in shapes]
-        rows = [shape[0] for shape in shapes]
-        tensor = f"{rule.module}.{'bias' if name.endswith('.bias') else 'weight'}"
-        yield TensorGroup(
-            tensors=[tensor.format(layer) for layer in layers[name.split(".")[0]]] if is_stacked(param) else [tensor],
-            shape=(sum(rows), *shapes[0][1:]),
-            weights=weights,
-            rows=rows,
-            pieces=getattr(config, rule.interleaved_by) if rule.interleaved_by else 1,
-            role=param.role,
-            is_stacked=is_stacked(param),
-        )
-
-
 class TensorFiles:
-    """The tensors in some safetensors files. Opening them reads only their headers."""
+    """The tensors in some safetensors files, by the names in the family's rules. Opening reads only the headers."""
 
-    def __init__(self, files: Sequence[Path]) -> None:
+    def __init__(self, files: Sequence[Path], family: Family, prefix: str = "") -> None:
         self.files = files
         self.shapes: dict[str, tuple[int, ...]] = {}
         self.dtypes: dict[str, str] = {}
-        self._file_of: dict[str, Path] = {}
+        self._sources: dict[str, tuple[Path, str]] = {}
         for path in files:
             try:
                 with safetensors.safe_open(path, "numpy") as file:
-                    for name in file.keys():  # noqa: SIM118
-                        header = file.get_slice(name)
+                    for stored in file.keys():  # noqa: SIM118
+                        name, header = stored.removeprefix(prefix), file.get_slice(stored)
+                        for pattern, replacement in family.renames.items():
+                            name = re.sub(pattern, replacement, name)
                         self.shapes[name], self.dtypes[name] = tuple(header.get_shape()), header.get_dtype()
-                        self._file_of[name] = path
+                        self._sources[name] = path, stored
             except FileNotFoundError:
                 raise InputError(f"{path} is missing; download it again") from None
             except safetensors.SafetensorError as error:
                 raise InputError(f"{path} is truncated or damaged; download it again ({error})") from None
+        if family.reads_mxfp4:
+            self._list_mxfp4_as_bfloat16()
 
     def read(self, name: str) -> np.ndarray:
+        if name not in self._sources:
+            return _from_mxfp4(self.read(f"{name}_blocks"), self.read(f"{name}_scales"))
+        path, stored = self._sources[name]
         # Opened each time, since an open file keeps every page that was read in this process's memory.
-        with safetensors.safe_open(self._file_of[name], "numpy") as file:
-            return np.asarray(file.get_tensor(name))
+        with safetensors.safe_open(path, "numpy") as file:
+            return np.asarray(file.get_tensor(stored))
+
+    def _list_mxfp4_as_bfloat16(self) -> None:
+        for name in [name.removesuffix("_scales") for name in self.shapes if name.endswith("_scales")]:
+            blocks, scales = f"{name}_blocks", f"{name}_scales"
+            shape = self.shapes[scales]
+            fits = len(shape) == 3 and self.shapes.get(blocks) == (*shape, _MXFP4_BLOCK // 2)
+            if fits and self.dtypes[blocks] == self.dtypes[scales] == "U8":
+                del self.shapes[blocks], self.shapes[scales], self.dtypes[blocks], self.dtypes[scales]
+                self.shapes[name], self.dtypes[name] = (shape[0], shape[2] * _MXFP4_BLOCK, shape[1]), "BF16"
 
     @functools.cached_property
     def digest(self) -> str:
@@ -148,7 +113,7 @@ def open_weights(folder: ModelFolder, family: Family, config: ModelConfig) -> Te
             f"{folder.name} has no {SINGLE_FILE} or {INDEX_FILE}. jaxlm never opens pickled weights (.bin, .pt); "
             "convert them to safetensors with `save_pretrained` in `transformers`"
         )
-    files = TensorFiles([folder.path / name for name in names])
+    files = TensorFiles([folder.path / name for name in names], family)
     if problems := list(_mismatches(files, family, config)):
         more = f", and {len(problems) - 3} more" if len(problems) > 3 else ""
         raise InputError(f"the weights of {folder.name} do not match its config.json: {'; '.join(problems[:3])}{more}")
@@ -159,7 +124,9 @@ def read_weights(files: TensorFiles, family: Family, config: ModelConfig, abstra
     """All the weights, with the dtypes and shardings of `abstract`."""
     params: Params = {}
     # A group exists twice while it moves to the devices, so the largest go first, when the most memory is free.
-    for group in sorted(tensor_groups(family, config), key=lambda group: -len(group.tensors) * math.prod(group.shape)):
+    for group in sorted(
+        _stored_groups(files, family, config), key=lambda group: -len(group.tensors) * math.prod(group.shape)
+    ):
         params |= _read_group(files, group, abstract)
     return params
 
@@ -211,8 +178,31 @@ def in_batches(arrays: Iterable[tuple[str, Any]], size: Callable[[Any], int], li
     yield batch
 
 
+def _from_mxfp4(blocks: np.ndarray, scales: np.ndarray) -> np.ndarray:
+    """[experts, inputs, outputs] in bfloat16, which holds each value exactly.
+
+    `blocks` is [experts, outputs, inputs / 32, 16], with two values in a byte, the low bits first.
+    Each block is multiplied by 2 ** (scale - 127).
+    """
+    values = np.empty((*scales.shape[:2], scales.shape[2] * _MXFP4_BLOCK), jnp.bfloat16)
+    pairs = np.stack([np.tile(_FP4_VALUES, 16), np.repeat(_FP4_VALUES, 16)], -1)  # of each byte
+    for expert, (own_blocks, own_scales) in enumerate(zip(blocks, scales, strict=True)):
+        exponents = own_scales.astype(np.int32)[..., None, None] - 127
+        values[expert] = np.ldexp(pairs[own_blocks], exponents).reshape(values.shape[1:])
+    return values.swapaxes(1, 2)
+
+
+def _stored_groups(files: TensorFiles, family: Family, config: ModelConfig) -> Iterator[TensorGroup]:
+    """A file has either a tensor for each expert, or one for all of a layer's experts."""
+    if family.fused_experts and family.fused_experts[0].module.format(config.layers - 1) in files.shapes:
+        family = dataclasses.replace(family, tensors=family.tensors + family.fused_experts)
+    return tensor_groups(family, config)
+
+
 def _mismatches(files: TensorFiles, family: Family, config: ModelConfig) -> Iterator[str]:
-    expected = {tensor: group.shape for group in tensor_groups(family, config) for tensor in group.tensors}
+    expected: dict[str, tuple[int, ...]] = {}
+    for group in _stored_groups(files, family, config):
+        expected |= dict.fromkeys(group.tensors, group.shape)
     for name, shape in expected.items():
         if name not in files.shapes:
             yield f"{name} is missing"
@@ -225,23 +215,27 @@ def _mismatches(files: TensorFiles, family: Family, config: ModelConfig) -> Iter
         if name == head and embedding in files.shapes:
             if not np.array_equal(files.read(head), files.read(embedding)):
                 yield f"tie_word_embeddings is true, but {head} differs from {embedding}"
-        elif not name.endswith(_BUFFERS):
+        elif not (name.endswith(_BUFFERS) or name.startswith(family.unused_tensors)):
             yield f"{name} is unexpected"
 
 
 def _read_group(files: TensorFiles, group: TensorGroup, abstract: Mapping[str, Any]) -> Params:
     """Gathers the shards of this host's devices in host memory, layer by layer, and then moves them to the devices."""
     shards = {name: _empty_shards(abstract[name]) for name in group.weights}
-    for layer, tensor in enumerate(group.tensors):
+    for place, tensor in zip(group.places, group.tensors, strict=True):
         for name, values in zip(group.weights, group.split(files.read(tensor)), strict=True):
             for index, shard in shards[name].values():
-                shard[layer if group.is_stacked else ...] = values[index[-values.ndim :]]
+                # The experts may be sharded, so this tensor may be another device's.
+                held = [range(size)[part] for size, part in zip(abstract[name].shape, index, strict=True)]
+                if all(number in own for number, own in zip(place, held, strict=False)):
+                    shard[tuple(map(range.index, held, place))] = values[index[len(place) :]]
 
     def to_devices(name: str) -> jax.Array:
-        like = abstract[name]
-        return jax.make_array_from_callback(like.shape, like.sharding, lambda index: shards[name][str(index)][1])
+        like, own = abstract[name], shards.pop(name)  # freed before the next weight is copied
+        array = jax.make_array_from_callback(like.shape, like.sharding, lambda index: own[str(index)][1])
+        return jax.block_until_ready(array)
 
-    return jax.block_until_ready({name: to_devices(name) for name in group.weights})
+    return {name: to_devices(name) for name in group.weights}
 
 
 def _empty_shards(like: Any) -> dict[str, tuple[Any, np.ndarray]]:
@@ -253,8 +247,8 @@ def _empty_shards(like: Any) -> dict[str, tuple[Any, np.ndarray]]:
 def _pop_tensors(family: Family, config: ModelConfig, params: Params) -> Iterator[tuple[str, np.ndarray]]:
     for group in tensor_groups(family, config):
         weights = [np.asarray(params.pop(name)) for name in group.weights]
-        for layer, name in enumerate(group.tensors):
-            yield name, group.join([weight[layer] if group.is_stacked else weight for weight in weights])
+        for place, name in zip(group.places, group.tensors, strict=True):
+            yield name, group.join([weight[place] for weight in weights])
 
 
 def _file_digest(path: Path) -> str:

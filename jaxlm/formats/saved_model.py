@@ -34,7 +34,8 @@ from jaxlm.data.tokenizer_files import (
     template_setting,
 )
 from jaxlm.errors import InputError
-from jaxlm.formats.families import Family, family_for, family_named, read_config
+from jaxlm.formats.config_json import family_for, family_named, read_config
+from jaxlm.formats.family import Family
 from jaxlm.formats.peft import ADAPTER_CONFIG, adapter_base, read_adapter
 from jaxlm.formats.safetensors_files import INDEX_FILE, Arrays, TensorFiles, in_batches, open_weights, read_weights
 from jaxlm.model.lora import A, adapted_kernels, is_adapter, merge, model_to_train, trained_names, with_adapters
@@ -216,7 +217,7 @@ class AdaptedModel(SavedModel):
 
     def transformer(self) -> Transformer:
         """Keeps the adapter unmerged, so that bfloat16 cannot round it away."""
-        ranks = {name.split(".")[-2]: a.shape[-1] for name, a in self.adapter.items() if name.endswith(A)}
+        ranks = {name.rpartition(".")[0]: a.shape[-1] for name, a in self.adapter.items() if name.endswith(A)}
         return with_adapters(self.config, ranks, self.scale)
 
     @functools.cached_property

@@ -20,6 +20,7 @@ from jaxlm.data.dataset import Dataset, open_dataset
 from jaxlm.data.listing import BUILTIN
 from jaxlm.data.prepare import ProcessGroup, find_sources
 from jaxlm.errors import InputError, OutOfMemoryError, gibibytes, refuse
+from jaxlm.formats.export import warn_unless_exportable
 from jaxlm.formats.saved_model import BASE_FINGERPRINT, CheckpointModel, SavedModel
 from jaxlm.kernels.grouped_matmul import choose_backend
 from jaxlm.kernels.selection import choose_kernel
@@ -195,6 +196,7 @@ def _print_summary(run: Run) -> None:
         shares = dataset.shares
         for name, passes in dataset.epochs(run.steps).items():
             log.info(f"{'source':<10} {name}: {shares[name]:.2%} of the tokens, {passes:,.2f} epochs")
+    warn_unless_exportable(config.model)
     if run.steps < config.optim.warmup_steps:
         log.warning(f"the budget ends within optim.warmup_steps ({config.optim.warmup_steps:,}), below the peak rate")
     if config.log.profile and config.log.profile[0] > run.steps:

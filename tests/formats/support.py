@@ -8,11 +8,12 @@ import numpy as np
 from jaxlm import MeshConfig, ModelConfig
 from jaxlm.cli import main
 from jaxlm.data.tokenizer import ByteTokenizer
+from jaxlm.formats.config_json import family_for
 from jaxlm.formats.export import write_config_files
-from jaxlm.formats.families import family_for
 from jaxlm.formats.safetensors_files import SHARD_BYTES, write_weights
 from jaxlm.formats.saved_model import open_model
 from jaxlm.kernels.attention import reference
+from jaxlm.kernels.ops import soft_capped
 from jaxlm.model.transformer import Execution, Transformer
 from jaxlm.model.weights import abstract_params, bind, declared
 from jaxlm.parallel.sharding import build_mesh, jit_on
@@ -52,7 +53,8 @@ def logits_of(model, tokens, kernel=reference):
 
     def forward(params, tokens):
         bound, positions = bind(transformer, params), np.broadcast_to(np.arange(tokens.shape[1]), tokens.shape)
-        return bound(tokens, None, positions, Execution(np.float32, kernel, packed=False))[0] @ bound.output_head.T
+        hidden, _ = bound(tokens, None, positions, Execution(np.float32, kernel, packed=False))
+        return soft_capped(hidden @ bound.output_head.T, saved.config.logit_soft_cap)
 
     params = saved.load(abstract_params(transformer, mesh, np.float32))
     return np.asarray(jit_on(mesh, forward)(params, np.asarray(tokens).astype(np.int32)))

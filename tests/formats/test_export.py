@@ -15,7 +15,7 @@ import jaxlm
 from jaxlm.cli import main
 from jaxlm.errors import InputError
 from jaxlm.formats import export
-from jaxlm.formats.families import family_for
+from jaxlm.formats.config_json import family_for
 from jaxlm.formats.saved_model import open_model
 from tests.formats.support import refusal, write_model
 from tests.formats.test_adapter_files import write_adapter

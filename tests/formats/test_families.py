@@ -1,16 +1,26 @@
 """The family records, without `transformers`. test_parity.py compares each family with it."""
 
 import dataclasses
+import re
 
+import jax
 import numpy as np
 import pytest
 
-from jaxlm import ModelConfig
+from jaxlm import MeshConfig, ModelConfig
+from jaxlm.config.fields import override
 from jaxlm.config.presets import PRESETS
 from jaxlm.errors import InputError
-from jaxlm.formats.families import FAMILIES, GPT_NEOX, LLAMA, TensorRule, family_for, read_config, write_config
-from jaxlm.formats.safetensors_files import tensor_groups
-from tests.formats.support import NEOX, SMALL
+from jaxlm.formats.config_json import family_for, read_config, write_config
+from jaxlm.formats.families import FAMILIES, GPT_NEOX, LLAMA
+from jaxlm.formats.family import TensorRule
+from jaxlm.formats.saved_model import open_model
+from jaxlm.formats.tensor_groups import tensor_groups
+from jaxlm.model.weights import abstract_params
+from jaxlm.monitor.console import messages_shown
+from jaxlm.parallel.sharding import build_mesh
+from jaxlm.training.setup import prepare_run
+from tests.formats.support import NEOX, SMALL, write_model
 
 
 def test_every_preset_belongs_to_one_family():
@@ -38,6 +48,38 @@ def test_rope_is_written_as_version_4_reads_it_and_read_in_both_forms():
 def test_a_mix_that_transformers_lacks_is_refused_by_name():
     with pytest.raises(InputError, match=r"lacks model\.parallel_residual=True"):
         family_for(ModelConfig(**SMALL, parallel_residual=True).resolved())
+
+
+@pytest.mark.parametrize(
+    ("settings", "family"),
+    [
+        ({"activation": "relu2"}, "arcee"),
+        ({"logit_scale": 0.3}, "granite"),
+        ({"experts": 4, "expert_width": 16}, "mixtral"),
+        ({"preset": "gpt2-124m", "kv_heads": 4}, "gpt2"),
+        ({"preset": "olmo2-7b", "window": 8}, "olmo3"),
+        ({"preset": "gemma3-1b", "window": 0, "attention_pattern": ()}, "gemma3_text"),
+    ],
+)
+def test_an_export_finds_the_family_whatever_has_no_effect(settings, family):
+    assert family_for(ModelConfig(**SMALL | settings).resolved()).model_type == family
+
+
+def test_a_run_that_no_family_can_export_says_so_before_its_first_step(config, capsys, use_devices):
+    use_devices(1)
+    with messages_shown(True):
+        prepare_run(override(config, {"model.parallel_residual": True}))
+    assert re.search(
+        "`jaxlm export` will refuse this model: .* lacks model.parallel_residual", "".join(capsys.readouterr())
+    )
+
+
+def test_experts_are_read_into_their_own_devices_shards(tmp_path):
+    written, saved = write_model(tmp_path, experts=4), open_model(str(tmp_path))
+    by_expert = jax.NamedSharding(jax.sharding.Mesh(jax.devices()[:4], "all"), jax.P(None, "all"))
+    abstract = abstract_params(saved.transformer(), build_mesh(MeshConfig(), jax.devices()[:4]), np.float32)
+    abstract |= {name: like.update(sharding=by_expert) for name, like in abstract.items() if like.ndim == 4}
+    np.testing.assert_equal(jax.device_get(saved.load(abstract)), written)
 
 
 def test_the_family_names_the_tensors_whatever_the_norm():

@@ -50,6 +50,16 @@ def test_file_shards_stream_into_device_shards(tmp_path, settings):
         ({"model_type": "gemma"}, "model_type is gemma"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "scaling type dynamic"),
         ({"rope_scaling": {"type": "yarn", "factor": 2, "mscale": 0.7}}, "RoPE setting mscale is not supported"),
+        ({"rope_scaling": {"type": "yarn", "factor": 2, "attention_factor": 1.5}}, "attention_factor=1.5"),
+        ({"model_type": "olmoe", "clip_qkv": 8}, "clip_qkv=8 is not supported"),
+        ({"model_type": "gpt_oss", "quantization_config": {"quant_method": "fp8"}}, "quantization_config"),
+        ({"model_type": "gemma2", "query_pre_attn_scalar": "8"}, "query_pre_attn_scalar must be a number"),
+        ({"model_type": "gemma3_text", "rope_parameters": {"sliding_attention": {"type": "linear"}}}, "type linear"),
+        ({"model_type": "gemma3", "text_config": 3}, "text_config must be a JSON object"),
+        ({"model_type": "qwen3_moe", "mlp_only_layers": [1]}, "only the first layers can be dense"),
+        ({"model_type": "smollm3", "no_rope_layers": [0, 1]}, "no_rope_layers must have"),
+        ({"model_type": "qwen3_5_text", "layer_types": ["linear_attention"] * 2}, "must have both"),
+        ({"layer_types": ["linear_attention"] * 2}, "linear_attention in layer_types is not supported"),
         ({"hidden_act": "relu"}, "hidden_act=relu"),
         ({"auto_map": {"AutoModel": "code.Model"}}, "never runs a model's own code"),
         ({"quantization_config": {"bits": 4}}, "quantization_config"),
@@ -179,4 +189,4 @@ def test_models_lists_the_presets_with_their_sizes(capsys):
     rows = [line.split() for line in capsys.readouterr().out.splitlines()[1:]]
     assert [row[0] for row in rows] == list(PRESETS)
     assert rows[0][:2] == ["smollm2-135m", "134,515,008"]
-    assert (rows[0][-1], rows[-1][-1]) == ("llama", "gpt_neox")
+    assert (rows[0][-1], rows[-1][-1]) == ("llama", "qwen3_5_moe_text")

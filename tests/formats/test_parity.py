@@ -1,17 +1,26 @@
 """jaxlm beside `transformers`, on the same weights. With `-s`, each test prints its largest error."""
 
+import copy
 import json
 
+import jax
 import numpy as np
 import pytest
+import safetensors.numpy
 
 import jaxlm
 from jaxlm.config.fields import override
 from jaxlm.data.dataset import open_dataset
 from jaxlm.data.prepare import find_sources
 from jaxlm.data.tokenizer import SentencePieceTokenizer, open_tokenizer, train_sentencepiece
+from jaxlm.formats.export import load_on_host
 from jaxlm.formats.families import FAMILIES
+from jaxlm.formats.saved_model import open_model
+from jaxlm.inference.generation import Generator, Sampling, by_layer
+from jaxlm.inference.scoring import Passage
 from jaxlm.kernels.attention import reference
+from jaxlm.model.weights import abstract_params
+from jaxlm.parallel.sharding import build_mesh
 from jaxlm.training.optimizers import learning_rate
 from tests.formats.support import NEOX, amend, logits_of, write_model
 from tests.support import published, read_jsonl, run_jaxlm
@@ -19,12 +28,37 @@ from tests.support import published, read_jsonl, run_jaxlm
 pytestmark = pytest.mark.reference
 
 SIZES = {"num_hidden_layers": 2, "hidden_size": 64, "num_attention_heads": 4, "intermediate_size": 48}
-SIZES |= {"vocab_size": 264, "max_position_embeddings": 256}
+SIZES |= {"vocab_size": 264, "max_position_embeddings": 256, "pad_token_id": None}
 GQA = {"num_key_value_heads": 2}
 WINDOW = GQA | {"sliding_window": 8}
 ORIGINAL = {"factor": 4.0, "original_max_position_embeddings": 64}
 LLAMA_3 = {"rope_type": "llama3", "rope_theta": 500.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, **ORIGINAL}
 LINEAR = {"rope_type": "linear", "factor": 2.0}
+LONGROPE = {"rope_type": "longrope", "partial_rotary_factor": 0.75}
+LONGROPE |= {"short_factor": [1.0, 1.1, 1.5, 2.0, 2.5, 3.0], "long_factor": [2.0, 3.0, 4.0, 5.0, 6.0, 7.0]}
+MULTIPLIERS = {
+    "embedding_multiplier": 3,
+    "attention_multiplier": 0.1,
+    "residual_multiplier": 0.7,
+    "logits_scaling": 0.7,
+}
+GEMMA = WINDOW | {"head_dim": 24, "query_pre_attn_scalar": 10}
+GEMMA_3 = GEMMA | {
+    "num_hidden_layers": 5,
+    "sliding_window_pattern": 2,
+    "rope_scaling": LINEAR,
+    "rope_local_base_freq": 50.0,
+}
+EXPERTS = {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 24}
+GPT_OSS = WINDOW | {"head_dim": 24, "intermediate_size": 32, "num_local_experts": 4, "num_experts_per_tok": 2}
+GPT_OSS["rope_parameters"] = {"rope_type": "yarn", "rope_theta": 500.0, "truncate": False, **ORIGINAL}
+HYBRID = GQA | {"head_dim": 32, "full_attention_interval": 2, "linear_conv_kernel_dim": 3}
+HYBRID |= {
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 12,
+}
 VARIANTS = {
     "llama-tied": ("llama", {"tie_word_embeddings": True}),
     "llama3": ("llama", GQA | {"rope_parameters": LLAMA_3}),
@@ -35,8 +69,41 @@ VARIANTS = {
     "qwen3-yarn": ("qwen3", GQA | {"head_dim": 24, "rope_parameters": {"rope_type": "yarn", **ORIGINAL}}),
     "pythia": ("gpt_neox", {}),
     "neox-sequential": ("gpt_neox", {"use_parallel_residual": False, "hidden_act": "gelu_fast", "rotary_pct": 0.5}),
+    "arcee": ("arcee", GQA | {"mlp_bias": True}),
+    "smollm3": ("smollm3", GQA | {"num_hidden_layers": 3, "no_rope_layer_interval": 2}),
+    "granite": ("granite", GQA | MULTIPLIERS),
+    "phi3": ("phi3", WINDOW),
+    "phi4-longrope": ("phi3", GQA | {"rope_parameters": LONGROPE, "original_max_position_embeddings": 96}),
+    "gpt2": ("gpt2", {"n_inner": 48, "layer_norm_epsilon": 1e-2}),
+    "olmo2": ("olmo2", GQA | {"attention_bias": True}),
+    "olmo3": ("olmo3", WINDOW | {"num_hidden_layers": 5, "rope_scaling": {"rope_type": "yarn", **ORIGINAL}}),
+    "gemma2": ("gemma2", GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0}),
+    "gemma3": ("gemma3_text", GEMMA_3),
+    "gemma3-multimodal": ("gemma3", GEMMA_3),
+    "mixtral": ("mixtral", WINDOW | {"num_local_experts": 4}),
+    "qwen3-moe": (
+        "qwen3_moe",
+        GQA | EXPERTS | {"num_hidden_layers": 3, "mlp_only_layers": [0], "norm_topk_prob": True},
+    ),
+    "olmoe": ("olmoe", GQA | {"num_experts": 6, "num_experts_per_tok": 3}),
+    "gpt-oss": ("gpt_oss", GPT_OSS),
+    "qwen3.5": (
+        "qwen3_5_text",
+        HYBRID | {"num_hidden_layers": 7, "full_attention_interval": 3, "attention_bias": True},
+    ),
+    "qwen3.5-multimodal": ("qwen3_5", HYBRID),
+    "qwen3.5-moe": ("qwen3_5_moe_text", HYBRID | EXPERTS | {"shared_expert_intermediate_size": 40}),
+    "qwen3.5-moe-multimodal": ("qwen3_5_moe", HYBRID | EXPERTS | {"shared_expert_intermediate_size": 40}),
 }
-ONE_OF_EACH_FAMILY = ("llama3", "ministral", "qwen2", "qwen3-yarn", "pythia")
+VISION = {
+    "gemma3": {"num_hidden_layers": 1, "hidden_size": 8, "num_attention_heads": 2, "intermediate_size": 8},
+    **{
+        name: {"depth": 1, "hidden_size": 8, "num_heads": 2, "intermediate_size": 8}
+        for name in ("qwen3_5", "qwen3_5_moe")
+    },
+}
+IN_CI = ("llama3", "qwen3-yarn", "pythia", "gemma3-multimodal", "gpt-oss", "qwen3.5-moe")
+EVERY_VARIANT = [name if name in IN_CI else pytest.param(name, marks=pytest.mark.exhaustive) for name in VARIANTS]
 TOKENS = np.random.default_rng(0).integers(0, 257, (2, 80))
 
 
@@ -44,16 +111,21 @@ def test_every_family_has_a_variant():
     assert {model_type for model_type, _ in VARIANTS.values()} == {family.model_type for family in FAMILIES}
 
 
-def save_random(folder, variant):
+def save_random(folder, variant, **saving):
     import torch
-    from transformers import AutoConfig, AutoModelForCausalLM
+    from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
     family, settings = VARIANTS[variant]
+    settings, maker = copy.deepcopy(SIZES | settings), AutoModelForCausalLM
+    if family in VISION:
+        settings, maker = {"text_config": settings, "vision_config": VISION[family]}, AutoModelForImageTextToText
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **SIZES, **settings))
+    model = maker.from_config(AutoConfig.for_model(family, **settings))
     for name, weight in model.named_parameters():
-        weight.data.normal_(float(weight.ndim == 1 and name.endswith("weight")), 0.2)
-    model.save_pretrained(folder, max_shard_size="100KB")
+        # Norms keep their means, of 0 or 1. Of gpt-oss's activations, some must reach the clamp.
+        mean = weight.data.mean().item() if weight.ndim == 1 else 0
+        weight.data.normal_(mean, 4 if name.endswith("gate_up_proj_bias") else 0.2)
+    model.save_pretrained(folder, max_shard_size="100KB", **saving)
     return folder
 
 
@@ -72,6 +144,11 @@ def stock_logits(model, tokens):
         return model(torch.as_tensor(tokens)).logits.numpy()
 
 
+def stock_loss(model, ids):
+    logits = stock_logits(model, ids[None, :-1])[0].astype(np.float64)
+    return (np.log(np.exp(logits).sum(-1)) - logits[np.arange(len(logits)), ids[1:]]).mean()
+
+
 def error(ours, theirs, what):
     largest = abs(np.subtract(ours, theirs)).max()
     print(f"\n{what}: {largest:.1e}")
@@ -83,12 +160,12 @@ def starting_from(folder, config, changes):
     return override(config, {"init_from": str(folder), "model": jaxlm.ModelConfig(), **quiet, **changes})
 
 
-@pytest.mark.parametrize(
-    "variant",
-    [name if name in ONE_OF_EACH_FAMILY else pytest.param(name, marks=pytest.mark.exhaustive) for name in VARIANTS],
-)
-def test_logits_match_after_import_and_after_training_and_export(variant, config, tmp_path, use_devices):
+@pytest.mark.parametrize("variant", EVERY_VARIANT)
+def test_import_training_export_packing_and_decoding(variant, config, tmp_path, use_devices):
+    from transformers import AutoTokenizer
+
     use_devices(2)
+    family = VARIANTS[variant][0].removesuffix("_text")
     base, out = save_random(tmp_path / "base", variant), tmp_path / "out"
     imported = logits_of(base, TOKENS)
     assert error(imported, stock_logits(stock(base), TOKENS), f"{variant}, imported") < 1e-4
@@ -98,10 +175,85 @@ def test_logits_match_after_import_and_after_training_and_export(variant, config
     trained = logits_of(config.out_dir, TOKENS)
     assert error(trained, stock_logits(stock(out), TOKENS), f"{variant}, exported") < 1e-4
     assert abs(trained - imported).max() > 0.1
-    assert json.loads((out / "config.json").read_text())["model_type"] == VARIANTS[variant][0]
+    assert json.loads((out / "config.json").read_text())["model_type"].removesuffix("_text") == family
+    assert AutoTokenizer.from_pretrained(out)(" a  12 é").input_ids == list(" a  12 é".encode())
+
+    # Packed documents score as each does alone in `transformers`.
+    documents = [TOKENS[0, :23], TOKENS[1, :19], TOKENS[1, 30:43]]
+    packed = [score.loss for score in jaxlm.load(out).score_ids(list(map(Passage, documents)), 64)]
+    assert error(packed, [stock_loss(stock(out), ids) for ids in documents], f"{variant}, packed") < 1e-4
+
+    # Cached decoding, of prompts with unequal padding, gives the logits of the full pass.
+    saved, mesh = open_model(str(out)), build_mesh(jaxlm.MeshConfig(tensor=2), jax.devices()[:2])
+    model = saved.transformer()
+    weights = by_layer(model, saved.load(abstract_params(model, mesh, np.float32)), np.float32)
+    steps = Generator(model, np.float32, mesh).steps(weights, documents[:2], Sampling(max_tokens=12, top_k=200), 257)
+    tokens, cached = (np.stack(each, axis=1) for each in zip(*steps, strict=True))
+    full = [stock_logits(stock(out), np.append(documents[row], tokens[row])[None])[0, -13:-1] for row in range(2)]
+    assert error(cached, full, f"{variant}, cached") < 1e-4
 
 
-@pytest.mark.parametrize("variant", ["llama3", pytest.param("pythia", marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize(
+    "variant",
+    [name if name == "qwen3.5-moe" else pytest.param(name, marks=pytest.mark.exhaustive) for name in VARIANTS],
+)
+def test_stock_peft_loads_the_adapter_and_jaxlm_reads_it_back(variant, config, tmp_path, use_devices):
+    import peft
+
+    use_devices(1)
+    base, out = save_random(tmp_path / "base", variant), tmp_path / "out"
+    lora = {"lora.rank": 2, "lora.also_train": ("norms",), "train.steps": 2, "optim.lr": 3e-2}
+    jaxlm.fit(starting_from(base, config, lora))
+    jaxlm.export(config.out_dir, out, format="peft")
+    trained, model = logits_of(config.out_dir, TOKENS), stock(base)
+    assert abs(trained - stock_logits(model, TOKENS)).max() > 0.1
+    adapted = peft.PeftModel.from_pretrained(model, out)
+    expected = peft.get_peft_model_state_dict(adapted, save_embedding_layers=False)
+    assert safetensors.numpy.load_file(out / "adapter_model.safetensors").keys() == expected.keys()
+    assert error(trained, stock_logits(adapted, TOKENS), f"{variant}, adapted") < 1e-4
+    assert error(trained, logits_of(out, TOKENS), f"{variant}, adapter read back") < 1e-4
+
+
+@pytest.mark.parametrize("variant", ["mixtral", "qwen3.5-moe-multimodal", "gemma3-multimodal"])
+def test_files_with_the_names_that_modules_have_in_memory_give_the_same_weights(variant, tmp_path):
+    usual, fused = (
+        save_random(tmp_path / "usual", variant),
+        save_random(tmp_path / "fused", variant, save_original_format=False),
+    )
+    names = [
+        json.loads((folder / "model.safetensors.index.json").read_text())["weight_map"].keys()
+        for folder in (usual, fused)
+    ]
+    assert names[0] != names[1]
+    np.testing.assert_equal(
+        *(jax.device_get(load_on_host(open_model(str(each)), "float32")) for each in (usual, fused))
+    )
+
+
+def test_mxfp4_experts_are_read_as_transformers_dequantizes_them(tmp_path):
+    import torch
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    base, packed, random = save_random(tmp_path / "base", "gpt-oss"), tmp_path / "packed", np.random.default_rng(0)
+    model, tensors = stock(base), {}
+    for name, weight in model.named_parameters():
+        if not name.endswith("_proj"):
+            tensors[name] = weight.detach().numpy()
+            continue
+        experts, inputs, outputs = weight.shape
+        blocks = tensors[f"{name}_blocks"] = random.integers(0, 256, (experts, outputs, inputs // 32, 16), np.uint8)
+        scales = tensors[f"{name}_scales"] = random.integers(120, 124, blocks.shape[:-1], np.uint8)
+        weight.data = convert_moe_packed_tensors(torch.tensor(blocks), torch.tensor(scales), dtype=torch.float32)
+    model.config.save_pretrained(packed)
+    amend(packed / "config.json", quantization_config={"quant_method": "mxfp4"})
+    safetensors.numpy.save_file(tensors, packed / "model.safetensors")
+    assert error(logits_of(packed, TOKENS), stock_logits(model, TOKENS), "gpt-oss, from MXFP4") < 1e-4
+
+
+@pytest.mark.parametrize(
+    "variant",
+    ["llama3", *(pytest.param(name, marks=pytest.mark.exhaustive) for name in ("pythia", "gemma2", "granite"))],
+)
 def test_twenty_steps_track_a_pytorch_loop(variant, config, tmp_path, use_devices):
     import torch
 
@@ -151,6 +303,21 @@ def test_published_models_give_the_same_logits_and_greedy_text(name):
 
     command = run_jaxlm("generate", name, "--prompt", prompt, "--max_tokens", 24)
     assert command.stdout == tokenizer.decode(ids[0]) + "\n", command.stderr
+
+
+def test_the_published_gpt2_gives_the_same_loss_and_greedy_text():
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    name, prompt = published("openai-community/gpt2"), "The three laws of motion say that a body"
+    tokenizer, model, ours = (
+        AutoTokenizer.from_pretrained(name),
+        AutoModelForCausalLM.from_pretrained(name),
+        jaxlm.load(name),
+    )
+    text = tokenizer.decode(model.generate(**tokenizer(prompt, return_tensors="pt"), max_new_tokens=24)[0])
+    assert prompt + ours.generate(prompt, max_tokens=24) == text
+    ids = np.array([*tokenizer(text).input_ids, tokenizer.eos_token_id])
+    assert error(ours.score(text).loss, stock_loss(model, ids), "gpt2, loss") < 1e-4
 
 
 @pytest.mark.parametrize("family", [{}, {"attention_bias": "qkv"}, NEOX], ids=["llama", "qwen2", "neox"])

@@ -1,16 +1,25 @@
 """Architecture options on their own. tests/formats compares each family with `transformers`."""
 
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import numpy as np
 import pytest
 
 from jaxlm import ModelConfig
 from jaxlm.config.loading import load_config
 from jaxlm.config.presets import PRESETS
 from jaxlm.errors import InputError
+from jaxlm.kernels.attention_accelerators import hopper_attention
+from jaxlm.kernels.selection import KERNELS, Workload, candidates, choose_kernel
+from jaxlm.model.custom_block import attention_options
 from jaxlm.model.flops import flops_per_token
 from jaxlm.model.transformer import Transformer
 from jaxlm.model.weights import count_parameters
 from jaxlm.training.step import lower_step
-from tests.support import small_program
+from tests.model.support import forward
+from tests.support import random_batch, random_state, small_program
 
 # As the publishers' model cards and weight files give them.
 PUBLISHED = {
@@ -26,6 +35,27 @@ PUBLISHED = {
     "qwen3-8b": 8_190_735_360,
     "pythia-70m": 70_426_624,
     "pythia-6.9b": 6_857_302_016,
+    "smollm3-3b": 3_075_098_624,
+    "granite3.3-2b": 2_533_539_840,
+    "phi4-14b": 14_659_507_200,
+    "gpt2-124m": 124_439_808,
+    "olmo2-7b": 7_298_617_344,
+    "gemma2-2b": 2_614_341_888,
+    "gemma2-9b": 9_241_705_984,
+    "gemma3-270m": 268_098_176,
+    "gemma3-1b": 999_885_952,
+    "mixtral-8x7b": 46_702_792_704,
+    "qwen3-30b-a3b": 30_532_122_624,
+    "qwen3-235b-a22b": 235_093_634_560,
+    "olmoe-1b-7b": 6_919_161_856,
+    "gpt-oss-20b": 20_914_757_184,
+    "gpt-oss-120b": 116_829_156_672,
+    # The text part alone.
+    "gemma3-4b": 3_880_263_168,
+    "gemma3-27b": 27_009_346_304,
+    "qwen3.5-0.8b": 752_393_024,
+    "qwen3.5-9b": 8_953_803_264,
+    "qwen3.5-35b-a3b": 34_660_610_688,
 }
 
 
@@ -69,6 +99,13 @@ def test_each_spelling_of_an_attention_pattern(pattern, windows):
         ("--model.rope_factor 2", "takes no model.rope_factor"),
         ("--model.rope_scaling yarn --model.rope_factor 2", "needs model.rope_original_length"),
         ("--model.rope_scaling yarn --model.rope_theta 1", "rope_theta above 1"),
+        ("--model.rope_local_theta 100", "needs model.window"),
+        ("--model.preset gpt2-124m --model.rope_theta 5", "rope_theta has no effect"),
+        ("--model.preset gpt2-124m --model.context_length 2048", "must not exceed model.learned_positions"),
+        ("--model.rope_scaling longrope --model.rope_original_length 64 --model.context_length 65", "exceed 64"),
+        ("--model.delta_key_dim 8", "needs a model.attention_interval"),
+        ("--model.attention_interval 5", "must not exceed model.layers"),
+        ("--model.attention_interval 2 --model.delta_value_heads 6", "must divide model.delta_value_heads"),
         ("--model.preset pythia-70", "did you mean pythia-70m"),
         ("--model.preset pythia-70m --init_from some/model", "drop model.preset"),
     ],
@@ -93,6 +130,29 @@ def test_a_pattern_compiles_once_however_deep_the_model():
         return lower_step(program).as_text().count("dot_general")
 
     assert products(4) == products(12)
+
+
+def test_a_scan_over_alternating_groups_with_layers_left_over_equals_the_loop():
+    hybrid = {"model.layers": 7, "model.attention_interval": 3, "model.delta_key_dim": 8, "model.delta_value_dim": 8}
+    scanned, unrolled = (small_program(hybrid | {"train.scan_layers": scan}) for scan in (True, False))
+    params, tokens = random_state(scanned).params, random_batch(0).tokens[:1, :8]
+    np.testing.assert_allclose(forward(scanned, params, tokens)[0], forward(unrolled, params, tokens)[0], atol=1e-4)
+
+
+def test_kernels_are_chosen_for_the_built_in_models_options():
+    def on_a_gpu(preset):
+        return candidates("auto", "gpu", attention_options(ModelConfig(preset=preset).resolved()))
+
+    assert on_a_gpu("gemma2-2b") == on_a_gpu("gpt-oss-20b") == ("xla",)
+    assert on_a_gpu("gemma3-27b") == ("cudnn", "xla")
+
+
+def test_a_kernel_that_lacks_a_head_size_says_so_and_the_next_is_taken(caplog):
+    workload = Workload(128, 1, 256, jnp.bfloat16, [0], False)
+    kernels = {"hopper": hopper_attention}  # by another name, to pass over the check for an H100
+    with mock.patch.dict(KERNELS, kernels), mock.patch("jaxlm.kernels.attention_accelerators.jax_is_at_least"):
+        assert choose_kernel(["hopper", "xla"], workload, jax.devices()[0]) == "xla"
+    assert "a head size of 64 or 128, not 256" in caplog.text
 
 
 def test_flops_count_each_layers_own_window():

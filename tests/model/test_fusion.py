@@ -9,6 +9,8 @@ from jaxlm.training.step import lower_step
 from tests.support import assert_trees_close, differentiator, random_batch, random_state, small_program
 
 NEOX = {"model.norm": "layer", "model.activation": "gelu", "model.attention_bias": "all", "model.mlp_bias": True}
+GEMMA = {"model.norm": "zero_centered_rms", "model.norm_position": "both", "model.activation": "geglu"}
+HYBRID = {"model.attention_interval": 2, "model.attention_gate": True, "model.delta_key_dim": 8}
 QWEN = {"model.qk_norm": True, "model.attention_bias": "qkv", "model.tie_embeddings": True, "model.mlp_bias": True}
 
 
@@ -17,8 +19,11 @@ QWEN = {"model.qk_norm": True, "model.attention_bias": "qkv", "model.tie_embeddi
     [
         (QWEN, {"mesh.data": 2, "mesh.tensor": 2, "train.micro_batch_size": 2, "train.remat": "qkv"}, 4),
         (NEOX, {"mesh.fsdp": 2, "mesh.tensor": 2, "train.scan_layers": True}, 4),
+        (GEMMA | {"model.attention_gate": True}, {}, 1),
+        ({"model.norm_position": "after", "model.qk_norm": "all_heads", "model.activation": "relu2"}, {}, 1),
+        pytest.param(HYBRID, {"mesh.tensor": 2}, 2, marks=[pytest.mark.slow, pytest.mark.exhaustive]),
     ],
-    ids=["unrolled and accumulating", "scanned"],
+    ids=["unrolled and accumulating", "scanned", "norms on both sides", "norms after", "hybrid"],
 )
 def test_the_loss_and_gradients_are_the_plain_models(model, how, devices, monkeypatch):
     plain = small_program(model)
