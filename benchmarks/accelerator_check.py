@@ -5,6 +5,7 @@
     training   `llama_1b` beside the PyTorch baseline, from mfu.py, and then other settings while time remains
     parity     each attention kernel, and the fused loss, agree with their references
     resume     a run that is resumed from a checkpoint ends as the unbroken one does
+    experts    each grouped matmul of a mixture of experts agrees with its reference; its time beside a dense matmul
     attention  the kernels' times, from attention.py
 
 Each part is a process with a deadline, so one that fails or hangs costs only itself. Each result is saved as it comes.
@@ -61,6 +62,7 @@ def parts(small: bool) -> list[Part]:
         Part("training", 240, training, overrun=1.6),
         Part("parity", 50, lambda *_: [HERE / "accelerator_parts.py", "parity", *size]),
         Part("resume", 75, lambda *_: [HERE / "accelerator_parts.py", "resume", *size]),
+        Part("experts", 50, lambda *_: [HERE / "accelerator_parts.py", "experts", *size]),
         Part("attention", 100, attention),
     ]
 

@@ -1,10 +1,12 @@
 """The parts of `accelerator_check.py` that no other benchmark covers. Each prints JSON as it goes."""
 
+import functools
 import itertools
 import json
 import sys
 import tempfile
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -14,6 +16,7 @@ import numpy as np
 import jaxlm
 from jaxlm.config.loading import load_config
 from jaxlm.errors import InputError
+from jaxlm.kernels import grouped_matmul as grouped
 from jaxlm.kernels.logprobs import weighted_loss
 from jaxlm.kernels.selection import Workload, candidates, choose_kernel
 from jaxlm.parallel.sharding import build_mesh, jit_on
@@ -79,7 +82,55 @@ def loss_error(dtype: Any, vocab: int) -> float:
     return float(np.max([np.linalg.norm(np.float32(got) - wanted) / np.linalg.norm(wanted) for got, wanted in pairs]))
 
 
+def experts(small: bool) -> Iterator[Result]:
+    """Each grouped matmul, forward and backward, on one projection of Qwen3-30B-A3B for 8,192 tokens."""
+    device, random = jax.devices()[0], np.random.default_rng(0)
+    dtype = jnp.float32 if device.platform == "cpu" else jnp.bfloat16
+    rows, groups, width, hidden = (512, 8, 64, 32) if small else (65_536, 128, 2048, 768)
+    sizes = random.multinomial(rows, random.dirichlet(np.full(groups, 5))).astype(np.int32)
+    shapes = ((rows, width), (groups, width, hidden), (rows, hidden))
+    x, kernels, d_out = (jax.random.normal(jax.random.key(at), shape, dtype) for at, shape in enumerate(shapes))
+
+    def timed(product: Callable[..., jax.Array], kernels: jax.Array) -> tuple[Result, Any]:
+        @jax.jit
+        def step(x: jax.Array, kernels: jax.Array, d_out: jax.Array, sizes: jax.Array) -> Any:
+            out, backward = jax.vjp(lambda x, kernels: product(x, kernels, sizes), x, kernels)
+            return out, *backward(d_out)
+
+        inputs = (x, kernels, d_out, jnp.asarray(sizes))
+        results, started = jax.block_until_ready(step(*inputs)), time.perf_counter()
+        for _ in range(20):
+            results = step(*inputs)
+        jax.block_until_ready(results)
+        seconds = (time.perf_counter() - started) / 20
+        return {"seconds": seconds, "tflops": 6 * rows * width * hidden / seconds / 1e12}, results
+
+    @jax.jit
+    def error(results: Any, x: jax.Array, kernels: jax.Array, d_out: jax.Array) -> jax.Array:
+        """At full size, on the last group, whose rows depend on all the others' sizes."""
+        own = slice(rows - sizes[-1], rows)
+        exact = (x[own] @ kernels[-1], d_out[own] @ kernels[-1].T, x[own].T @ d_out[own])
+        pairs = zip((results[0][own], results[1][own], results[2][-1]), exact, strict=True)
+        return jnp.stack(
+            [jnp.linalg.norm(jnp.float32(a) - b) / jnp.linalg.norm(jnp.float32(b)) for a, b in pairs]
+        ).max()
+
+    dense, checks = timed(lambda x, kernel, _: x @ kernel, kernels[0])[0], []
+    workload = grouped.Workload(width, hidden, dtype)
+    for name in grouped.candidates(workload, device):
+        try:
+            grouped.choose_backend([name], workload, device)
+            speed, results = timed(functools.partial(grouped.grouped_matmul, backend=grouped.BACKENDS[name]), kernels)
+            off = float(error(results, x, kernels, d_out))
+            check = speed | {"times_dense": speed["seconds"] / dense["seconds"], "error": off, "passed": off < 2e-2}
+        except (InputError, jax.errors.JaxRuntimeError) as failure:
+            check = {"passed": False, "failure": str(failure)}
+        checks.append({"kernel": name} | check)
+        passed = all(check["passed"] for check in checks)
+        yield {"device": device.device_kind, "dense": dense, "checks": checks, "passed": passed}
+
+
 if __name__ == "__main__":
-    for result in {"resume": resume, "parity": parity}[sys.argv[1]](small="--small" in sys.argv):
+    for result in {"resume": resume, "parity": parity, "experts": experts}[sys.argv[1]](small="--small" in sys.argv):
         print(json.dumps(result), flush=True)
     sys.exit(0 if result["passed"] else 1)

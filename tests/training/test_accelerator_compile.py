@@ -6,7 +6,7 @@ import re
 import numpy as np
 import pytest
 
-from jaxlm.plan.hlo import COST_OPTIONS, array_bytes, instructions, seconds_outside_matmuls
+from jaxlm.plan.hlo import COST_OPTIONS, array_bytes, collectives, instructions, seconds_outside_matmuls
 from jaxlm.plan.targets import named_target
 from jaxlm.training.autofit import compile_step, peak_bytes
 from jaxlm.training.estimates import estimate_memory
@@ -125,6 +125,17 @@ def test_mistral_7b_lora_fits_one_h100(flags):
     candidate = candidate_of("mistral_7b_lora", "h100-1", flags, preset="mistral-7b-v0.3")
     step = compile_step(candidate.on_devices())
     assert "__cudnn$fmha" in step.as_text()
+    assert_fits(candidate, step)
+
+
+@pytest.mark.gpu_compiler
+@pytest.mark.full_size
+@pytest.mark.parametrize("flags", ["", "--mesh.expert 2"], ids=["as shipped", "expert parallel"])
+def test_qwen3_30b_a3b_fits_16_h100s_with_the_grouped_kernels(flags):
+    candidate = candidate_of("qwen3_30b_a3b", "h100-16", flags)
+    step = compile_step(candidate.on_devices())
+    print(candidate.settings, collectives(text := step.as_text()))
+    assert text.count('custom_call_target="mosaic_gpu') >= 9  # three products for each of three projections
     assert_fits(candidate, step)
 
 

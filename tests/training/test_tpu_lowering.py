@@ -49,3 +49,10 @@ def test_the_step_holds_the_splash_kernels_forward_and_backward(name, target, fl
     assert set(kernels) == {
         (phase, "segmented" if candidate.execution.packed else "") for phase in ("fwd", "dkv", "dq")
     }
+
+
+@pytest.mark.parametrize("flags", ["--mesh.expert 4 --mesh.tensor 2", pytest.param("", marks=pytest.mark.full_size)])
+def test_a_step_with_experts_holds_the_megablox_kernels(flags, monkeypatch):
+    text = lowered_for_tpus(candidate_of("qwen3_30b_a3b", "v5p-128", flags), monkeypatch)
+    assert set(re.findall(r"call @(t?gmm)", text)) == {"gmm", "tgmm"}
+    assert "ragged_dot" not in text
