@@ -221,6 +221,20 @@ def test_offline_devices_are_compile_only(target, kind, count):
     assert [(device.device_kind, _compat.is_compile_only(device)) for device in devices] == [(kind, True)] * count
 
 
+def test_jax_s_grouped_kernel_is_traced_for_an_absent_gpu():
+    from jax.experimental.pallas.ops.gpu.transposed_ragged_dot_mgpu import transposed_ragged_dot
+
+    def trace():
+        x, blocks = np.zeros((64, 64), np.float16), dict.fromkeys(("block_m", "block_n", "block_k"), 64)
+        options = {"group_sizes": np.int32([64]), "max_concurrent_steps": 2, "grid_block_n": 1}
+        return jax.eval_shape(lambda: transposed_ragged_dot(x, x, **blocks, **options))
+
+    with pytest.raises(AttributeError, match="core_count"):
+        trace()
+    with _compat.gpu_core_count(132):
+        assert trace().shape == (1, 64, 64)
+
+
 def test_a_real_device_is_not_compile_only():
     assert not _compat.is_compile_only(jax.devices()[0])
 

@@ -106,6 +106,11 @@ def _batched_kernel_gradient(x: jax.Array, d_out: jax.Array, sizes: jax.Array) -
     return jax.ops.segment_sum(by_tile, tiles.groups, len(sizes), indices_are_sorted=True)
 
 
+# With a check for negative indices, XLA would copy a slice that it can otherwise update in place.
+_read = functools.partial(jax.lax.dynamic_slice_in_dim, allow_negative_indices=False)
+_write = functools.partial(jax.lax.dynamic_update_slice_in_dim, axis=0, allow_negative_indices=False)
+
+
 def _for_each_tile(visit: Callable[..., jax.Array], sizes: jax.Array, rows: int, result: jax.Array) -> jax.Array:
     """Folds `visit(height, result, group, start, own)` over the tiles. `own` [height, 1] marks the group's rows.
 
@@ -130,9 +135,9 @@ def _for_each_tile(visit: Callable[..., jax.Array], sizes: jax.Array, rows: int,
 @functools.partial(jax.jit, static_argnames="transpose")
 def _looped_product(x: jax.Array, kernels: jax.Array, sizes: jax.Array, transpose: bool) -> jax.Array:
     def visit(height: int, out: jax.Array, group: jax.Array, start: jax.Array, own: jax.Array) -> jax.Array:
-        new = jax.lax.dynamic_slice_in_dim(x, start, height) @ (kernels[group].T if transpose else kernels[group])
-        old = jax.lax.dynamic_slice_in_dim(out, start, height)
-        return jax.lax.dynamic_update_slice_in_dim(out, jnp.where(own, new, old), start, 0)
+        kernel = _read(kernels, group, 1)[0]
+        new = _read(x, start, height) @ (kernel.T if transpose else kernel)
+        return _write(out, jnp.where(own, new, _read(out, start, height)), start)
 
     return _for_each_tile(visit, sizes, len(x), jnp.zeros((len(x), kernels.shape[1 if transpose else 2]), x.dtype))
 
@@ -140,11 +145,9 @@ def _looped_product(x: jax.Array, kernels: jax.Array, sizes: jax.Array, transpos
 @jax.jit
 def _looped_kernel_gradient(x: jax.Array, d_out: jax.Array, sizes: jax.Array) -> jax.Array:
     def visit(height: int, sums: jax.Array, group: jax.Array, start: jax.Array, own: jax.Array) -> jax.Array:
-        left, right = (jax.lax.dynamic_slice_in_dim(each, start, height) for each in (x, d_out))
-        new = jax.lax.dot_general(
-            jnp.where(own, left, 0), right, (((0,), (0,)), ((), ())), preferred_element_type=jnp.float32
-        )
-        return jax.lax.dynamic_update_index_in_dim(sums, sums[group] + new, group, 0)
+        left, right = jnp.where(own, _read(x, start, height), 0), _read(d_out, start, height)
+        new = jnp.einsum("ri,ro->io", left, right, preferred_element_type=jnp.float32)
+        return _write(sums, _read(sums, group, 1) + new, group)
 
     return _for_each_tile(visit, sizes, len(x), jnp.zeros((len(sizes), x.shape[1], d_out.shape[1])))
 

@@ -35,10 +35,11 @@ def test_every_part_passes(tmp_path):
     parts = json.loads((tmp_path / "accelerator_check.json").read_text())["parts"]
     assert done.returncode == 0, parts
 
-    training, parity, resume, attention = (part["result"] for part in parts.values())
+    training, parity, resume, experts, attention = (part["result"] for part in parts.values())
     assert resume["resumed"] == resume["unbroken"]
     assert resume["resumed"]["step"] == 4
     assert [check["kernel"] for check in parity["checks"]] == ["cross-entropy", "xla"]
+    assert [check["kernel"] for check in experts["checks"]] == ["tile-loop", "tiles"]
     assert {line["kernel"] for line in attention["results"]} == {"xla", "sdpa"}
     assert (training["jaxlm"]["side"], training["peer"]["side"]) == ("jaxlm", "PyTorch")
     assert len(training["ratios"]) == 3

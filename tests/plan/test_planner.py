@@ -50,6 +50,16 @@ def test_without_a_compiler_or_any_data_it_counts_and_says_so(plan):
     assert "Not measured" in text
 
 
+def test_expert_parallelism_gathers_fewer_weights_and_exchanges_tokens(plan):
+    arguments = "--config qwen3_30b_a3b --target v5p-128 --json --train.micro_batch_size 1 --train.remat full"
+    fsdp, expert = plan(arguments), plan(f"{arguments} --mesh.expert 4")
+    assert expert["flags"].startswith("--mesh.data 1 --mesh.fsdp 16 --mesh.expert 4 --mesh.tensor 1")
+    assert fsdp["weights_bytes"] == expert["weights_bytes"] == pytest.approx(4 * 30_532_122_624 / 64, rel=0.003)
+    before, after = (each["estimate"]["seconds_of"] for each in (fsdp, expert))
+    assert after["fsdp"] < before["fsdp"] / 2
+    assert after["expert"] > before["expert"] == 0
+
+
 @pytest.mark.parametrize("flags", ["", "--search"])
 def test_a_model_that_is_too_large_does_not_fit(plan, flags):
     found = plan(f"--config llama_8b --target v5e-4 --json {flags}")
