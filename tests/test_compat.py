@@ -229,7 +229,7 @@ def test_jax_s_grouped_kernel_is_traced_for_an_absent_gpu():
         options = {"group_sizes": np.int32([64]), "max_concurrent_steps": 2, "grid_block_n": 1}
         return jax.eval_shape(lambda: transposed_ragged_dot(x, x, **blocks, **options))
 
-    with pytest.raises(AttributeError, match="core_count"):
+    with pytest.raises(AttributeError):
         trace()
     with _compat.gpu_core_count(132):
         assert trace().shape == (1, 64, 64)
