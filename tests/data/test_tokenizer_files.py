@@ -86,12 +86,27 @@ def test_every_file_gives_the_ids_of_transformers(tmp_path, name):
 
 
 @pytest.mark.reference
-def test_a_mistral_takes_its_file_as_it_is_whatever_class_it_names(tmp_path):
+@pytest.mark.parametrize("model_type", ["mistral", "mixtral", "phi3"])
+def test_some_models_take_their_file_as_it_is_whatever_class_it_names(tmp_path, model_type):
     from transformers import AutoTokenizer
 
     spec = json.loads(SentencePieceTokenizer(pieces("llama")).as_json.files["tokenizer.json"])
-    folder = write(tmp_path, tokenizer=spec, tokenizer_config=LLAMA, config={"model_type": "mistral"})
+    folder = write(tmp_path, tokenizer=spec, tokenizer_config=LLAMA, config={"model_type": model_type})
     assert ids(open_tokenizer(folder).encode(TEXTS)) == AutoTokenizer.from_pretrained(folder)(TEXTS).input_ids
+
+
+@pytest.mark.reference
+@pytest.mark.parametrize(
+    ("model_type", "name"), [("gemma3", "Gemma"), ("qwen3_5", "Qwen3_5"), ("qwen3_moe", "Qwen2"), ("olmoe", "GPTNeoX")]
+)
+def test_what_a_familys_own_class_saves_gives_its_ids(tmp_path, model_type, name):
+    import transformers
+
+    untrained = getattr(transformers, f"{name}Tokenizer")(add_bos_token=name == "Gemma")
+    untrained.train_new_from_iterator(TEXTS * 3, 300).save_pretrained(tmp_path)
+    folder, texts = write(tmp_path, config={"model_type": model_type}), [*TEXTS, "  the  parser 12 e\u0301"]
+    ours, theirs = open_tokenizer(folder), transformers.AutoTokenizer.from_pretrained(folder)
+    assert (ids(ours.encode(texts)), ours.eos_id) == (theirs(texts).input_ids, theirs.eos_token_id)
 
 
 @pytest.mark.reference

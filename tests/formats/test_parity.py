@@ -119,12 +119,14 @@ def save_random(folder, variant, **saving):
     settings, maker = copy.deepcopy(SIZES | settings), AutoModelForCausalLM
     if family in VISION:
         settings, maker = {"text_config": settings, "vision_config": VISION[family]}, AutoModelForImageTextToText
+    # With 0.2, a hybrid's logits in `transformers` itself differ by 3e-4 between float32 and float64.
+    std = 0.1 if family.startswith("qwen3_5") else 0.2
     torch.manual_seed(0)
     model = maker.from_config(AutoConfig.for_model(family, **settings))
     for name, weight in model.named_parameters():
         # Norms keep their means, of 0 or 1. Of gpt-oss's activations, some must reach the clamp.
         mean = weight.data.mean().item() if weight.ndim == 1 else 0
-        weight.data.normal_(mean, 4 if name.endswith("gate_up_proj_bias") else 0.2)
+        weight.data.normal_(mean, 4 if name.endswith("gate_up_proj_bias") else std)
     model.save_pretrained(folder, max_shard_size="100KB", **saving)
     return folder
 

@@ -54,6 +54,20 @@ def test_cached_decoding_equals_the_full_forward_pass(tmp_path, settings, device
         np.testing.assert_allclose(cached, full[len(ids) - 1 :][:20], rtol=0, atol=1e-4)
 
 
+@pytest.mark.parametrize("window", [17, 18])
+def test_a_windowed_layers_cache_stays_small_and_forgets_nothing_that_it_needs(tmp_path, monkeypatch, window):
+    monkeypatch.setattr("jaxlm.inference.generation._MAX_CHUNK", 16)
+    write_model(tmp_path, window=window)
+    saved, mesh = open_model(str(tmp_path)), build_mesh(MeshConfig(), jax.devices()[:1])
+    model, prompt = Transformer(saved.config), np.arange(70)
+    weights = by_layer(model, saved.load(abstract_params(model, mesh, np.float32)), np.float32)
+    generator = Generator(model, np.float32, mesh)
+    assert generator._empty_cache(1, 4096)[0][0].shape[2] == (32 if window <= 17 else 48)
+    steps = generator.steps(weights, [prompt], Sampling(max_tokens=40, temperature=1.0), 257)
+    tokens, logits = (np.concatenate(each) for each in zip(*steps, strict=True))
+    np.testing.assert_allclose(logits, logits_of(tmp_path, [[*prompt, *tokens]])[0, 69:-1], rtol=0, atol=1e-4)
+
+
 @pytest.mark.parametrize(
     ("options", "expected"),
     [

@@ -59,6 +59,25 @@ def test_token_logprobs_and_its_gradients_match_a_plain_softmax(sizes, vocab, as
     assert_near_plain_softmax(actual, inputs, 2e-6)
 
 
+def test_a_soft_cap_reaches_both_losses_and_their_gradients():
+    hidden, head, targets, weights = random_inputs(51)
+
+    def plain(hidden, head):
+        logits = 3 * jnp.tanh(hidden @ head.T / 3)
+        return (optax.softmax_cross_entropy_with_integer_labels(logits, targets) * weights).sum()
+
+    losses = (
+        plain,
+        lambda *x: weighted_loss(*x, targets, weights, soft_cap=3.0),
+        lambda *x: -(token_logprobs(*x, targets, 3.0) * weights).sum(),
+    )
+    each = jit_on(mesh_of(tensor=2), lambda *x: [jax.value_and_grad(loss, (0, 1))(*x) for loss in losses])
+    expected, *results = map(jax.tree.leaves, each(hidden, head))
+    for result in results:
+        for actual, wanted in zip(result, expected, strict=True):
+            np.testing.assert_allclose(actual, wanted, rtol=1e-5, atol=2e-5)
+
+
 def test_token_logprobs_inside_each_replicas_shard_map():
     rows, whole = jax.P("data"), jax.P()
 
