@@ -115,6 +115,9 @@ def _norm_table(program: Program, grads: Params, params: Params, updates: Params
             if per_layer and is_stacked(weights[name]):
                 by_group[name.split(".")[0]] += sums
         table = jnp.concatenate([whole, *by_group.values()])
+        numbers = [number for _, layers in program.model.groups for number in layers]
+        if per_layer and numbers != sorted(numbers):  # a hybrid's groups alternate
+            table = table[np.argsort([-1, *numbers])]
         return jax.lax.psum(table, program.mesh.axis_names) / jnp.array([1, 1, 1, size])
 
     return on_each_device(grads, params, updates)

@@ -307,9 +307,10 @@ def test_published_models_give_the_same_logits_and_greedy_text(name):
     assert command.stdout == tokenizer.decode(ids[0]) + "\n", command.stderr
 
 
-def test_the_published_gpt2_gives_the_same_loss_and_greedy_text():
+def test_the_published_gpt2_gives_the_same_loss_and_greedy_text(use_devices):
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
+    use_devices(1)
     name, prompt = published("openai-community/gpt2"), "The three laws of motion say that a body"
     tokenizer, model, ours = (
         AutoTokenizer.from_pretrained(name),

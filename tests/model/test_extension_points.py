@@ -1,6 +1,7 @@
 """What later features will add: a group of blocks, a mesh axis, an activation function, a matmul."""
 
 import dataclasses
+import functools
 import inspect
 import typing
 
@@ -17,6 +18,7 @@ from jaxlm.model.layers import ACTIVATIONS, Block
 from jaxlm.model.lora import with_adapters
 from jaxlm.model.weights import bind, declared, unstacked
 from jaxlm.parallel.sharding import MESH_AXES, build_mesh, division_problems, jit_on
+from jaxlm.training import diagnostics
 from jaxlm.training.batches import device_batch
 from jaxlm.training.diagnostics import to_metrics
 from jaxlm.training.state import Program
@@ -66,6 +68,14 @@ def test_aux_is_stacked_in_order_over_the_layers_that_return_it(monkeypatch, sca
     program = small_program(WINDOWED | {"train.scan_layers": scan})
     _, aux = forward(program, in_two_groups(params, 2), random_batch(0).tokens)
     np.testing.assert_array_equal(aux["scale"][:, 7, 31], params["blocks.mlp_norm.scale"][reported, 0])
+
+
+def test_alternating_groups_log_their_norms_in_the_order_of_the_layers():
+    program = small_program({"model.layers": 3, "model.attention_interval": 2, "log.per_layer": True})
+    params = random_state(program).params
+    table = jit_on(program.mesh, functools.partial(diagnostics._norm_table, program))(params, params, params)
+    middle = sum((x**2).sum() for name, x in params.items() if name.startswith("blocks."))
+    np.testing.assert_allclose(table[2, 1], middle, rtol=1e-5)  # row 0 is the whole model's
 
 
 def test_two_groups_log_the_norms_of_each_layer(monkeypatch):
