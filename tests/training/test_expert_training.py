@@ -41,7 +41,10 @@ def padded_batch(seed, padding=0):
 
 def curves(changes, devices=1, padding=0):
     program = small_program(EXPERTS | changes, devices)
-    _, measures = take_steps(program, [padded_batch(seed, padding) for seed in range(20)], state=random_state(program))
+    state = random_state(program)
+    if program.scales_loss:
+        state.counters["loss_scale"] += 256
+    _, measures = take_steps(program, [padded_batch(seed, padding) for seed in range(20)], state=state)
     return np.array([[each["loss"], each["grad_norm"], *map(each["metrics"].get, COLUMNS)] for each in measures])
 
 
@@ -166,3 +169,11 @@ def test_two_processes_train_as_one_device_does(tmp_path, text_file, use_devices
     one, two = (np.array([[row[name] for name in ("loss", *COLUMNS)] for row in run]) for run in rows)
     print(np.abs(one - two).max(0))
     np.testing.assert_allclose(two, one, rtol=0, atol=1e-4)
+
+
+@slow
+@exhaustive
+@pytest.mark.parametrize("precision", ["bf16-mixed", "bf16-true", "fp16-mixed"])
+def test_16_bits_stay_near_float32(on_one_device, precision):
+    changes = {"train.precision": precision, "mesh.expert": 2, "train.micro_batch_size": 1, "train.remat": "attention"}
+    np.testing.assert_allclose(curves(changes, 4)[0], on_one_device[0], rtol=0.05)
