@@ -209,11 +209,11 @@ def _write_rope(family: Family, model: ModelConfig) -> Json:
     if not family.rope_types:
         return {}
     kind = model.rope_scaling if model.rope_scaling in family.rope_types else "default"
-    scaling = {"rope_type": kind} | {key: getattr(model, field) for key, field in _ROPE_SCALINGS[kind].items()}
+    scaling: Json = {"rope_type": kind} | {key: getattr(model, field) for key, field in _ROPE_SCALINGS[kind].items()}
     if model.rope_truncate:
         scaling.pop("truncate", None)
     is_stated = kind != "default" or "rope_parameters" in family.defaults
-    file = {"rope_scaling": scaling if is_stated else None, family.rope_theta_key: model.rope_theta}
+    file: Json = {"rope_scaling": scaling if is_stated else None, family.rope_theta_key: model.rope_theta}
     if family.rope_fraction_key:
         file[family.rope_fraction_key] = model.rope_fraction
     if kind == "longrope":  # Phi-3 takes the factor from the two lengths

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -25,7 +25,7 @@ def rope_of_layer(config: ModelConfig, number: int, window: int) -> Rope:
 
 def rotations(config: ModelConfig, positions: jax.Array) -> dict[Rope, Rotate]:
     """Each RoPE that the model has, computed once for all its layers."""
-    by_kind: dict[Rope, Rotate] = {"none": lambda x: x}
+    by_kind: dict[Rope, Any] = {"none": lambda x: x}
     by_kind["usual"] = by_kind["none"] if config.learned_positions else rotation(config, positions)
     if config.rope_local_theta:
         local = dataclasses.replace(config, rope_theta=config.rope_local_theta, rope_scaling="none")
