@@ -73,6 +73,7 @@ _GEMMA_3 = _GEMMA | {"vocab_size": 262_144, "context_length": 32_768, "qk_norm":
 _GEMMA_3 |= {"rope_theta": 1e6, "rope_local_theta": 1e4}
 _GEMMA_3_LARGE = _GEMMA_3 | {"vocab_size": 262_208, "context_length": 131_072, "window": 1024}
 _GEMMA_3_LARGE |= {"rope_scaling": "linear", "rope_factor": 8.0}
+_GEMMA_3_27B = _GEMMA_3_LARGE | {"head_dim": 128, "attention_scale": 168**-0.5}
 _GPT_OSS = {
     "vocab_size": 201_088,
     "context_length": 131_072,
@@ -92,6 +93,7 @@ _GPT_OSS = {
 _QWEN_3_5 = _QWEN_3 | {"vocab_size": 248_320, "context_length": 262_144, "head_dim": 256, "norm": "zero_centered_rms"}
 _QWEN_3_5 |= {"rope_theta": 1e7, "rope_fraction": 0.25, "attention_gate": True}
 _QWEN_3_5 |= {"attention_interval": 4, "delta_key_heads": 16, "delta_value_heads": 32}
+_QWEN_3_5_MOE = _QWEN_3_5 | {"shared_expert_gate": True}
 
 # Each table belongs to one record in `formats/families.py`, which `config` cannot import.
 FAMILY_PRESETS: dict[str, Presets] = {
@@ -144,8 +146,7 @@ FAMILY_PRESETS: dict[str, Presets] = {
         "gemma3-270m": _GEMMA_3 | _gemma_3_shape(18, 640, 4, 1, 2048),
         "gemma3-1b": _GEMMA_3 | _gemma_3_shape(26, 1152, 4, 1, 6912),
         "gemma3-4b": _GEMMA_3_LARGE | _gemma_3_shape(34, 2560, 8, 4, 10_240),
-        "gemma3-27b": _GEMMA_3_LARGE
-        | _gemma_3_shape(62, 5376, 32, 16, 21_504, head_dim=128, attention_scale=168**-0.5),
+        "gemma3-27b": _GEMMA_3_27B | _gemma_3_shape(62, 5376, 32, 16, 21_504),
     },
     "mixtral": {"mixtral-8x7b": _MISTRAL | _shape(32, 4096, 32, 8, 14_336, rope_theta=1e6) | _experts(8, 2)},
     "qwen3_moe": {
@@ -162,9 +163,7 @@ FAMILY_PRESETS: dict[str, Presets] = {
         "qwen3.5-9b": _QWEN_3_5 | _shape(32, 4096, 16, 4, 12_288),
     },
     "qwen3_5_moe_text": {
-        "qwen3.5-35b-a3b": _QWEN_3_5
-        | _shape(40, 2048, 16, 2, 512)
-        | _experts(256, 8, shared_expert_width=512, shared_expert_gate=True),
+        "qwen3.5-35b-a3b": _QWEN_3_5_MOE | _shape(40, 2048, 16, 2, 512) | _experts(256, 8, shared_expert_width=512),
     },
 }
 PRESETS = {name: preset for family in FAMILY_PRESETS.values() for name, preset in family.items()}

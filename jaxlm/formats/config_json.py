@@ -157,11 +157,8 @@ def _is_same(first: Any, second: Any) -> bool:
 
 def _rope_parameters(family: Family, file: Json, layer_type: str = "full_attention") -> Json:
     """The `rope_parameters` of `transformers` 5, from a file of either version."""
-    scaling, parameters = (
-        file.get("rope_scaling"),
-        file.get("rope_parameters") or family.defaults.get("rope_parameters"),
-    )
-    theta = file.get(family.rope_theta_key)
+    scaling, theta = file.get("rope_scaling"), file.get(family.rope_theta_key)
+    parameters = file.get("rope_parameters") or family.defaults.get("rope_parameters")
     if _has_local_rope(family):
         if layer_type == "sliding_attention":
             scaling, theta = None, file[_LOCAL_THETA]

@@ -38,7 +38,7 @@ def _read_no_rope(file: Json) -> Json:
 
 NO_ROPE_LAYERS = Conversion(  # despite the name, 1 marks a layer that has RoPE
     _read_no_rope,
-    lambda model: {"no_rope_layers": [int(not is_) for is_ in _every(model.no_rope_interval, model.layers)]},
+    lambda model: {"no_rope_layers": [int(not nope) for nope in _every(model.no_rope_interval, model.layers)]},
 )
 
 

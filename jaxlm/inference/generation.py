@@ -148,9 +148,8 @@ class Generator:
             window = kind.window if self._own_window is None else self._own_window
             # Room for the window of a chunk's first token, and for the rest of that chunk, in whole chunks.
             capacity = min(slots, _MAX_CHUNK * (1 + math.ceil((window - 1) / _MAX_CHUNK))) if window else slots
-            return [
-                jax.ShapeDtypeStruct((rows, self._config.kv_heads, capacity, self._config.head_dim), self._dtype)
-            ] * 2
+            keys = jax.ShapeDtypeStruct((rows, self._config.kv_heads, capacity, self._config.head_dim), self._dtype)
+            return keys, keys
 
         zeros = functools.partial(jnp.zeros_like, device=self._cache_layout)
         return [(zeros(first), zeros(second)) for first, second in map(shapes, self._model.kinds)]

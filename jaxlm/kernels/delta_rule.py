@@ -101,7 +101,8 @@ def _block(
         return kept[..., None, None] * state + _dot(decayed_k.mT, updates), (start, updates)
 
     decayed_k = (to_end[..., None] * k).astype(dtype)
-    state, (starts, updates) = jax.lax.scan(step, state, (values, keys, decayed_k, from_start[..., -1]))
+    state, by_chunk = jax.lax.scan(step, state, (values, keys, decayed_k, from_start[..., -1]))
+    starts, updates = by_chunk
     out = from_start[..., None] * _dot(q, starts) + _dot((decay * qk).astype(dtype), updates)
     return state, out.astype(dtype)
 

@@ -91,15 +91,12 @@ class Attention(nnx.Module):
         width = ("width", config.width)
         queries = ("heads", config.heads * config.head_dim)
         keys = ("heads", config.kv_heads * config.head_dim)
-        self.q = Linear(width, queries, input_std(config), config.attention_bias != "none")
-        self.k = Linear(width, keys, input_std(config), config.attention_bias != "none")
-        self.v = Linear(width, keys, input_std(config), config.attention_bias != "none")
+        std, bias = input_std(config), config.attention_bias != "none"
+        self.q = Linear(width, queries, std, bias)
+        self.k = Linear(width, keys, std, bias)
+        self.v = Linear(width, keys, std, bias)
         self.o = Linear(queries, width, output_std(config), config.attention_bias == "all")
-        self.output_gate = (
-            Linear(width, queries, input_std(config), config.attention_bias != "none")
-            if config.attention_gate
-            else None
-        )
+        self.output_gate = Linear(width, queries, std, bias) if config.attention_gate else None
         self.norms_all_heads = config.qk_norm == "all_heads"
         self.q_norm = Norm(config, queries[1] if self.norms_all_heads else config.head_dim) if config.qk_norm else None
         self.k_norm = Norm(config, keys[1] if self.norms_all_heads else config.head_dim) if config.qk_norm else None

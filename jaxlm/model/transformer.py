@@ -61,17 +61,17 @@ class Transformer(nnx.Module):
     """Holds only the declarations of its weights, until `bind` gives it arrays."""
 
     def __init__(self, config: ModelConfig) -> None:
-        table, groups = (("vocab", config.vocab_size), ("width", config.width)), block_groups(config)
+        table = functools.partial(weight, role="embedding", std=input_std(config))
+        vocab, width, groups = ("vocab", config.vocab_size), ("width", config.width), block_groups(config)
         self.config = config
-        self.embedding = weight(*table, role="embedding", std=input_std(config))
-        places = ((None, config.learned_positions), ("width", config.width))
-        self.position_embedding = weight(*places, role="embedding", std=input_std(config)) if places[0][1] else None
+        self.embedding = table(vocab, width)
+        self.position_embedding = table((None, config.learned_positions), width) if config.learned_positions else None
         self.groups = tuple((name, layers) for name, (_, layers) in groups.items())
         self.kinds = layer_kinds(config, self.groups)
         for name, (block, layers) in groups.items():
             setattr(self, name, stacked(block, len(layers)))
         self.norm = Norm(config, config.width)
-        self.head = None if config.tie_embeddings else weight(*table, role="embedding", std=input_std(config))
+        self.head = None if config.tie_embeddings else table(vocab, width)
 
     def __call__(
         self, tokens: jax.Array, segments: Any, positions: jax.Array, how: Execution, cache: list[Any] | None = None
