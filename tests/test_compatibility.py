@@ -12,6 +12,8 @@ import pytest
 
 import jaxlm
 from jaxlm import Config, DataConfig, EvalConfig, LogConfig, ModelConfig, OptimConfig, TrainConfig
+from jaxlm.config.changes import differences
+from jaxlm.config.loading import config_from_json
 from jaxlm.data.cache import Cache
 from jaxlm.data.chat.templates import for_chat
 from jaxlm.data.files import File
@@ -58,6 +60,17 @@ def test_a_run_resumes_as_it_did(copy):
     assert rows[:5] == earlier
     assert [row["loss"] for row in rows[5:]] == pytest.approx([4.896788, 4.825620, 4.816756, 4.615643], abs=1e-4)
     assert rows[-1]["val_loss"] == pytest.approx(4.701112, abs=1e-4)
+
+
+def test_a_stored_yarn_or_window_pattern_is_no_change():
+    settings = {"rope_scaling": "yarn", "rope_factor": 4.0, "rope_original_length": 8}
+    settings |= {"window": 8, "attention_pattern": ["global", "local"]}
+    stored = json.loads((FORMAT_1 / "run/config.json").read_text())
+    stored["model"] |= settings | {"rope_slow_turns": 1.0, "rope_fast_turns": 32.0}
+    saved = config_from_json(stored)
+    now = dataclasses.replace(saved, model=dataclasses.replace(CONFIG.model, **settings).resolved())
+    assert saved.model.rope_truncate
+    assert not differences(saved, now)
 
 
 def test_a_cache_is_found_and_read_whole(copy):

@@ -138,6 +138,7 @@ GRANITE = replace(
     conversions=(conversions.GRANITE_MULTIPLIERS,),
     defaults=LLAMA.defaults
     | {"embedding_multiplier": 1, "attention_multiplier": 1, "residual_multiplier": 1, "logits_scaling": 1},
+    ignored=("attention_dropout",),  # some published Granites have it
     heads_must_divide_width=False,
 )
 
@@ -222,9 +223,17 @@ OLMO3 = replace(
 
 # A multimodal checkpoint's `text_config` leaves out even sizes.
 _GEMMA_DEFAULTS = {
-    **{"num_hidden_layers": 26, "hidden_size": 2304, "intermediate_size": 9216, "tie_word_embeddings": True},
-    **{"num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256, "query_pre_attn_scalar": 256},
-    **{"hidden_activation": "gelu_pytorch_tanh", "rms_norm_eps": 1e-6, "sliding_window": 4096},
+    "num_hidden_layers": 26,
+    "hidden_size": 2304,
+    "intermediate_size": 9216,
+    "tie_word_embeddings": True,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 4,
+    "head_dim": 256,
+    "query_pre_attn_scalar": 256,
+    "hidden_activation": "gelu_pytorch_tanh",
+    "rms_norm_eps": 1e-6,
+    "sliding_window": 4096,
 }
 
 GEMMA2 = Family(
@@ -261,6 +270,7 @@ GEMMA3 = replace(
     model_type="gemma3",
     architecture="Gemma3ForConditionalGeneration",
     is_multimodal=True,
+    required=GEMMA3_TEXT.required | {"final_logit_softcapping": None},  # this class ignores that cap too
     # The names of its modules, which PEFT uses.
     tensors=tuple(
         TensorRule(rule.module.replace("model.", "model.language_model."), *rule.holds) for rule in GEMMA2.tensors
@@ -338,6 +348,8 @@ OLMOE = Family(
     fused_experts=_FUSED_EXPERTS,
 )
 
+_GPT_OSS_ROPE = {"rope_type": "yarn", "factor": 32.0, "original_max_position_embeddings": 4096, "truncate": False}
+
 GPT_OSS = Family(
     model_type="gpt_oss",
     architecture="GptOssForCausalLM",
@@ -345,14 +357,7 @@ GPT_OSS = Family(
     defaults=MISTRAL.defaults
     | {"head_dim": 64, "rms_norm_eps": 1e-5, "attention_bias": True, "sliding_window": 128}
     | {"num_local_experts": 128, "num_experts_per_tok": 4, "rope_theta": 1.5e5}
-    | {
-        "rope_parameters": {
-            "rope_type": "yarn",
-            "factor": 32.0,
-            "original_max_position_embeddings": 4096,
-            "truncate": False,
-        }
-    },
+    | {"rope_parameters": _GPT_OSS_ROPE},
     required={"sliding_window_pattern": 2, "swiglu_limit": 7, "swiglu_alpha": 1.702},
     fixed={"attention_sinks": True, "mlp_bias": True},
     activations={"silu": "clamped_swiglu"},

@@ -7,12 +7,13 @@ import jax
 import numpy as np
 import pytest
 
+import jaxlm
 from jaxlm import MeshConfig, ModelConfig
 from jaxlm.config.fields import override
 from jaxlm.config.presets import PRESETS
 from jaxlm.errors import InputError
 from jaxlm.formats.config_json import family_for, read_config, write_config
-from jaxlm.formats.families import FAMILIES, GPT_NEOX, LLAMA
+from jaxlm.formats.families import FAMILIES, GEMMA3, GEMMA3_TEXT, GPT_NEOX, GRANITE, LLAMA
 from jaxlm.formats.family import TensorRule
 from jaxlm.formats.saved_model import open_model
 from jaxlm.formats.tensor_groups import tensor_groups
@@ -20,6 +21,7 @@ from jaxlm.model.weights import abstract_params
 from jaxlm.monitor.console import messages_shown
 from jaxlm.parallel.sharding import build_mesh
 from jaxlm.training.setup import prepare_run
+from jaxlm.training.starting_point import starting_point
 from tests.formats.support import NEOX, SMALL, write_model
 
 
@@ -102,3 +104,39 @@ def test_a_rule_fuses_kernels_of_unequal_sizes(interleaved_by):
     assert group.shape == (64, 32)
     np.testing.assert_equal(group.join([q, k, v]), np.hstack(columns).T)
     np.testing.assert_equal(group.split(np.hstack(columns).T), [q, k, v])
+
+
+def test_granite_opens_with_the_dropout_that_it_is_published_with():
+    model = ModelConfig(preset="granite3.3-2b").resolved()
+    file = write_config(GRANITE, model) | {"attention_dropout": 0.1}
+    assert read_config(GRANITE, file) == model
+    with pytest.raises(InputError, match="attention_dropout is not supported"):
+        read_config(LLAMA, file)
+
+
+def test_a_soft_cap_that_transformers_ignores_in_a_multimodal_gemma_is_refused():
+    text = {"final_logit_softcapping": 30.0}
+    assert read_config(GEMMA3_TEXT, text).logit_soft_cap == 30
+    with pytest.raises(InputError, match=r"final_logit_softcapping=30\.0 is not supported"):
+        read_config(GEMMA3, {"text_config": text})
+
+
+LONGROPE = {"rope_scaling": "longrope", "rope_factor": 4.0, "rope_original_length": 24}
+LONGROPE |= {"rope_short_factors": (1.0,) * 4, "rope_long_factors": (2.0,) * 4}
+
+
+@pytest.mark.parametrize(
+    "settings", [{"preset": "gpt2-124m", "kv_heads": 4, "learned_positions": 24}, LONGROPE], ids=["gpt2", "longrope"]
+)
+def test_nothing_runs_beyond_the_last_position_that_a_model_has(settings, config, tmp_path):
+    base = tmp_path / "base"
+    write_model(base, context_length=24, **settings)
+    with pytest.raises(InputError, match=r"data\.seq_len \(32\) exceeds the model's context of 24"):
+        starting_point(override(config, {"init_from": str(base), "model": ModelConfig()}))
+    with pytest.raises(InputError, match=r"model\.context_length must not exceed .*24"):
+        jaxlm.load(base, context_length=25)
+    model = jaxlm.load(base)
+    with pytest.raises(InputError, match="context of 24 tokens, not 25"):
+        model.score("text", seq_len=25)
+    with pytest.raises(InputError, match="no room in the model's context of 24"):
+        model.generate("x" * 24)

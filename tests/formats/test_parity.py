@@ -59,6 +59,8 @@ HYBRID |= {
     "linear_key_head_dim": 8,
     "linear_value_head_dim": 12,
 }
+# With 7 layers and keys of 8, the float32 logits of `transformers` are themselves 1.8e-4 from float64's.
+UNEVEN = {"num_hidden_layers": 4, "full_attention_interval": 3, "linear_key_head_dim": 24}
 VARIANTS = {
     "llama-tied": ("llama", {"tie_word_embeddings": True}),
     "llama3": ("llama", GQA | {"rope_parameters": LLAMA_3}),
@@ -87,10 +89,7 @@ VARIANTS = {
     ),
     "olmoe": ("olmoe", GQA | {"num_experts": 6, "num_experts_per_tok": 3}),
     "gpt-oss": ("gpt_oss", GPT_OSS),
-    "qwen3.5": (
-        "qwen3_5_text",
-        HYBRID | {"num_hidden_layers": 7, "full_attention_interval": 3, "attention_bias": True},
-    ),
+    "qwen3.5": ("qwen3_5_text", HYBRID | UNEVEN | {"attention_bias": True}),
     "qwen3.5-multimodal": ("qwen3_5", HYBRID),
     "qwen3.5-moe": ("qwen3_5_moe_text", HYBRID | EXPERTS | {"shared_expert_intermediate_size": 40}),
     "qwen3.5-moe-multimodal": ("qwen3_5_moe", HYBRID | EXPERTS | {"shared_expert_intermediate_size": 40}),
@@ -167,7 +166,8 @@ def test_import_training_export_packing_and_decoding(variant, config, tmp_path, 
     from transformers import AutoTokenizer
 
     use_devices(2)
-    family = VARIANTS[variant][0].removesuffix("_text")
+    # Without LongRoPE, a Phi-3 with a window computes what a Mistral does.
+    family = "mistral" if variant == "phi3" else VARIANTS[variant][0].removesuffix("_text")
     base, out = save_random(tmp_path / "base", variant), tmp_path / "out"
     imported = logits_of(base, TOKENS)
     assert error(imported, stock_logits(stock(base), TOKENS), f"{variant}, imported") < 1e-4

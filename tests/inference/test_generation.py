@@ -19,6 +19,7 @@ from jaxlm.parallel.sharding import build_mesh
 from tests.formats.support import NEOX, amend, logits_of, write_model
 
 WINDOWED = {"window": 8, "attention_pattern": ("local", "global"), "qk_norm": True, "tie_embeddings": True}
+HYBRID = {"preset": "qwen3.5-0.8b", "attention_interval": 2, "head_dim": 8, "delta_key_dim": 8, "delta_value_dim": 8}
 PROMPTS = ["the cat", "a", "and then the dog"]
 
 
@@ -52,6 +53,20 @@ def test_cached_decoding_equals_the_full_forward_pass(tmp_path, settings, device
     whole = [np.concatenate([ids, new, np.zeros(longest - len(ids))]) for ids, new in zip(prompts, tokens, strict=True)]
     for ids, cached, full in zip(prompts, logits, logits_of(tmp_path, whole), strict=False):
         np.testing.assert_allclose(cached, full[len(ids) - 1 :][:20], rtol=0, atol=1e-4)
+
+
+@pytest.mark.slow
+def test_a_hybrid_decodes_in_bfloat16_with_its_decay_rates_unrounded(tmp_path):
+    written = write_model(tmp_path, **HYBRID)
+    saved, mesh = open_model(str(tmp_path)), build_mesh(MeshConfig(), jax.devices()[:1])
+    model, prompt, dtype = Transformer(saved.config), np.arange(11), jax.numpy.bfloat16
+    weights = by_layer(model, saved.load(abstract_params(model, mesh, dtype)), dtype)
+    for name in ("delta_blocks.attention.a_log", "delta_blocks.attention.dt_bias"):
+        np.testing.assert_array_equal(weights[name], written[name])
+    steps = Generator(model, dtype, mesh).steps(weights, [prompt], Sampling(max_tokens=8), 257)
+    tokens, logits = (np.concatenate(each) for each in zip(*steps, strict=True))
+    exact = logits_of(tmp_path, [[*prompt, *tokens]])[0, 10:-1]
+    assert np.linalg.norm(logits - exact) < 0.1 * np.linalg.norm(exact)
 
 
 @pytest.mark.parametrize("window", [17, 18])
