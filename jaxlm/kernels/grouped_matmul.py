@@ -111,6 +111,11 @@ _read = functools.partial(jax.lax.dynamic_slice_in_dim, allow_negative_indices=F
 _write = functools.partial(jax.lax.dynamic_update_slice_in_dim, axis=0, allow_negative_indices=False)
 
 
+def _zeros_for(left: jax.Array, right: jax.Array, shape: tuple[int, ...], dtype: Any) -> jax.Array:
+    """Zeros that depend on a product's operands. XLA would make constant ones when the step starts, and copy them."""
+    return jnp.full(shape, 0 * left.ravel()[0] * right.ravel()[0], dtype)
+
+
 def _for_each_tile(visit: Callable[..., jax.Array], sizes: jax.Array, rows: int, result: jax.Array) -> jax.Array:
     """Folds `visit(height, result, group, start, own)` over the tiles. `own` [height, 1] marks the group's rows.
 
@@ -139,7 +144,8 @@ def _looped_product(x: jax.Array, kernels: jax.Array, sizes: jax.Array, transpos
         new = _read(x, start, height) @ (kernel.T if transpose else kernel)
         return _write(out, jnp.where(own, new, _read(out, start, height)), start)
 
-    return _for_each_tile(visit, sizes, len(x), jnp.zeros((len(x), kernels.shape[1 if transpose else 2]), x.dtype))
+    shape = (len(x), kernels.shape[1 if transpose else 2])
+    return _for_each_tile(visit, sizes, len(x), _zeros_for(x, kernels, shape, x.dtype))
 
 
 @jax.jit
@@ -149,7 +155,8 @@ def _looped_kernel_gradient(x: jax.Array, d_out: jax.Array, sizes: jax.Array) ->
         new = jnp.einsum("ri,ro->io", left, right, preferred_element_type=jnp.float32)
         return _write(sums, _read(sums, group, 1) + new, group)
 
-    return _for_each_tile(visit, sizes, len(x), jnp.zeros((len(sizes), x.shape[1], d_out.shape[1])))
+    shape = (len(sizes), x.shape[1], d_out.shape[1])
+    return _for_each_tile(visit, sizes, len(x), _zeros_for(x, d_out, shape, jnp.float32))
 
 
 # --- Megablox, JAX's Pallas kernels for TPUs ---

@@ -5,6 +5,7 @@ Each device sorts its tokens by expert, so that each projection of all the exper
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -49,11 +50,10 @@ class Experts(nnx.Module):
         kernels = [each.kernel[...] for each in inward]
         biases = [None if each.bias is None else each.bias[...] for each in inward]
         tokens = spec("batch", "seq")
-        y = jax.shard_map(
+        y = _per_device(
             self._on_each_device,
             in_specs=(tokens, tokens, tokens, spec(*_INWARD), spec("experts", "mlp"), spec(*_OUTWARD)),
             out_specs=spec("mlp", "batch", "seq"),  # a partial sum for each part of the hidden features
-            check_vma=False,
         )(x, choices, probs, kernels, biases, self.down.kernel[...])
         y = constrain(y.sum(0), "batch", "seq", None)
 
@@ -127,10 +127,16 @@ def with_backend(model: ModuleT, name: str | None) -> ModuleT:
     return model
 
 
+def _per_device(function: Callable[..., jax.Array], **specs: Any) -> Callable[..., jax.Array]:
+    """`shard_map`, except on one device, where a CPU would copy every gradient to all-reduce it."""
+    is_alone = jax.sharding.get_abstract_mesh().size == 1
+    return function if is_alone else jax.shard_map(function, check_vma=False, **specs)
+
+
 def _top_k(logits: jax.Array, k: int) -> jax.Array:
     """On each device's own tokens. Left to partition it, a compiler may gather them all."""
     tokens = spec("batch", "seq")
-    choose = jax.shard_map(lambda own: jax.lax.top_k(own, k)[1], in_specs=tokens, out_specs=tokens, check_vma=False)
+    choose = _per_device(lambda own: jax.lax.top_k(own, k)[1], in_specs=tokens, out_specs=tokens)
     return choose(jax.lax.stop_gradient(logits))
 
 

@@ -1,5 +1,7 @@
 """Training with experts: the same run on any mesh, the router's losses, and the counters of load."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,6 +12,7 @@ from jaxlm.config.fields import override
 from jaxlm.errors import InputError
 from jaxlm.monitor.logger import DEAD_EXPERT_STEPS
 from jaxlm.parallel.sharding import division_problems
+from jaxlm.training.autofit import compile_step
 from jaxlm.training.balancing import Balance, router_loss, update_counters
 from jaxlm.training.state import Program, abstract_state
 from jaxlm.training.step_checks import check_step
@@ -18,6 +21,7 @@ from tests.support import (
     assert_trees_equal,
     config_file,
     differentiator,
+    lora_config,
     random_batch,
     random_state,
     read_jsonl,
@@ -27,6 +31,7 @@ from tests.support import (
     small_program,
     take_steps,
 )
+from tests.training.runs import assert_same_run, before_step, events, fit
 
 EXPERTS = {"model.experts": 4, "model.expert_width": 16, "optim.balance_loss": 0.5, "optim.router_z_loss": 0.1}
 COLUMNS = ("balance_loss", "router_z_loss", "expert_load_max")
@@ -115,6 +120,29 @@ def test_the_router_s_gradient_is_that_of_the_published_losses_on_the_real_token
     np.testing.assert_allclose(actual, [1, switch, 4 * shares.max()], rtol=1e-5)
 
 
+@slow
+@exhaustive
+def test_the_balancing_loss_evens_the_load():
+    def load(weight):
+        changes = {"model.layers": 1, "model.experts": 8, "optim.balance_loss": weight, "optim.router_z_loss": 0}
+        program = small_program(EXPERTS | changes)
+        state = random_state(program)
+        state.params["embedding"] += 0.1  # so that most tokens start with the same few experts
+        _, measures = take_steps(program, [random_batch(0)] * 200, state=state)
+        return np.array([each["metrics"]["expert_load_max"] for each in measures[-30:]])
+
+    balanced, free = load(0.1), load(0)
+    assert balanced.max() < 1.4 < free.min()
+
+
+@slow
+def test_one_cpu_neither_all_reduces_nor_copies_the_experts_gradients():
+    text = compile_step(small_program(EXPERTS | {"model.experts": 5, "model.layers": 1})).as_text()
+    operations = re.findall(r"= .*f32\[5,(?:32,16|16,32)\].*? ([a-z-]+)\(%", text)
+    assert "while" in operations
+    assert not {"all-reduce", "copy"} & set(operations)
+
+
 @pytest.mark.parametrize(("finite", "idle", "dead"), [(True, [0, DEAD_EXPERT_STEPS, 1], 1), (False, None, 0)])
 def test_an_expert_is_dead_after_enough_steps_without_a_token(finite, idle, dead):
     before = [DEAD_EXPERT_STEPS - 1, DEAD_EXPERT_STEPS - 1, 0]
@@ -157,6 +185,44 @@ def test_a_run_resumes_bit_for_bit_and_warns_of_dead_experts(tmp_path, text_file
     assert isinstance(jaxlm.load(str(tmp_path / "whole")).generate("the", max_tokens=3), str)
 
 
+def columns(folder):
+    return np.array([[row[name] for name in ("loss", *COLUMNS)] for row in read_jsonl(folder / "metrics.jsonl")[1:]])
+
+
+@slow
+@exhaustive
+def test_muon_resumes_on_another_mesh_and_lora_tunes_the_result_on_either(tmp_path, text_file, use_devices):
+    config = override(run_config(tmp_path / "whole", text_file), {"optim.name": "muon", "model.layers": 1})
+    tuning = lora_config(tmp_path, text_file, {"init_from": str(tmp_path / "whole")})
+    use_devices(2)
+    fit(config, {"mesh.expert": 2})
+    fit(config, {"mesh.expert": 2, "out_dir": tmp_path / "moved", "train.stop_at": 10})
+    fit(tuning, {"mesh.expert": 2, "out_dir": tmp_path / "lora on two"})
+    use_devices(1)
+    fit(config, {"out_dir": tmp_path / "moved"})
+    fit(tuning, {"out_dir": tmp_path / "lora on one"})
+    for run, expected in [("moved", "whole"), ("lora on one", "lora on two")]:
+        np.testing.assert_allclose(columns(tmp_path / run), columns(tmp_path / expected), rtol=0, atol=1e-4)
+
+
+@slow
+@exhaustive
+def test_a_rollback_restores_the_experts_load(tmp_path, text_file, use_devices, monkeypatch):
+    use_devices(2)
+    config = override(run_config(tmp_path / "snapshot", text_file), {"mesh.expert": 2, "model.layers": 1})
+
+    def spoil(state):
+        return state._replace(counters=state.counters | {"expert_load": state.counters["expert_load"] * np.nan})
+
+    before_step(monkeypatch, 11, spoil)
+    fit(config, {"recovery.snapshot_every": 5})
+    fit(config, {"out_dir": tmp_path / "checkpoint", "recovery.snapshot_every": 0, "checkpoint.every": 5})
+    for source in ("snapshot", "checkpoint"):
+        assert [event["source"] for event in events(tmp_path / source, "rolled_back")] == [source]
+    assert np.isfinite(read_jsonl(tmp_path / "snapshot/metrics.jsonl")[-1]["balance_loss"])
+    assert_same_run(tmp_path / "snapshot", tmp_path / "checkpoint", 20)
+
+
 @slow
 @exhaustive
 def test_two_processes_train_as_one_device_does(tmp_path, text_file, use_devices):
@@ -165,8 +231,7 @@ def test_two_processes_train_as_one_device_does(tmp_path, text_file, use_devices
     file = config_file(run_config(tmp_path / "two", text_file), tmp_path / "config.py")
     result = run_jaxlm("launch", "local", "--processes", 2, "--", "--config", file, "--mesh.expert", 2)
     assert result.returncode == 0, result.stderr
-    rows = [read_jsonl(tmp_path / run / "metrics.jsonl")[1:] for run in ("one", "two")]
-    one, two = (np.array([[row[name] for name in ("loss", *COLUMNS)] for row in run]) for run in rows)
+    one, two = columns(tmp_path / "one"), columns(tmp_path / "two")
     print(np.abs(one - two).max(0))
     np.testing.assert_allclose(two, one, rtol=0, atol=1e-4)
 
