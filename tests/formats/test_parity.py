@@ -59,7 +59,6 @@ HYBRID |= {
     "linear_key_head_dim": 8,
     "linear_value_head_dim": 12,
 }
-# With 7 layers and keys of 8, the float32 logits of `transformers` are themselves 1.8e-4 from float64's.
 UNEVEN = {"num_hidden_layers": 4, "full_attention_interval": 3, "linear_key_head_dim": 24}
 VARIANTS = {
     "llama-tied": ("llama", {"tie_word_embeddings": True}),
@@ -110,16 +109,16 @@ def test_every_family_has_a_variant():
     assert {model_type for model_type, _ in VARIANTS.values()} == {family.model_type for family in FAMILIES}
 
 
-def save_random(folder, variant, **saving):
+def save_random(folder, variant, std=None, changes=None, **saving):
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
     family, settings = VARIANTS[variant]
-    settings, maker = copy.deepcopy(SIZES | settings), AutoModelForCausalLM
+    settings, maker = copy.deepcopy(SIZES | settings | (changes or {})), AutoModelForCausalLM
     if family in VISION:
         settings, maker = {"text_config": settings, "vision_config": VISION[family]}, AutoModelForImageTextToText
-    # With 0.2, a hybrid's logits in `transformers` itself differ by 3e-4 between float32 and float64.
-    std = 0.1 if family.startswith("qwen3_5") else 0.2
+    # With 0.2, rounding alone moves a hybrid's logits by about 1e-4. A test below compares that case with float64.
+    std = std or (0.1 if family.startswith("qwen3_5") else 0.2)
     torch.manual_seed(0)
     model = maker.from_config(AutoConfig.for_model(family, **settings))
     for name, weight in model.named_parameters():
@@ -193,6 +192,21 @@ def test_import_training_export_packing_and_decoding(variant, config, tmp_path, 
     tokens, cached = (np.stack(each, axis=1) for each in zip(*steps, strict=True))
     full = [stock_logits(stock(out), np.append(documents[row], tokens[row])[None])[0, -13:-1] for row in range(2)]
     assert error(cached, full, f"{variant}, cached") < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("variant", "std", "changes"),
+    [("qwen3.5", 0.1, {"num_hidden_layers": 7, "linear_key_head_dim": 8}), ("qwen3.5-moe", 0.2, {})],
+    ids=["seven layers", "large weights"],
+)
+def test_where_a_hybrid_amplifies_rounding_jaxlm_errs_about_as_much_as_transformers(variant, std, changes, tmp_path):
+    base = save_random(tmp_path, variant, std, changes)
+    ours, theirs = logits_of(base, TOKENS), stock_logits(model := stock(base), TOKENS)
+    model.set_experts_implementation("eager")  # the default has no float64
+    exact = stock_logits(model.double(), TOKENS)
+    error(ours, theirs, f"{variant}, jaxlm from transformers")
+    allowed = max(error(theirs, exact, f"{variant}, transformers from float64"), 1e-4)
+    assert error(ours, exact, f"{variant}, jaxlm from float64") < 2 * allowed
 
 
 @pytest.mark.parametrize(
