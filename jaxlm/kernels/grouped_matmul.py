@@ -120,21 +120,22 @@ def _for_each_tile(visit: Callable[..., jax.Array], sizes: jax.Array, rows: int,
     """Folds `visit(height, result, group, start, own)` over the tiles. `own` [height, 1] marks the group's rows.
 
     Each tile takes the least of a few heights that holds it, since a CPU is slow on low tiles and pays for padding.
+    Each height has its own loop: in a branch, jax 0.10.2 would copy the whole result for every tile.
     """
     heights = sorted({min(height, rows) for height in _CPU_TILES})
     tiles = _Tiles.of(sizes, rows, heights[-1])
+    order = jnp.argsort(tiles.heights)
 
-    def padded(height: int, result: jax.Array, tile: _Tiles) -> jax.Array:
+    def step(height: int, number: jax.Array, result: jax.Array) -> jax.Array:
+        tile = _Tiles(*(each[order[number]] for each in tiles))
         start = jnp.minimum(tile.starts, rows - height)
         places = jnp.arange(height)[:, None] + start - tile.starts
         return visit(height, result, tile.groups, start, (places >= 0) & (places < tile.heights))
 
-    def step(number: jax.Array, result: jax.Array) -> jax.Array:
-        tile = _Tiles(*(each[number] for each in tiles))
-        branches = [functools.partial(padded, height) for height in heights]
-        return jax.lax.switch((tile.heights > np.array(heights)).sum(), branches, result, tile)
-
-    return jax.lax.fori_loop(0, (tiles.heights > 0).sum(), step, result)
+    ends = (tiles.heights[:, None] <= np.array([0, *heights])).sum(0)
+    for height, first, end in zip(heights, ends[:-1], ends[1:], strict=True):
+        result = jax.lax.fori_loop(first, end, functools.partial(step, height), result)
+    return result
 
 
 @functools.partial(jax.jit, static_argnames="transpose")

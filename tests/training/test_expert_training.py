@@ -141,6 +141,7 @@ def test_one_cpu_neither_all_reduces_nor_copies_the_experts_gradients():
     operations = re.findall(r"= .*f32\[5,(?:32,16|16,32)\].*? ([a-z-]+)\(%", text)
     assert "while" in operations
     assert not {"all-reduce", "copy"} & set(operations)
+    assert not re.search(r"f32\[512,\d+\]\S* copy\(%\S*dynamic-update-slice", text)  # nor all the rows, for each tile
 
 
 @pytest.mark.parametrize(("finite", "idle", "dead"), [(True, [0, DEAD_EXPERT_STEPS, 1], 1), (False, None, 0)])
