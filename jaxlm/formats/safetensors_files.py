@@ -124,9 +124,8 @@ def read_weights(files: TensorFiles, family: Family, config: ModelConfig, abstra
     """All the weights, with the dtypes and shardings of `abstract`."""
     params: Params = {}
     # A group exists twice while it moves to the devices, so the largest go first, when the most memory is free.
-    for group in sorted(
-        _stored_groups(files, family, config), key=lambda group: -len(group.tensors) * math.prod(group.shape)
-    ):
+    groups = _stored_groups(files, family, config)
+    for group in sorted(groups, key=lambda group: -len(group.tensors) * math.prod(group.shape)):
         params |= _read_group(files, group, abstract)
     return params
 

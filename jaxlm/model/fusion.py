@@ -57,10 +57,9 @@ def fused_params(model: Transformer, params: Params) -> Params:
         for kind in ("kernel",) if fused.bias is None else ("kernel", "bias"):
             params[f"{path}.fused.{kind}"] = fused.join([params.pop(f"{path}.{name}.{kind}") for name in names])
         if _folds_norms(model.config):
-            kernel, gain = params[f"{path}.fused.kernel"], getattr(block, f"{module}_norm").gain
-            params[f"{path}.fused.kernel"] = (kernel * gain(params.pop(f"{path}_norm.scale"))[..., None]).astype(
-                kernel.dtype
-            )
+            gain = getattr(block, f"{module}_norm").gain(params.pop(f"{path}_norm.scale"))
+            kernel = params[f"{path}.fused.kernel"]
+            params[f"{path}.fused.kernel"] = (kernel * gain[..., None]).astype(kernel.dtype)
     return params
 
 

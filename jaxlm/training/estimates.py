@@ -237,18 +237,15 @@ def estimate_memory(candidate: Candidate) -> StepMemory:
 
     layer_weights = itemsize * candidate.gathered_in_a_layer
     saved = model.layers * _saved_activations(candidate, how.remat)
-    if (
-        parts("width", candidate.mesh) > 1 and not how.scan_layers
-    ):  # unrolled layers gather their weights once, for both passes
+    if parts("width", candidate.mesh) > 1 and not how.scan_layers:  # unrolled layers keep the weights they gather
         saved += model.layers * layer_weights
     # One layer's recomputed activations and its gathered weights, each with their gradients.
     layer_scratch = (1 if how.remat == "none" else 2) * _saved_activations(candidate, "matmuls") + 2 * layer_weights
     if model.experts:  # every layer's router logits, their softmax and their gradient
         saved += 3 * 4 * model.layers * candidate.tokens_at_once * model.experts
     if model.experts and candidate.backends[0] == "tiles":  # a matrix for each tile, and its float32 gradient
-        layer_scratch += (
-            (itemsize + 4) * sizes.in_experts / parts("experts", candidate.mesh) / parts("mlp", candidate.mesh)
-        )
+        shards = parts("experts", candidate.mesh) * parts("mlp", candidate.mesh)
+        layer_scratch += (itemsize + 4) * sizes.in_experts / shards
     scratch = max(layer_scratch, _loss_scratch(candidate))
     activations = round(casts + gradients + accumulators + saved + scratch)
     return StepMemory(sizes.weight_bytes, sizes.optimizer_bytes, activations)
@@ -276,9 +273,8 @@ def _loss_scratch(candidate: Candidate) -> float:
     vocab = model.vocab_size / mesh["tensor"]
     logits = min(candidate.tokens_at_once * vocab / MIN_CHUNKS, MAX_CHUNK_LOGITS)
     head = vocab * model.width
-    exchanged = (
-        4 * head if parts("width", candidate.mesh) > 1 else 0
-    )  # a copy of the gradient, laid out for its collective
+    # A copy of the gradient, laid out for its collective.
+    exchanged = 4 * head if parts("width", candidate.mesh) > 1 else 0
     return (candidate.itemsize + 4) * (head + logits) + exchanged
 
 
