@@ -6,7 +6,6 @@ row by every matrix, and so is only the reference here. Pallas is imported on fi
 """
 
 import functools
-import logging
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -16,10 +15,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxlm._compat import gpu_core_count, jax_is_at_least
-from jaxlm.errors import InputError, in_a_line
-from jaxlm.parallel.distributed import all_reduce_max
-
-log = logging.getLogger(__name__)
+from jaxlm.errors import in_a_line
+from jaxlm.kernels.selection import first_that_passes
 
 _CPU_TILES = (32, 64, 96, 128, 192, 256)
 _HOPPER_CORES = 132  # of an H100 SXM or an H200
@@ -241,15 +238,7 @@ def candidates(workload: Workload, device: Any) -> tuple[str, ...]:
 
 def choose_backend(names: Sequence[str], workload: Workload, device: Any, used: str | None = None) -> str:
     """The first of `names` that passes its check on every host. The one that a run has `used` so far is tried first."""
-    names = sorted(names, key=lambda name: name != used)
-    for name in names:
-        fault = _fault(BACKENDS[name], workload, device)
-        if not all_reduce_max(fault is not None):
-            return name
-        message = f"the {name} grouped matmul failed its start-up check: {fault or 'on another host'}"
-        if name != names[-1]:
-            log.warning(f"{message}; trying the next back end")
-    raise InputError(message)
+    return first_that_passes("grouped matmul", names, lambda name: _fault(BACKENDS[name], workload, device), used)
 
 
 def _fault(backend: Backend, workload: Workload, device: Any) -> str | None:

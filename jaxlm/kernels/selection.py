@@ -2,7 +2,7 @@
 
 import functools
 import logging
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -85,14 +85,25 @@ def choose_kernel(names: Sequence[str], workload: Workload, device: Any, used: s
         check_hopper_support(workload.head_dim, workload.dtype, device)
     if len(names) > 1 and _hopper_is_fastest(workload, device):
         names = ["pallas-hopper", *names]
+    last_resort = sorted(names, key=lambda name: name != used)[-1]
+
+    def check(name: str) -> str | None:
+        fault = _fault(KERNELS[name], workload, device)
+        if name == "cudnn" and workload.deterministic and name not in (used, last_resort):
+            return fault or _workspace_fault(KERNELS[name], workload, device)
+        return fault
+
+    return first_that_passes("attention kernel", names, check, used)
+
+
+def first_that_passes(kind: str, names: Sequence[str], check: Callable[[str], str | None], used: str | None) -> str:
+    """The first kernel in which `check` finds no fault on any host. The one that a run has `used` is tried first."""
     names = sorted(names, key=lambda name: name != used)
     for name in names:
-        fault = _fault(KERNELS[name], workload, device)
-        if name == "cudnn" and workload.deterministic and name not in (used, names[-1]):
-            fault = fault or _workspace_fault(KERNELS[name], workload, device)
+        fault = check(name)
         if not all_reduce_max(fault is not None):
             return name
-        message = f"the {name} attention kernel failed its start-up check: {fault or 'on another host'}"
+        message = f"the {name} {kind} failed its start-up check: {fault or 'on another host'}"
         if name != names[-1]:
             log.warning(f"{message}; trying the next kernel")
     raise InputError(message)
