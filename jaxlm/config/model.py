@@ -312,8 +312,7 @@ class ModelConfig(Section):
             model = model._filled(rope_slow_turns=1.0, rope_fast_turns=fast_turns)
         if model.rope_scaling == "yarn":
             model = model._filled(rope_truncate=True)
-        if longest := model.learned_positions or (model.rope_scaling == "longrope" and model.rope_original_length):
-            model = model._filled(context_length=longest)
+        model = model._filled(context_length=_last_position(model))
         if model.attention_interval > 1:
             key_heads = model.delta_key_heads or model.heads
             model = model._filled(delta_key_heads=key_heads, delta_value_heads=key_heads, **_DELTA_DEFAULTS)
@@ -337,6 +336,18 @@ class ModelConfig(Section):
     def _filled(self, **fallbacks: Any) -> Self:
         missing = {name: value for name, value in fallbacks.items() if getattr(self, name) is None}
         return dataclasses.replace(self, **missing)
+
+
+def or_extend(model: ModelConfig) -> str:
+    """Advice to append to a message about a context that is too short, or nothing if the model allows no more."""
+    if (last := _last_position(model)) is None:
+        return ", or extend the model with --model.context_length and perhaps --model.rope_scaling"
+    return f", or raise --model.context_length, up to {last:,}" if model.context_length < last else ""
+
+
+def _last_position(model: ModelConfig) -> int | None:
+    """The longest context that learned positions or LongRoPE allow. Other models have no limit."""
+    return model.learned_positions or (model.rope_original_length if model.rope_scaling == "longrope" else None)
 
 
 def _unchangeable(name: str, value: Any, trained: Any) -> str:

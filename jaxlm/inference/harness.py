@@ -15,6 +15,7 @@ from lm_eval.tasks import TaskManager
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
 from jaxlm.config.fields import typed
+from jaxlm.config.model import or_extend
 from jaxlm.errors import InputError, did_you_mean, refuse
 from jaxlm.inference.generation import Sampling
 from jaxlm.inference.language_model import LanguageModel
@@ -98,7 +99,7 @@ class _Adapter(TemplateLM):
             if (room := self._seq_len - sampling.max_tokens) < 1:
                 raise InputError(
                     f"a task asks for {sampling.max_tokens} new tokens, which leaves no room for its prompt in a "
-                    f"context of {self._seq_len}; raise --seq_len or --model.context_length"
+                    f"context of {self._seq_len}; {self._advice()}"
                 )
             prompts.append(np.array(self.tok_encode(context)[-room:], np.int32))
             if length := options.get("max_length"):  # which counts the prompt too
@@ -110,11 +111,15 @@ class _Adapter(TemplateLM):
                 texts[numbers[piece.prompt]] += piece.text
         return texts
 
+    def _advice(self) -> str:
+        config = self._model.config
+        return "raise --seq_len" if self._seq_len < config.context_length else f"leave the task out{or_extend(config)}"
+
     def _passage(self, context: list[int], answer: list[int]) -> Passage:
         if len(answer) > self._seq_len:
             raise InputError(
                 f"a task's answer has {len(answer):,} tokens, more than the context of {self._seq_len:,}; "
-                "raise --seq_len or --model.context_length"
+                f"{self._advice()}"
             )
         ids = ((context or [self.prefix_token_id]) + answer)[-self._seq_len - 1 :]
         return Passage(np.array(ids, np.int32), len(ids) - len(answer))

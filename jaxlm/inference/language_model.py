@@ -11,6 +11,7 @@ from jax.sharding import Mesh
 
 from jaxlm.config import MeshConfig, ModelConfig
 from jaxlm.config.fields import typed
+from jaxlm.config.model import or_extend
 from jaxlm.data.chat.templates import Message, render_chat
 from jaxlm.data.records import NOT_UTF8, text_problem
 from jaxlm.errors import InputError, refuse
@@ -79,7 +80,7 @@ class LanguageModel:
             raise InputError(f"batch_size must be at least 1, not {batch_size}")
         refuse(
             f"prompt {number} has {len(ids):,} tokens, which leaves no room in the model's context of "
-            f"{self.config.context_length:,}; shorten it, or extend the model with --model.context_length"
+            f"{self.config.context_length:,}; shorten it{or_extend(self.config)}"
             for number, ids in enumerate(prompts, 1)
             if len(ids) >= self.config.context_length
         )

@@ -7,6 +7,7 @@ import logging
 from typing import TYPE_CHECKING, NamedTuple
 
 from jaxlm.config.fields import override
+from jaxlm.config.model import or_extend
 from jaxlm.config.sections import Config
 from jaxlm.data.tokenizer import Tokenizer
 from jaxlm.errors import InputError
@@ -40,8 +41,7 @@ def starting_point(config: Config, resumed: "CheckpointModel | None" = None) -> 
     context, seq_len = model.context_length or config.data.seq_len, config.data.seq_len
     if seq_len > context:
         raise InputError(
-            f"data.seq_len ({seq_len:,}) exceeds the model's context of {context:,} tokens; lower it, "
-            "or extend the model with --model.context_length and perhaps --model.rope_scaling"
+            f"data.seq_len ({seq_len:,}) exceeds the model's context of {context:,} tokens; lower it{or_extend(model)}"
         )
     config = override(config, {"model": model, "model.context_length": context})
     if config.lora.rank:  # spelt out, so that a checkpoint does not depend on the defaults

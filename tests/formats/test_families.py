@@ -131,12 +131,14 @@ LONGROPE |= {"rope_short_factors": (1.0,) * 4, "rope_long_factors": (2.0,) * 4}
 def test_nothing_runs_beyond_the_last_position_that_a_model_has(settings, config, tmp_path):
     base = tmp_path / "base"
     write_model(base, context_length=24, **settings)
-    with pytest.raises(InputError, match=r"data\.seq_len \(32\) exceeds the model's context of 24"):
+    with pytest.raises(InputError, match=r"data\.seq_len \(32\) exceeds the model's context of 24 tokens; lower it$"):
         starting_point(override(config, {"init_from": str(base), "model": ModelConfig()}))
     with pytest.raises(InputError, match=r"model\.context_length must not exceed .*24"):
         jaxlm.load(base, context_length=25)
     model = jaxlm.load(base)
     with pytest.raises(InputError, match="context of 24 tokens, not 25"):
         model.score("text", seq_len=25)
-    with pytest.raises(InputError, match="no room in the model's context of 24"):
+    with pytest.raises(InputError, match=r"no room in the model's context of 24; shorten it$"):
         model.generate("x" * 24)
+    with pytest.raises(InputError, match=r"shorten it, or raise --model\.context_length, up to 24$"):
+        jaxlm.load(base, context_length=16).generate("x" * 16)
