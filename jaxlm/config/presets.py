@@ -55,9 +55,13 @@ _GPT_2 = _TIED | {
 _SMOLLM_3 = _TIED | _LLAMA_3 | {"context_length": 65_536, "rope_theta": 5e6, "norm_eps": 1e-6, "no_rope_interval": 4}
 _GRANITE = _TIED | {"vocab_size": 49_159, "context_length": 131_072, "rope_theta": 1e7}
 _GRANITE |= {"embedding_scale": 12.0, "attention_scale": 1 / 64, "residual_scale": 0.22, "logit_scale": 1 / 8}
+_PHI_3 = {"vocab_size": 32_064, "context_length": 4096, "window": 2047}
 _PHI_4 = {"vocab_size": 100_352, "context_length": 16_384, "rope_theta": 2.5e5}
 _OLMO_2: dict[str, Any] = {"vocab_size": 100_352, "context_length": 4096, "rope_theta": 5e5, "norm_eps": 1e-6}
 _OLMO_2 |= {"norm_position": "after", "qk_norm": "all_heads"}
+_OLMO_3 = _OLMO_2 | {"vocab_size": 100_278, "context_length": 65_536, "rope_local_theta": 5e5}
+_OLMO_3 |= {"rope_scaling": "yarn", "rope_factor": 8.0, "rope_original_length": 8192}
+_OLMO_3 |= {"window": 4096, "attention_pattern": ("local", "local", "local", "global")}
 _OLMOE = {"vocab_size": 50_304, "context_length": 4096, "qk_norm": "all_heads", "normalize_top_k": False}
 _GEMMA = _TIED | {
     "head_dim": 256,
@@ -135,9 +139,13 @@ FAMILY_PRESETS: dict[str, Presets] = {
     },
     "smollm3": {"smollm3-3b": _SMOLLM_3 | _shape(36, 2048, 16, 4, 11_008)},
     "granite": {"granite3.3-2b": _GRANITE | _shape(40, 2048, 32, 8, 8192)},
-    "phi3": {"phi4-14b": _PHI_4 | _shape(40, 5120, 40, 10, 17_920)},
+    "phi3": {
+        "phi3-mini-4k": _PHI_3 | _shape(32, 3072, 32, 32, 8192),
+        "phi4-14b": _PHI_4 | _shape(40, 5120, 40, 10, 17_920),
+    },
     "gpt2": {"gpt2-124m": _GPT_2 | _shape(12, 768, 12, 12, 3072)},
     "olmo2": {"olmo2-7b": _OLMO_2 | _shape(32, 4096, 32, 32, 11_008)},
+    "olmo3": {"olmo3-7b": _OLMO_3 | _shape(32, 4096, 32, 32, 11_008)},
     "gemma2": {
         "gemma2-2b": _GEMMA_2 | _shape(26, 2304, 8, 4, 9216),
         "gemma2-9b": _GEMMA_2 | _shape(42, 3584, 16, 8, 14_336),
