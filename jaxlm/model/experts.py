@@ -15,7 +15,7 @@ from jax.ad_checkpoint import checkpoint_name
 
 from jaxlm.config import ModelConfig
 from jaxlm.kernels.grouped_matmul import BACKENDS, Workload, grouped_matmul
-from jaxlm.model.layers import ACTIVATIONS, GROUPED, MLP, ROUTING, Aux, input_std, output_std
+from jaxlm.model.layers import ACTIVATIONS, GROUPED, MLP, ROUTING, Aux, activate, input_std, output_std
 from jaxlm.model.weights import Axis, ModuleT, weight
 from jaxlm.parallel.sharding import constrain, mesh_axes, parts, spec
 
@@ -89,7 +89,7 @@ class Experts(nnx.Module):
         if biases[0] is not None:
             hidden = [y + is_for.astype(x.dtype) @ bias.astype(x.dtype) for y, bias in zip(hidden, biases, strict=True)]
         # Weighted before the last projection, whose output the backward pass then does not need.
-        weighted = self.activation(*hidden) * _dispatch(probs.reshape(-1, 1), order, places, 1)
+        weighted = activate(self.activation, hidden) * _dispatch(probs.reshape(-1, 1), order, places, 1)
         y = _combine(project(weighted.astype(x.dtype), down, _OUTWARD), order, places, self.top_k).reshape(x.shape)
         return (jax.lax.psum_scatter(y, peers, tiled=True) if peers else y)[None]
 

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -138,7 +138,7 @@ class MLP(nnx.Module):
 
     def __call__(self, x: jax.Array) -> jax.Array:
         hidden = self.fused.project(x) if self.fused else [project(x) for project in (self.gate, self.up) if project]
-        return self.down(self.activation(*hidden))
+        return self.down(activate(self.activation, hidden))
 
 
 class Linear(nnx.Module):
@@ -184,6 +184,11 @@ class Norm(nnx.Module):
 
 def _normed(norm: Norm | None, x: jax.Array) -> jax.Array:
     return x if norm is None else norm(x)
+
+
+def activate(function: Callable[..., jax.Array], hidden: Sequence[jax.Array]) -> jax.Array:
+    """The backward pass keeps only `hidden`, and not several intermediates as large. `swiglu` sees to that itself."""
+    return (function if function is swiglu else jax.checkpoint(function, prevent_cse=False))(*hidden)
 
 
 def scaled(x: jax.Array, scale: float) -> jax.Array:

@@ -11,6 +11,7 @@ from jaxlm.config.loading import load_config
 from jaxlm.data.rows import Batch
 from jaxlm.inference.scoring import Scorer
 from jaxlm.model.flops import flops_per_token
+from jaxlm.model.layers import ACTIVATIONS, activate
 from jaxlm.model.rope import rotation
 from jaxlm.model.transformer import Transformer
 from jaxlm.model.weights import count_parameters
@@ -25,6 +26,13 @@ def test_parameter_counts(name, count):
     assert count_parameters(Transformer(config)) == count
     tied = Transformer(dataclasses.replace(config, tie_embeddings=True))
     assert count_parameters(tied) == count - config.vocab_size * config.width
+
+
+@pytest.mark.parametrize("name", ACTIVATIONS)
+def test_an_activation_function_keeps_only_its_inputs_for_the_backward_pass(name):
+    hidden = [jax.ShapeDtypeStruct((2, 8, 16), jnp.bfloat16)] * (2 if name.endswith("glu") else 1)
+    saved = jax.eval_shape(lambda hidden: jax.vjp(lambda x: activate(ACTIVATIONS[name], x), hidden)[1], hidden)
+    assert [(x.shape, x.dtype) for x in jax.tree.leaves(saved)] == [(x.shape, x.dtype) for x in hidden]
 
 
 def test_initialisation_is_litgpts():
