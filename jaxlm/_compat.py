@@ -230,6 +230,20 @@ def is_cudnn_forward(primitive: Any, *_: Any, **__: Any) -> bool:
     return bool(primitive.name == "dot_product_attention_fwd_wrapper")
 
 
+@contextlib.contextmanager
+def cudnn_limits_of(device: Any) -> Iterator[None]:
+    """JAX asks the first device which head sizes cuDNN takes. Compiling for an absent GPU, that is a CPU."""
+    from unittest import mock
+
+    from jax._src.cudnn import fused_attention_stablehlo as cudnn
+
+    def is_at_least(capability: str) -> bool:
+        return device.platform == "gpu" and float(device.compute_capability) >= float(capability)
+
+    with mock.patch.object(cudnn, "check_compute_capability", is_at_least):
+        yield
+
+
 # --- Orbax, TensorStore and epath ---
 
 

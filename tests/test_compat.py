@@ -24,6 +24,7 @@ from jaxlm.checkpoint import arrays
 from jaxlm.cli import COMMANDS, main
 from jaxlm.parallel.distributed import jax_config
 from jaxlm.plan.targets import named_target
+from jaxlm.training.estimates import CHIPS
 from tests.support import ROOT
 
 NEWEST = {name: newest for name, (_, newest) in SUPPORTED.items()}
@@ -233,6 +234,19 @@ def test_jax_s_grouped_kernel_is_traced_for_an_absent_gpu():
         trace()
     with _compat.gpu_core_count(132):
         assert trace().shape == (1, 64, 64)
+
+
+def test_cudnn_takes_the_head_sizes_of_an_absent_gpu():
+    from jax._src.cudnn.fused_attention_stablehlo import check_is_flash_attention
+
+    def check(chip):
+        x = np.zeros((1, 2, 1, 256))
+        with _compat.cudnn_limits_of(CHIPS[chip]):
+            check_is_flash_attention(x, x, x, 0, 91_500, has_bias=False, is_training=True)
+
+    check("h100")
+    with pytest.raises(NotImplementedError, match="<= 128"):
+        check("a100")
 
 
 def test_a_real_device_is_not_compile_only():

@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxlm._compat import cudnn_limits_of
 from jaxlm.config import Config, MeshConfig
 from jaxlm.config.fields import override
 from jaxlm.data.prepare import TRAINED_VOCAB_SIZE
@@ -130,7 +131,8 @@ def _compiled_plan(candidate: Candidate) -> Plan:
         log.warning("train.deterministic needs cuBLAS, which needs a GPU; compiling without it")
         program = replace(program, config=override(program.config, {"train.deterministic": False}))
     try:
-        step = _compile(program)
+        with contextlib.nullcontext() if target.present else cudnn_limits_of(target.chip):
+            step = _compile(program)
     except jax.errors.JaxRuntimeError as error:
         cause = " ".join(str(error).partition("\n")[0].split())[:300]
         if is_out_of_memory(error):

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, Self
 import jax
 import jax.numpy as jnp
 
+from jaxlm.config import ModelConfig
 from jaxlm.kernels.logprobs import MAX_CHUNK_LOGITS, MIN_CHUNKS
 from jaxlm.model.flops import FlopsPerToken, flops_per_token
 from jaxlm.model.weights import declared, is_stacked
@@ -254,17 +255,32 @@ def estimate_memory(candidate: Candidate) -> StepMemory:
 def _saved_activations(candidate: Candidate, remat: str) -> float:
     """Bytes that one layer's forward pass saves for its backward pass, under a remat policy."""
     model, tensor, itemsize = candidate.config.model, candidate.mesh.shape["tensor"], candidate.itemsize
-    queries, keys = (heads * model.head_dim / tensor for heads in (model.heads, model.kv_heads))
-    attention = itemsize * (model.width + queries) + 4 * model.heads / tensor
-    qkv = attention + itemsize * (queries + 2 * keys + model.width)
+    output, projections, between = (features / tensor for features in _attention_features(model))
+    attention = itemsize * (model.width + output) + 4 * model.heads / tensor
+    qkv = attention + itemsize * (projections + model.width)
     # Along `mesh.expert`, a device has room for all its peers' tokens, since they may all choose its experts.
     peers = parts("experts", candidate.mesh)
     matmuls = qkv + itemsize * peers * candidate.sizes.mlp_outputs / tensor
     # Also the activation function's output, and each norm's before and after its scale, unless that is fused away.
-    norms = 0 if candidate.fuses_matmuls else 2 * model.width
-    none = matmuls + itemsize * (peers * candidate.sizes.mlp_inputs / tensor + norms)
+    norms = 0 if candidate.fuses_matmuls or model.norm_position == "after" else 2 * model.width
+    norms += 0 if model.norm_position == "before" else 2 * model.width
+    none = matmuls + itemsize * (peers * candidate.sizes.mlp_inputs / tensor + norms + between)
     per_token = {"full": itemsize * model.width, "attention": attention, "qkv": qkv, "matmuls": matmuls, "none": none}
     return candidate.tokens_at_once * per_token[remat]
+
+
+def _attention_features(model: ModelConfig) -> tuple[float, ...]:
+    """Features a token in attention's output, in its projections, and in what lies between, as means over layers."""
+    queries, keys = model.heads * model.head_dim, model.kv_heads * model.head_dim
+    gate = queries if model.attention_gate else 0
+    softmax = (queries, queries + 2 * keys + gate, 2 * gate + (queries + keys if model.qk_norm else 0))
+    if model.attention_interval == 1:
+        return softmax
+    values = model.delta_value_heads * model.delta_value_dim
+    qkv = 2 * model.delta_key_heads * model.delta_key_dim + values
+    delta_net = (values, qkv + values, qkv + 2 * values)
+    share = model.layers // model.attention_interval / model.layers
+    return tuple(share * full + (1 - share) * linear for full, linear in zip(softmax, delta_net, strict=True))
 
 
 def _loss_scratch(candidate: Candidate) -> float:
@@ -347,8 +363,8 @@ def _flops_with_remat(candidate: Candidate) -> float:
         return sizes.flops.masked
     # The backward pass does not need the output of a layer's last matmul.
     matmuls = 2 * model.layers * (sizes.used_in_a_layer - sizes.mlp_inputs * model.width)
-    keys = sum(min(window or seq_len, seq_len / 2) for window in model.windows)
-    attention = 4 * model.layers * model.heads * model.head_dim * keys / len(model.windows)
+    keys = sum(min(window or seq_len, seq_len / 2) for window in model.windows) / len(model.windows)
+    attention = 4 * (model.layers // model.attention_interval) * model.heads * model.head_dim * keys
     mlp = 2 * model.layers * model.width * sizes.mlp_outputs
     recomputed = {"matmuls": 0, "qkv": mlp, "attention": matmuls, "full": matmuls + attention}[remat]
     return sizes.flops.masked * (1 + _REMAT_OVERHEAD) + recomputed

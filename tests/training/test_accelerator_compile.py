@@ -6,7 +6,9 @@ import re
 import numpy as np
 import pytest
 
+from jaxlm.config.loading import load_config
 from jaxlm.plan.hlo import COST_OPTIONS, array_bytes, collectives, instructions, seconds_outside_matmuls
+from jaxlm.plan.planner import make_plan
 from jaxlm.plan.targets import named_target
 from jaxlm.training.autofit import compile_step, peak_bytes
 from jaxlm.training.estimates import estimate_memory
@@ -137,6 +139,22 @@ def test_qwen3_30b_a3b_fits_16_h100s_with_the_grouped_kernels(flags):
     print(candidate.settings, collectives(text := step.as_text()))
     assert text.count('custom_call_target="mosaic_gpu') >= 9  # three products for each of three projections
     assert_fits(candidate, step)
+
+
+@pytest.mark.gpu_compiler
+@pytest.mark.parametrize(
+    "preset",
+    [
+        "gemma3-1b --model.layers 6 --model.attention_pattern local global",
+        *(pytest.param(name, marks=pytest.mark.full_size) for name in ("gemma3-1b", "qwen3.5-0.8b")),
+    ],
+)
+def test_a_family_with_heads_of_256_is_planned_with_cudnn_and_its_memory_is_estimated(preset, caplog):
+    flags = f"--model.preset {preset} --train.micro_batch_size 4 --train.remat none --train.scan_layers true"
+    plan = make_plan(load_config("llama_1b", flags.split()), named_target("h100-1"))
+    assert (plan.fits, plan.not_compiled) == (True, None)
+    assert "XLA's attention" not in caplog.text
+    assert estimate_memory(plan.candidate).peak == pytest.approx(plan.memory.peak, rel=ESTIMATE_ERROR)
 
 
 @pytest.mark.gpu_compiler
