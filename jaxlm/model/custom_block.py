@@ -40,10 +40,14 @@ def custom_block(config: ModelConfig) -> Block:
 def attention_options(config: ModelConfig) -> dict[str, Any]:
     """The keywords that the model's block gives `attend`, which a kernel must honour. `sinks` is only True."""
     if not config.block:
-        return score_options(config) | ({"sinks": True} if config.attention_sinks else {})
+        return _configured_options(config)
     config = dataclasses.replace(config, vocab_size=config.vocab_size or 256)  # the data may not have been read yet
     _, calls = _trace(custom_block(config), config)
     return {name: value for _, options in calls for name, value in options.items()}
+
+
+def _configured_options(config: ModelConfig) -> dict[str, Any]:
+    return score_options(config) | ({"sinks": True} if config.attention_sinks else {})
 
 
 def _weight_problems(block: Block) -> Iterator[str]:
@@ -108,6 +112,9 @@ def _call_problems(block: Block, config: ModelConfig) -> Iterator[str]:
         yield f"calls attend {len(calls)} times; a layer has one KV cache, so call it at most once"
     elif calls and calls[0][0] != qkv:
         yield f"must call attend with q, k and v of shapes {qkv} {given}, not {calls[0][0]}"
+    for name in _configured_options(config):
+        if not any(name in options for _, options in calls):
+            yield f"does not give attend the keyword {name}, so model.attention_{name} would have no effect"
     if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
         yield "must return (x, aux), where aux is a dict of arrays; return `x, {}` if it has none"
         return

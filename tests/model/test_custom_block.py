@@ -255,6 +255,19 @@ def test_a_mistake_gets_a_short_message(block, message, monkeypatch):
         Transformer(ModelConfig(block=f"{__name__}.Faulty", width=32, vocab_size=8).resolved())
 
 
+@pytest.mark.parametrize("setting", [{"attention_scale": 2.0}, {"attention_soft_cap": 5.0}, {"attention_sinks": True}])
+def test_an_attention_setting_that_the_block_drops_is_refused(setting, monkeypatch):
+    def without_options(self, x, rotate, attend):
+        return Block.__call__(self, x, rotate, lambda q, k, v, **_: attend(q, k, v))
+
+    config = ModelConfig(block=f"{__name__}.Faulty", width=32, vocab_size=8, **setting).resolved()
+    monkeypatch.setitem(globals(), "Faulty", computing(Block.__call__))
+    Transformer(config)
+    monkeypatch.setitem(globals(), "Faulty", computing(without_options))
+    with pytest.raises(InputError, match=rf"model\.{next(iter(setting))} would have no effect"):
+        Transformer(config)
+
+
 def test_the_command_refuses_a_faulty_block_before_it_compiles_or_writes(config, tmp_path, monkeypatch, capsys, caplog):
     monkeypatch.setitem(globals(), "Faulty", computing(lambda self, x, *_: x))
     file = config_file(override(config, {"model.block": f"{__name__}.Faulty"}), tmp_path / "config.py")
