@@ -67,7 +67,7 @@ class Trainer:
         self.last_step = min(run.steps, self.config.train.stop_at or run.steps)
         self.frozen: Params = {}  # LoRA's base weights
         self.vote = Vote()  # what the processes last agreed on
-        self.unchecked = collections.deque[tuple[int, Any]]()  # steps that the devices may still be on, with metrics
+        self.unchecked = collections.deque[tuple[int, Any]]()  # steps that the devices may still be on, with measures
 
     def train(self) -> Row:
         with self.logger, self.profiler, self.checkpoints:
@@ -114,13 +114,13 @@ class Trainer:
                 skips = self.skips(step)
                 get_vote = self.consensus.poll(self.own_vote(), skips)  # before the step, so the devices do not wait
 
-            lr, metrics = learning_rate(config.optim, step, run.steps), None
+            lr, measures = learning_rate(config.optim, step, run.steps), None
             diagnose = step == 1 or step % config.log.every == 0
             with timers("step"):
                 if not skips:
                     inputs = (batch, np.float32(lr), step_seed(run.program, step), np.bool_(diagnose))
-                    state.arrays, metrics = run.train_step(state.arrays, self.frozen, *inputs)
-                    self.unchecked.append((step, metrics))
+                    state.arrays, measures = run.train_step(state.arrays, self.frozen, *inputs)
+                    self.unchecked.append((step, measures))
                     self.logger.count_step()
                 state.step, state.tokens = step, state.tokens + run.program.tokens_per_step
 
@@ -134,7 +134,7 @@ class Trainer:
                     return rollback
 
             if will_log:
-                self.log_step(lr, metrics)
+                self.log_step(lr, measures)
             with timers("protection"):
                 if will_compare and (rollback := self.compare_replicas()):
                     return rollback
@@ -144,17 +144,17 @@ class Trainer:
                 return rollback
         return None
 
-    def log_step(self, lr: float, metrics: dict[str, Any] | None) -> None:
+    def log_step(self, lr: float, measures: dict[str, Any] | None) -> None:
         state = self.state
         skipped = int(state.arrays.counters["skipped_steps"]) + self.spikes.skipped_up_to(state.step)
-        columns = to_metrics(jax.device_get(metrics), self.logger.latest_values) if metrics else None
+        columns = to_metrics(jax.device_get(measures), self.logger.latest_values) if measures else None
         self.logger.begin_row(state.step, state.tokens, lr, columns, skipped)
 
     def check_losses(self, up_to: int) -> Rollback | None:
         """Shows the spike detector each step's loss, and so waits for the devices to finish those steps."""
         while self.unchecked and self.unchecked[0][0] <= up_to:
-            step, metrics = self.unchecked.popleft()
-            loss, norm, overflowed = jax.device_get([metrics.get(name) for name in ("loss", "grad_norm", "overflowed")])
+            step, measures = self.unchecked.popleft()
+            loss, norm, overflowed = jax.device_get([measures.get(key) for key in ("loss", "grad_norm", "overflowed")])
             self.watchdog.step_done(step)
             if rollback := self.spikes.observe(step, float(loss), bool(np.isfinite(norm)), bool(overflowed)):
                 return rollback
@@ -279,7 +279,7 @@ class Trainer:
         return restored
 
     def metadata(self) -> dict[str, Any]:
-        """All that is saved beside the arrays. These keys are part of the checkpoint format."""
+        """All that is saved beside the arrays. The keys are part of the format; `guard` is the spike detector's."""
         position = {"step": self.state.step, "tokens": self.state.tokens}
         progress = {"position": position, "guard": self.spikes.state_dict(), "rows": self.logger.rows}
         return self.run.metadata | progress | {"seconds": self.timers.seconds(), "time": time.time()}

@@ -142,7 +142,7 @@ def _accumulate(
         bound = BoundModel(forward, transformer.output_head, rows.batch, model.config.logit_soft_cap)
         loss, sums = program.objective._normalized_loss(bound, rows.batch, normalizer / scale)
         metrics = {name: jnp.float32(total) / normalizer for name, total in sums.items()}
-        if program.config.model.experts:
+        if program.config.model.experts:  # takes the routing out of `aux`, and adds to the gradient only
             router_loss, routing = balancing.router_loss(program.config, bound.aux, rows.batch, balance)
             loss, metrics = loss + scale * router_loss, metrics | routing
         # The blocks' auxiliary outputs are [layers, batch, seq]. Layers add up their loss, and average the rest.
