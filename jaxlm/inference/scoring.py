@@ -1,5 +1,6 @@
 """Scoring: a model's loss on rows of tokens, and the packing of passages of any length into such rows."""
 
+import dataclasses
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -55,6 +56,8 @@ class Scorer:
         seq_len: int,
         count_misses: bool = False,
     ) -> None:
+        how = dataclasses.replace(how, matrices_in_place=True)
+
         def score_rows(params: Params, batch: Batch) -> jax.Array:
             bound = bind(model, params)
             hidden, _ = bound(batch.tokens, batch.segments, batch.positions, how)

@@ -8,10 +8,11 @@ import functools
 import itertools
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from flax import nnx
 
 from jaxlm.config import ModelConfig
 from jaxlm.model.layers import Aux, Block
@@ -41,9 +42,12 @@ def layer_kinds(config: ModelConfig, groups: Sequence[tuple[str, Sequence[int]]]
 
 
 def run_stack(
-    layer: Layer, kinds: Sequence[LayerKind], groups: Mapping[str, Block], x: jax.Array, scan: bool
+    layer: Layer, kinds: Sequence[LayerKind], groups: Mapping[str, Block], x: jax.Array, scan: bool, in_place: bool
 ) -> tuple[jax.Array, Aux]:
-    """The last layer's output, and each entry of `Aux`, stacked over the layers that return it."""
+    """The last layer's output, and each entry of `Aux`, stacked over the layers that return it.
+
+    Where layers differ, a scan copies out the weights of each place in their pattern. `in_place` spares the matrices.
+    """
     names = [kind.group for kind in kinds]
 
     def unrolled(layers: range, x: jax.Array, blocks: list[Block]) -> tuple[jax.Array, Aux]:
@@ -55,14 +59,24 @@ def run_stack(
 
     def scanned(layers: range, period: int, x: jax.Array) -> tuple[jax.Array, Aux]:
         """One iteration runs `period` layers, which are one repeat of their kinds."""
-        blocks = []
+        blocks, indices = [], []
         for number in layers[:period]:
             name = names[number]
             first, end = names[:number].count(name), names[: layers.stop].count(name)
             stride = names[layers.start : layers.start + period].count(name)
             # Sliced out here: the scan would save a copy of any weight that it reshapes, for the backward pass.
             blocks.append(jax.tree.map(operator.itemgetter(slice(first, end, stride)), groups[name]))
-        x, aux = jax.lax.scan(functools.partial(unrolled, layers[:period]), x, blocks)
+            is_copy = len(layers) // period < names.count(name)
+            indices.append(jnp.arange(first, end, stride) if in_place and is_copy else None)
+
+        def repeat(x: jax.Array, inputs: Any) -> tuple[jax.Array, Aux]:
+            own: list[Any] = [
+                block if index is None else jax.tree_util.Partial(_run_in_place, block, groups[names[number]], index)
+                for number, block, index in zip(layers[:period], *inputs, strict=True)
+            ]
+            return unrolled(layers[:period], x, own)
+
+        x, aux = jax.lax.scan(repeat, x, (blocks, indices))
         return x, jax.tree.map(lambda each: jax.lax.collapse(each, 0, 2), aux)
 
     aux: Aux = {}
@@ -75,6 +89,19 @@ def run_stack(
                 x, new = unrolled(layers, x, [next(blocks[names[number]]) for number in layers])
             aux |= {key: jnp.concatenate([aux[key], each]) if key in aux else each for key, each in new.items()}
     return x, aux
+
+
+def _run_in_place(block: Block, group: Block, index: jax.Array, *inputs: Any) -> tuple[jax.Array, Aux]:
+    """Runs `block` with the matrices of its group's layer `index`, which leaves the copies of its own unused.
+
+    They are read within the layer, so that remat reads them again and does not save them.
+    """
+    read = functools.partial(jax.lax.dynamic_index_in_dim, index=index, keepdims=False, allow_negative_indices=False)
+
+    def choose(own: Any, stack: Any) -> Any:
+        return jax.tree.map(read, stack) if getattr(own, "role", None) in ("matrix", "expert") else own
+
+    return jax.tree.map(choose, block, group, is_leaf=lambda node: isinstance(node, nnx.Param))(*inputs)
 
 
 def _stages(names: Sequence[str]) -> Iterator[range]:

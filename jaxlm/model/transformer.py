@@ -34,6 +34,7 @@ class Execution:
     packed: bool = False  # whether a row can hold documents that must not see each other
     remat: Remat = "none"
     scan_layers: bool = True
+    matrices_in_place: bool = False  # see `run_stack`. It is slow if they have gradients
 
 
 def block_groups(config: ModelConfig) -> dict[str, tuple[Block, Sequence[int]]]:
@@ -110,7 +111,7 @@ class Transformer(nnx.Module):
         if self.position_embedding is not None:
             x += embed(self.position_embedding[...], positions, how.dtype)
         groups = {name: getattr(self, name) for name, _ in self.groups}
-        x, aux = run_stack(numbered, self.kinds, groups, x, scan=how.scan_layers and not cache)
+        x, aux = run_stack(numbered, self.kinds, groups, x, how.scan_layers and not cache, how.matrices_in_place)
         return scaled(self.norm(x), config.logit_scale), aux
 
     @property

@@ -116,6 +116,7 @@ class Program:
             packed=self.has_conversations or self.config.data.documents == "isolated",
             remat="none" if train.remat == "auto" else train.remat,  # until `autofit` has chosen
             scan_layers=not unrolled_is_faster if train.scan_layers is None else train.scan_layers,
+            matrices_in_place=bool(self.config.lora.rank) and train.remat not in ("auto", "none"),
         )
 
     @functools.cached_property
