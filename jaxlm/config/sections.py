@@ -43,7 +43,7 @@ READER_VERSION = 2
 _ADAM_SETTINGS = ("beta1", "beta2", "eps")
 _OPTIMIZERS = {"adamw": _ADAM_SETTINGS, "muon": _ADAM_SETTINGS, "sgd": ("beta1",)}
 
-# The names in PEFT's `target_modules`, for Llama, GPT-NeoX and Phi-3.
+# The names in PEFT's `target_modules`, for Llama, GPT-NeoX, Phi-3, GPT-2 and Qwen3.5.
 _PEFT_TARGETS = {
     **{f"{name}_proj": (name,) for name in get_args(Target)},
     "query_key_value": ("q", "k", "v"),
@@ -52,6 +52,13 @@ _PEFT_TARGETS = {
     "dense": ("o",),
     "dense_h_to_4h": ("up",),
     "dense_4h_to_h": ("down",),
+    "c_attn": ("q", "k", "v"),
+    "c_fc": ("up",),
+    "c_proj": ("o", "down"),
+    "attn.c_proj": ("o",),
+    "mlp.c_proj": ("down",),
+    "in_proj_qkv": ("q", "k", "v"),
+    "out_proj": ("o",),
 }
 
 
@@ -285,7 +292,8 @@ class LoraConfig(Section):
         """Translates PEFT's names. Targets of the wrong type are left for `checked` to report."""
         given: Any = [self.targets] if isinstance(self.targets, str) else self.targets
         if isinstance(given, list | tuple | set) and all(isinstance(word, str) for word in given):
-            names = [name.strip().rpartition(".")[2] for word in given for name in word.split(",")]
+            paths = [".".join(name.strip().split(".")[-2:]) for word in given for name in word.split(",")]
+            names = [path if path in _PEFT_TARGETS else path.rpartition(".")[2] for path in paths]
             ours = tuple(target for name in names for target in _PEFT_TARGETS.get(name, (name,)))
             object.__setattr__(self, "targets", () if names == ["all-linear"] else ours)
 

@@ -337,6 +337,10 @@ def test_fit_takes_a_shipped_name(monkeypatch):
         ("q_proj", "q"),
         ("v_proj,gate_proj self_attn.o_proj up", "v gate o up"),
         ("query_key_value dense dense_h_to_4h dense_4h_to_h", "q k v o up down"),
+        ("c_attn c_proj c_fc", "q k v o down up"),
+        ("attn.c_proj", "o"),
+        ("h.mlp.c_proj", "down"),
+        ("in_proj_qkv linear_attn.out_proj", "q k v o"),
         ("all-linear", ""),
     ],
 )
