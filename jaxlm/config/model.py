@@ -303,7 +303,12 @@ class ModelConfig(Section):
             yield "model.window has no effect, since model.attention_pattern has no `local` layer"
 
     def _with_preset(self) -> Self:
-        return dataclasses.replace(self._inheriting(PRESETS[self.preset]), preset=None) if self.preset else self
+        if not self.preset:
+            return self
+        preset = PRESETS[self.preset]
+        if len(pattern := preset.get("attention_pattern", ())) == preset["layers"]:  # it lists every layer
+            preset = preset | {"attention_pattern": pattern[: self.layers]}
+        return dataclasses.replace(self._inheriting(preset), preset=None)
 
     def _with_defaults(self) -> Self:
         fields = dataclasses.fields(self)

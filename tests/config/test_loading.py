@@ -347,3 +347,9 @@ def test_fit_takes_a_shipped_name(monkeypatch):
 def test_lora_takes_pefts_names(words, targets):
     assert load_config("smollm2_lora", ["--lora.targets", *words.split()]).lora.targets == tuple(targets.split())
     assert "one of q, k, v" in problems("--lora.targets", *words.split(), "lm_head", name="smollm2_lora")[0]
+
+
+@pytest.mark.parametrize(("layers", "windows"), [(4, (512,)), (12, (*[512] * 5, 0)), (7, (*[512] * 5, 0, 512))])
+def test_a_preset_that_lists_every_layer_can_have_fewer(layers, windows):
+    config = load_config("tiny", ["--model.preset", "gemma3-1b", "--model.layers", str(layers)])
+    assert config.model.resolved().windows == windows
