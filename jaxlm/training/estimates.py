@@ -230,22 +230,25 @@ class StepMemory(NamedTuple):
 
 def estimate_memory(candidate: Candidate) -> StepMemory:
     """Weights and optimizer state are exact. The rest is counted at its peak, the start of the backward pass."""
-    model, how = candidate.config.model, candidate.execution
+    model, mesh, how = candidate.config.model, candidate.mesh, candidate.execution
     sizes, itemsize = candidate.sizes, candidate.itemsize
     casts = itemsize * sizes.trained_in_layers if jnp.dtype(candidate.weight_dtype).itemsize > itemsize else 0
+    alternates = len(set(candidate.model.kinds)) > 1 + bool(model.dense_layers)
+    if alternates and how.scan_layers and not how.matrices_in_place:  # the scan copies even those that it need not cast
+        casts = itemsize * model.layers * sizes.in_a_layer // (parts("width", mesh) * mesh.shape["tensor"])
     gradients = itemsize * sizes.trained_in_layers + 4 * (sizes.trained - sizes.trained_in_layers)
     accumulators = 4 * sizes.trained if candidate.micro_batches > 1 else 0
 
     layer_weights = itemsize * candidate.gathered_in_a_layer
     saved = model.layers * _saved_activations(candidate, how.remat)
-    if parts("width", candidate.mesh) > 1 and not how.scan_layers:  # unrolled layers keep the weights they gather
+    if parts("width", mesh) > 1 and not how.scan_layers:  # unrolled layers keep the weights they gather
         saved += model.layers * layer_weights
     # One layer's recomputed activations and its gathered weights, each with their gradients.
     layer_scratch = (1 if how.remat == "none" else 2) * _saved_activations(candidate, "matmuls") + 2 * layer_weights
     if model.experts:  # every layer's router logits, their softmax and their gradient
         saved += 3 * 4 * model.layers * candidate.tokens_at_once * model.experts
     if model.experts and candidate.backends[0] == "tiles":  # a matrix for each tile, and its float32 gradient
-        shards = parts("experts", candidate.mesh) * parts("mlp", candidate.mesh)
+        shards = parts("experts", mesh) * parts("mlp", mesh)
         layer_scratch += (itemsize + 4) * sizes.in_experts / shards
     scratch = max(layer_scratch, _loss_scratch(candidate))
     activations = round(casts + gradients + accumulators + saved + scratch)
