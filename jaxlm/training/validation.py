@@ -85,8 +85,9 @@ class Validation:
         """The prompt and its continuation, or None for a custom block that cannot generate."""
         if not self._can_generate:
             return None
-        # This copy of the weights takes the room that gradients take in a step.
-        weights = by_layer(self._program.model, dict(params), self._program.execution.dtype)
+        # A copy by layer decodes faster, and takes the room of a step's gradients. LoRA leaves no such room.
+        model, dtype = self._program.model, self._program.execution.dtype
+        weights = params if self._config.lora.rank else by_layer(model, dict(params), dtype)
         try:
             self._generator.check_custom_block(weights)  # every time, since a weight that mixes tokens may start at 0
         except InputError as error:

@@ -41,6 +41,14 @@ def test_it_starts_at_the_base_learns_and_saves_only_what_trains(trained):
         assert all("lora_" in name or "norm" in name or "count" in name for name in names)
 
 
+def test_a_sample_is_the_checkpoints_text_and_copies_no_frozen_weight(trained, tmp_path, monkeypatch):
+    monkeypatch.delattr("jaxlm.training.validation.by_layer")
+    config = override(trained, {"out_dir": str(tmp_path), "eval.prompt": "the", "eval.at_start": False})
+    jaxlm.fit(config)
+    *_, sample = (event for event in read_jsonl(tmp_path / "events.jsonl") if event["event"] == "sample")
+    assert sample["text"] == "the" + jaxlm.load(tmp_path).generate("the", max_tokens=64, temperature=0.7)
+
+
 def test_it_resumes_exactly_with_its_base_moved_and_refuses_another(trained, tmp_path):
     config = override(trained, {"out_dir": tmp_path / "run"})
     jaxlm.fit(override(config, {"train.stop_at": 3}))
