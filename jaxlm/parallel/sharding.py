@@ -94,10 +94,11 @@ def local_rows(mesh: Mesh, rows: int) -> np.ndarray:
 
 def shard_rows(mesh: Mesh, tree: Any, rows: int) -> Any:
     """Global arrays of `rows` rows, from this process's `local_rows` of each, which it gives whole."""
+    sharding_for = functools.cache(functools.partial(batch_sharding, mesh))  # a batch's arrays mostly have one shape
 
     def shard(x: np.ndarray) -> jax.Array:
         shape = (rows, *x.shape[1:])
-        return jax.make_array_from_process_local_data(batch_sharding(mesh, shape), x, shape)
+        return jax.make_array_from_process_local_data(sharding_for(shape), x, shape)
 
     return jax.tree.map(shard, tree)
 
