@@ -66,6 +66,7 @@ def test_a_copy_opens_on_one_device_and_reading_changes_no_file(series, tmp_path
     assert (facts, files, snapshot(copy)) == ({"step": 1}, FILES, before)
 
 
+@pytest.mark.slow
 def test_no_flipped_bit_gives_a_wrong_state(series):
     caught = set()
     for path, (content, _) in snapshot(series.path(1)).items():
@@ -208,6 +209,7 @@ def test_an_error_that_proves_no_damage_is_retried_and_never_called_damage(serie
 
 
 @pytest.mark.parametrize("pauses", [(), (0, 0, 0)])
+@pytest.mark.slow
 def test_a_disk_that_fails_now_and_then_makes_no_checkpoint_seem_damaged(series, monkeypatch, pauses):
     def flaky(call):
         def calling(path, *arguments, **options):
