@@ -27,6 +27,12 @@ _EXPERT_DEFAULTS = {
 }
 # Likewise for a model with Gated DeltaNet layers.
 _DELTA_DEFAULTS = {"delta_key_dim": 128, "delta_value_dim": 128, "delta_conv_size": 4}
+# A field's value that switches a part of the model off, and the fields of a preset that go with that part.
+_SWITCHES = {
+    "window": (0, ("attention_pattern", "rope_local_theta")),
+    "experts": (0, ("expert_width", *_EXPERT_DEFAULTS)),
+    "attention_interval": (1, ("delta_key_heads", "delta_value_heads", *_DELTA_DEFAULTS)),
+}
 # The fields that each `rope_scaling` needs. It takes none of the others.
 _RAMP = ("rope_factor", "rope_original_length", "rope_slow_turns", "rope_fast_turns")
 _SCALING_FIELDS = {
@@ -308,6 +314,9 @@ class ModelConfig(Section):
         preset = PRESETS[self.preset]
         if len(pattern := preset.get("attention_pattern", ())) == preset["layers"]:  # it lists every layer
             preset = preset | {"attention_pattern": pattern[: self.layers]}
+        for name, (off, dependents) in _SWITCHES.items():
+            if getattr(self, name) == off:
+                preset = {field: value for field, value in preset.items() if field not in dependents}
         return dataclasses.replace(self._inheriting(preset), preset=None)
 
     def _with_defaults(self) -> Self:

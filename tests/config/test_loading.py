@@ -213,6 +213,7 @@ def test_json_may_give_only_some_fields(tmp_path):
     assert (config.train.steps, config.optim.args, config.model.resolved().head_dim) == (5, {"b1": 0.5}, 16)
 
 
+@pytest.mark.slow
 def test_a_runs_config_json_resumes_it_where_it_now_is(config, tmp_path, use_devices):
     use_devices(1)
     jaxlm.fit(dataclasses.replace(config, allow_changes=True, train=dataclasses.replace(config.train, stop_at=2)))
@@ -353,3 +354,12 @@ def test_lora_takes_pefts_names(words, targets):
 def test_a_preset_that_lists_every_layer_can_have_fewer(layers, windows):
     config = load_config("tiny", ["--model.preset", "gemma3-1b", "--model.layers", str(layers)])
     assert config.model.resolved().windows == windows
+
+
+@pytest.mark.parametrize(
+    ("preset", "name", "off"),
+    [("gemma3-1b", "window", 0), ("qwen3-30b-a3b", "experts", 0), ("qwen3.5-0.8b", "attention_interval", 1)],
+)
+def test_switching_off_a_part_of_a_preset_drops_the_fields_of_that_part(preset, name, off):
+    model = load_config("tiny", ["--model.preset", preset, f"--model.{name}", str(off)]).model.resolved()
+    assert (getattr(model, name), list(model.problems())) == (off, [])
