@@ -236,6 +236,7 @@ def test_a_disk_that_fails_now_and_then_makes_no_checkpoint_seem_damaged(series,
     assert not complaints
 
 
+@pytest.mark.slow
 def test_every_file_that_is_cut_short_or_missing_is_damage_or_harmless_and_logs_no_traceback(series, caplog):
     damaged = set()
     for path, (content, _) in snapshot(series.path(1)).items():

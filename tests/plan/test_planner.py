@@ -116,6 +116,7 @@ class WithScratch(Objective):
         return -logprobs.sum(), {"median": jnp.sort(jnp.sin(logprobs[0, 0] * jnp.arange(2**22)))[2**21]}
 
 
+@pytest.mark.slow
 def test_a_custom_block_and_objective_are_compiled(plan, tmp_path):
     arguments = f"--config {config_file(small_config(), tmp_path / 'config.py')} --json"
     arguments += " --model.block examples.custom_block.GatedBlock --objective.name tests.plan.test_planner.WithScratch"

@@ -93,6 +93,7 @@ def test_the_noise_scale_gets_two_micro_batches(config):
     assert setup.prepare_run(override(config, {"log.noise_scale": True})).program.micro_batches >= 2
 
 
+@pytest.mark.slow
 def test_a_run_that_was_short_of_memory_resumes_exactly_with_plenty(config, tmp_path, monkeypatch, capsys):
     roomy = setup.prepare_run(config)
     assert (roomy.program.micro_batch_size, roomy.program.config.train.remat) == (8, "none")

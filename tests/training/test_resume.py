@@ -96,6 +96,7 @@ def test_a_finished_run_trains_no_more(config):
     assert snapshot(Path(config.out_dir, "checkpoints")) == before
 
 
+@pytest.mark.slow
 def test_changes_are_listed_and_then_applied_whole_if_asked_for(config):
     fit(config)
     changes = {"train.steps": 8, "optim.lr": 0.5, "optim.min_lr": 0.5}
@@ -259,6 +260,7 @@ def test_another_programs_config_json_is_left_alone(config):
         fit(config)
 
 
+@pytest.mark.slow
 def test_resume_takes_a_run_folder(config, tmp_path):
     fit(config, {"train.stop_at": 2})
     fit(config, {"resume": f"{config.out_dir}/", "train.stop_at": 4})

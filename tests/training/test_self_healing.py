@@ -127,6 +127,7 @@ def test_a_run_that_cannot_be_healed_exits_3_with_its_last_good_checkpoint(longe
     assert cause in events(longer.out_dir, "diverged")[0]["cause"]
 
 
+@pytest.mark.slow
 def test_a_slow_blow_up_exits_3_and_resumes_from_before_it(config):
     changes = {"train.steps": 100, "optim.warmup_steps": 100, "optim.lr": 30.0, "checkpoint.keep": 1}
     fit(config, changes | {"train.stop_at": 2})
