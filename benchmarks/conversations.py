@@ -30,7 +30,7 @@ def preparing(exchanges: int, count: int) -> None:
         )
         (file := Path(folder, "a.jsonl")).write_text("\n".join(map(json.dumps, rows)))
         config = Config(data=DataConfig(train=str(file), tokenizer=TOKENIZER, chat_template="chatml", cache_dir=folder))
-        sources = find_sources(config.data)
+        sources = find_sources(config)
         tokenizer = choose_tokenizer(config, sources)
         started = time.process_time()
         open_dataset(Config(data=DataConfig(seq_len=4096, cache_dir=folder)), sources, tokenizer)

@@ -50,7 +50,7 @@ def peak_megabytes() -> float:
 
 def dataset_of(**data: Any) -> Dataset:
     config = Config(data=DataConfig(**data), train=TrainConfig(steps=1, batch_size=64))
-    return open_dataset(config, find_sources(config.data))
+    return open_dataset(config, find_sources(config))
 
 
 def documents(megabytes: int) -> list[str]:
@@ -86,7 +86,7 @@ def time_preparation(name: str, path: Path) -> Result:
     tokenizer = open_tokenizer(name)
     with tempfile.TemporaryDirectory(dir=path.parent) as cache:
         config, started = Config(data=DataConfig(train=str(path), cache_dir=cache)), time.perf_counter()
-        open_dataset(config, find_sources(config.data), tokenizer)
+        open_dataset(config, find_sources(config), tokenizer)
         return {"seconds": time.perf_counter() - started, "peak": peak_megabytes()}
 
 

@@ -29,7 +29,7 @@ PEERS = {"peft, batches of 8": 8, "peft, one at a time": 1}
 def conversations(config: Config, steps: range) -> list[dict[str, list[int]]]:
     """Those in some steps' batches, as `transformers` takes them."""
     config, _, tokenizer = starting_point(config)
-    dataset, found = open_dataset(config, find_sources(config.data), tokenizer), []
+    dataset, found = open_dataset(config, find_sources(config), tokenizer), []
     for batch in map(dataset.batch, steps):
         for tokens, targets, segments, _, weights in zip(*batch, strict=True):
             for inside in (segments == segment for segment in range(1, segments.max() + 1)):

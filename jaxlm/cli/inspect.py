@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from jaxlm.cli.options import config_parser, parse_with_config
-from jaxlm.data.dataset import open_dataset
+from jaxlm.data.dataset import Dataset, open_dataset
 from jaxlm.data.prepare import find_sources
 from jaxlm.data.rows import Batch, ChatRows
 from jaxlm.data.tokenizer import Tokenizer
@@ -28,7 +28,7 @@ def main(arguments: Sequence[str]) -> None:
         parser.error("--step must be at least 1")
 
     config = with_resumed_reader(config)
-    sources = find_sources(config.data)
+    sources = find_sources(config)
     run = resumed_model(config, sources)
     config, _, tokenizer = starting_point(config, run)
     dataset = open_dataset(config, sources, tokenizer)
@@ -37,12 +37,28 @@ def main(arguments: Sequence[str]) -> None:
     if options.json:
         print(json.dumps({name: array.tolist() for name, array in batch._asdict().items()}))
         return
+    if config.objective.name == "grpo":
+        return _show_prompts(dataset, options.step)
     for number, arrays in enumerate(zip(*batch, strict=True)):
         row, table = Batch(*arrays), dataset.table_of(options.step, number)
         for segment in range(1, row.segments.max() + 1):
             part = Batch(*(array[row.segments == segment] for array in row))
-            print(f"--- row {number}, segment {segment}: {len(part.tokens)} tokens, {part.weights.sum():.0f} trained")
+            side = f" ({'chosen' if segment % 2 else 'rejected'})" if config.objective.name == "dpo" else ""
+            counts = f"{len(part.tokens)} tokens, {part.weights.sum():.0f} trained"
+            print(f"--- row {number}, segment {segment}{side}: {counts}")
             print((_conversation if isinstance(table, ChatRows) else _text)(part, dataset.tokenizer))
+
+
+def _show_prompts(dataset: Dataset, step: int) -> None:
+    """The completions depend on the weights, so they are not shown."""
+    for number, (ids, columns, _) in enumerate(dataset.prompts(step)):
+        print(
+            f"--- rows {number * dataset.samples} to {(number + 1) * dataset.samples - 1}: {len(ids)} tokens of prompt"
+        )
+        print(printable(dataset.tokenizer.as_json.decode_with_special_tokens(ids.tolist())))
+        for name, value in columns.items():
+            if name != "prompt":
+                print(printable(f"[{name}] {json.dumps(value, ensure_ascii=False)}"))
 
 
 def _text(segment: Batch, tokenizer: Tokenizer) -> str:

@@ -9,6 +9,7 @@ from jaxlm.config import Config
 from jaxlm.data.cache import Cache, Shard
 from jaxlm.data.dataset import Dataset, open_dataset
 from jaxlm.data.listing import some_of
+from jaxlm.data.post_training import PromptRows
 from jaxlm.data.prepare import Sources, choose_tokenizer, data_problems, find_sources
 from jaxlm.data.rows import ChatRows
 from jaxlm.data.sources import RecordSource
@@ -35,7 +36,7 @@ def main(arguments: Sequence[str]) -> None:
     config = with_resumed_reader(config)
     if options.check:
         return _check(config)
-    sources = find_sources(config.data)
+    sources = find_sources(config)
     run = resumed_model(config, sources)
     config, _, inherited = starting_point(config, run)
     tokenizer = choose_tokenizer(config, sources, inherited)
@@ -63,7 +64,7 @@ def _check(config: Config) -> None:
     tokenizer = open_tokenizer(config.data.tokenizer, config.data.version) if config.data.tokenizer else inherited
     vocab_size = tokenizer.vocab_size if tokenizer else config.model.vocab_size or 2**31
     count = 0
-    for problem in data_problems(config.data, tokenizer, vocab_size):
+    for problem in data_problems(config, tokenizer, vocab_size):
         print(printable(problem))
         count += 1
     if count:
@@ -79,12 +80,13 @@ def _show_statistics(dataset: Dataset, config: Config) -> None:
         density = f"{len(store) / stats.characters:.3f}" if stats.characters else "-"
         trained, share, passes = "-", "validation", "-"
         about = "~" if store.is_estimated else ""  # large token files are counted from a sample
-        if name in dataset.train:
-            trained = f"{about}{dataset.train[name].targets:,}"
+        documents, tokens = store.documents // (2 if config.objective.name == "dpo" else 1), f"{len(store):,}"
+        if config.objective.name == "grpo":  # the store also holds the prompts' columns
+            tokens = f"{store.count(lambda span: span.ids % 2 == 0, 0, len(store)):,}"
+        if table := dataset.train.get(name):
+            trained = "-" if isinstance(table, PromptRows) else f"{about}{table.targets:,}"
             share, passes = f"{shares[name]:.2%}", f"{epochs[name]:,.2f}"
-        lines.append(
-            (printable(name), f"{about}{store.documents:,}", f"{len(store):,}", trained, density, share, passes)
-        )
+        lines.append((printable(name), f"{about}{documents:,}", tokens, trained, density, share, passes))
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     for name, *figures in lines:
         print(name.ljust(widths[0]), *map(str.rjust, figures, widths[1:]), sep="  ")

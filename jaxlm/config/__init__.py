@@ -1,6 +1,7 @@
 """The config of a run: frozen dataclasses, and how they are loaded and validated. It imports no JAX."""
 
 from jaxlm.config.model import ModelConfig
+from jaxlm.config.objective import ObjectiveConfig
 from jaxlm.config.sections import (
     CheckpointConfig,
     Config,
@@ -9,7 +10,6 @@ from jaxlm.config.sections import (
     LogConfig,
     LoraConfig,
     MeshConfig,
-    ObjectiveConfig,
     OptimConfig,
     RecoveryConfig,
     TrainConfig,

@@ -8,6 +8,7 @@ CHAT_FIELDS = (
     *MESSAGE_FIELDS,
     *("prompt", "completion", "instruction", "input", "output", "history", "system", "tools", "only_last"),
 )
+QUESTION_FIELDS = ("question", "problem", "instruction")  # for DPO and GRPO: a prompt that is a user's message
 SWITCH_FIELDS = ("weight", "loss_weight", "loss_mask", "train", "training")  # false excludes a row or a turn
 ROW_SWITCHES = (*SWITCH_FIELDS, "label", "kto_tag")  # false excludes a whole conversation
 MASK_FIELDS = ("labels", "completion_mask", "assistant_masks")
@@ -30,7 +31,7 @@ def renaming(pairs: Sequence[str]) -> dict[str, str]:
 
 
 def rename_problems(setting: str, pairs: Sequence[str]) -> Iterator[str]:
-    known = (*CHAT_FIELDS, *NEWER_CHAT_FIELDS, *_FIELDS_OF_A_MESSAGE, IGNORE)
+    known = (*CHAT_FIELDS, *NEWER_CHAT_FIELDS, *_FIELDS_OF_A_MESSAGE, "question", "answer", IGNORE)
     for theirs, ours in renaming(pairs).items():
         if not theirs:
             yield f"{setting} takes pairs such as question=prompt, not {ours!r}"

@@ -211,7 +211,7 @@ class ModelConfig(Section):
         if trained.block and self.block is None:
             argument = f"block={trained.block!r}"
             in_python = f"pass {argument} to jaxlm.load, or to ModelConfig in a config with init_from"
-            raise import_not_allowed("the checkpoint", {"model.block": trained.block}, in_python)
+            raise import_not_allowed("the checkpoint", {"model.block": [trained.block]}, in_python)
         refuse(
             _unchangeable(name, value, getattr(trained, name))
             for name, value in vars(self).items()

@@ -1,6 +1,6 @@
 """The config of a run: a frozen dataclass for each section, `Config` to hold them, and `checked` to validate it.
 
-The string under a field is its help, in `--help` and in docs/config.md. The model's section is in model.py.
+The string under a field is its help, in `--help` and in docs/config.md. `model` and `objective` have their own files.
 """
 
 import contextlib
@@ -27,6 +27,7 @@ from jaxlm.config.fields import (
     conform_fields,
 )
 from jaxlm.config.model import ModelConfig
+from jaxlm.config.objective import ObjectiveConfig
 from jaxlm.config.user_code import is_import_path
 from jaxlm.errors import InputError, did_you_mean, refuse
 from jaxlm.storage import full_path, read_bytes
@@ -242,19 +243,6 @@ class OptimConfig(Section):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ObjectiveConfig(Section):
-    """The loss function."""
-
-    name: str = "lm"
-    """`lm` is next-token cross-entropy. For a custom loss, give the import path of a subclass of
-    `jaxlm.extend.Objective`."""
-
-    def problems(self) -> Iterator[str]:
-        if self.name != "lm" and not is_import_path(self.name):
-            yield f"objective.name must be lm or an import path such as my_loss.FocalLoss, not {self.name!r}"
-
-
-@dataclass(frozen=True, kw_only=True)
 class MeshConfig(Section):
     """Parallelism: the device mesh. The product of the sizes is the number of devices."""
 
@@ -452,6 +440,19 @@ class Config(Section):
             yield "LoRA needs a model to adapt: give init_from, or train every weight with --lora.rank 0"
         if self.init_from and self.model.preset:
             yield "init_from supplies the architecture; drop model.preset"
+        yield from self._objective_problems()
+
+    def _objective_problems(self) -> Iterator[str]:
+        objective, seq_len, batch_size = self.objective, self.data.seq_len, self.train.batch_size
+        name, samples = objective.name, objective.resolved(seq_len).samples
+        if self.optim.z_loss and name != "lm" and not objective.is_imported:
+            yield f"optim.z_loss works only with objective.name=lm, not with {name}; set it to 0"
+        if self.log.noise_scale and name in ("dpo", "grpo"):
+            yield f"log.noise_scale needs a loss whose tokens are independent, and {name}'s are not"
+        if samples and batch_size % samples:
+            yield f"train.batch_size ({batch_size}) counts completions, so objective.samples ({samples}) must divide it"
+        if (objective.max_tokens or 0) >= seq_len:
+            yield f"objective.max_tokens must be below data.seq_len ({seq_len:,}), which holds the prompt too"
 
 
 def checked(config: Config, problems: Sequence[str] = ()) -> Config:

@@ -1,4 +1,4 @@
-"""The user's own code: Python config files, and the block, objective or optimizer that a config names by import path.
+"""The user's own code: Python config files, and the block, objective, rewards or optimizer that a config names.
 
 Such a module may be beside the config file or in the working folder. Those folders go last on `sys.path`, so that a
 user's file cannot hide a library, and only once an import path is used.
@@ -34,7 +34,7 @@ if TYPE_CHECKING:
     from jaxlm.config import Config
 
 DESCRIPTOR_VARIABLE = "JAXLM_USER_CODE_FD"  # a worker inherits its `UserCode` in this open file
-_IMPORT_SETTINGS = ("model.block", "objective.name", "optim.name")
+_IMPORT_SETTINGS = ("model.block", "objective.name", "objective.rewards", "optim.name")
 _NAMESPACE = "# a namespace package"
 _CHECK = "import sys; sys.path[:] = sys.argv[2:]; from jaxlm.config import user_code; user_code._check(sys.argv[1])"
 
@@ -74,10 +74,15 @@ def is_import_path(text: str) -> bool:
     return bool(re.fullmatch(r"\w+([.:]\w+)+", text))
 
 
-def import_paths(config: "Config") -> dict[str, str]:
-    """The config's fields that hold an import path."""
+def import_paths(config: "Config") -> dict[str, tuple[str, ...]]:
+    """The config's fields that hold an import path, each with all its values. A list may hold built-in names too."""
     values = flatten(config)
-    return {name: values[name] for name in _IMPORT_SETTINGS if is_import_path(values[name] or "")}
+    lists = {name: (value,) if isinstance(value := values[name], str) else value or () for name in _IMPORT_SETTINGS}
+    return {name: paths for name, paths in lists.items() if any(map(is_import_path, paths))}
+
+
+def _each_path(paths: Mapping[str, Sequence[str]]) -> list[tuple[str, str]]:
+    return [(setting, path) for setting, values in paths.items() for path in values if is_import_path(path)]
 
 
 def import_object(setting: str, path: str) -> Any:
@@ -117,11 +122,12 @@ def _attribute_hint(error: AttributeError) -> str:
     return f"; it has {', '.join(fields)}" if fields else did_you_mean(error.name or "", dir(error.obj))
 
 
-def import_not_allowed(source: str, paths: Mapping[str, str], in_python: str) -> InputError:
+def import_not_allowed(source: str, paths: Mapping[str, Sequence[str]], in_python: str) -> InputError:
     """The error for import paths, by setting, that were read from `source` and that the user has not named again."""
-    flags = shlex.join(word for setting, path in paths.items() for word in (f"--{setting}", path))
+    flags = shlex.join(word for setting, values in paths.items() for word in (f"--{setting}", *values))
+    code = " and ".join(path for _, path in _each_path(paths))
     return InputError(
-        f"{source} names custom code, {' and '.join(paths.values())}. Importing it runs it, so jaxlm needs your "
+        f"{source} names custom code, {code}. Importing it runs it, so jaxlm needs your "
         f"permission. If you trust the code, add:\n  {flags}\nIn Python, {in_python}."
     )
 
@@ -174,7 +180,7 @@ def collect_user_code(load_config: Callable[[], "Config"]) -> tuple["Config", Us
     _configs_read.clear()
     before = set(sys.modules)
     config = load_config()
-    names = [*(set(sys.modules) - before), *_named_modules(config), *_try_imports(import_paths(config))]
+    names = [*(set(sys.modules) - before), *_named_modules(config), *_try_imports(_each_path(import_paths(config)))]
     names += [name for source in _configs_read.values() for name in _imports(source, "")]
     return config, UserCode(_find_modules(names), dict(_configs_read))
 
@@ -194,7 +200,7 @@ def required_libraries(config: "Config") -> list[str]:
     return sorted(packages - {"jaxlm", *sys.stdlib_module_names})
 
 
-def _try_imports(paths: Mapping[str, str]) -> list[str]:
+def _try_imports(paths: Sequence[tuple[str, str]]) -> list[str]:
     """Refuses an import path that does not import. Returns every module that was loaded, also through `importlib`.
 
     It imports in a child process on the CPU, so that the user's code cannot open an accelerator.
@@ -210,7 +216,7 @@ def _try_imports(paths: Mapping[str, str]) -> list[str]:
         problems, imported = json.loads(child.stdout.rpartition("\x1e")[2].partition("\n")[0])
     except (ValueError, TypeError):
         ending = f"ended Python with code {child.returncode}. {last_line(child.stderr)}"
-        raise InputError(f"importing {', '.join(paths.values())} {ending}".strip()) from None
+        raise InputError(f"importing {', '.join(path for _, path in paths)} {ending}".strip()) from None
     refuse(problems)
     return list(imported)
 
@@ -218,7 +224,7 @@ def _try_imports(paths: Mapping[str, str]) -> list[str]:
 def _check(paths: str) -> None:
     """The child process of `_try_imports`."""
     problems, before = list[str](), set(sys.modules)
-    for setting, path in json.loads(paths).items():
+    for setting, path in json.loads(paths):
         try:
             import_object(setting, path)
         except InputError as error:
@@ -228,7 +234,7 @@ def _check(paths: str) -> None:
 
 def _named_modules(config: "Config") -> list[str]:
     """As `module.attribute` is not a module, the search for it finds just `module`."""
-    return [path.partition(":")[0] for path in import_paths(config).values()]
+    return [path.partition(":")[0] for _, path in _each_path(import_paths(config))]
 
 
 def _find_modules(names: Iterable[str]) -> dict[str, Module]:

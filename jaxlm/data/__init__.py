@@ -6,5 +6,6 @@ chat/                              a record as a conversation, its chat template
 tokenizer, tokenizer_files         tokenizers; `model_folder` fetches their files
 prepare, cache, encoding           tokenizing each source once, on one machine or many
 store, pretokenized                reading and writing token files
+post_training                      preference pairs and prompts, as sources, tokens and rows
 rows, dataset                      tokens as rows, the order of the rows, and the batch of a step
 """

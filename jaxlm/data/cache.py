@@ -25,9 +25,9 @@ from jaxlm import storage
 from jaxlm.config import DataConfig
 from jaxlm.config.columns import renaming
 from jaxlm.config.sections import default_cache_dir, listed
-from jaxlm.data.chat.conversation import Conversation
 from jaxlm.data.encoding import ChatEncoder, TextEncoder, group_by_size
 from jaxlm.data.files import File, LocalCopy, fetch_all
+from jaxlm.data.post_training import ExampleEncoder, ExampleSource
 from jaxlm.data.pretokenized import TokenSource
 from jaxlm.data.records import blocks_of
 from jaxlm.data.sources import ChatSource, ReadStats, Source, TextSource, as_conversations
@@ -37,6 +37,8 @@ from jaxlm.data.tokenizer_files import SENTENCEPIECE_FILE
 from jaxlm.errors import DamageError, InputError, StorageError
 
 log = logging.getLogger(__name__)
+
+Encoder = TextEncoder | ChatEncoder | ExampleEncoder
 
 STORE_FORMAT = 1
 PART_SIZE = 2**28  # bytes of files in a group, and characters in a part
@@ -97,8 +99,13 @@ class Cache:
 
     def save_listing(self, source: TextSource | ChatSource, held_out: bool) -> None:
         """Saves a source's list of files, so that its tokens can be found while the files cannot be listed."""
-        if source != self.saved_listing(source.name, held_out):
-            listing = {"files": source.files, "split": source.split, "is_chat": isinstance(source, ChatSource)}
+        saved, is_chat = self.saved_listing(source.name, held_out), isinstance(source, ChatSource)
+        if not saved or (saved.files, saved.split, isinstance(saved, ChatSource)) != (
+            source.files,
+            source.split,
+            is_chat,
+        ):
+            listing = {"files": source.files, "split": source.split, "is_chat": is_chat}
             storage.write_bytes(self._listing_path(source.name, held_out), json.dumps(listing).encode())
 
     def saved_listing(self, name: str, held_out: bool) -> TextSource | ChatSource | None:
@@ -119,11 +126,13 @@ class Cache:
         return [self._entry(source, tokenizer) for source in sources if not isinstance(source, TokenSource)]
 
     def _entry(self, source: TextSource | ChatSource, tokenizer: Tokenizer) -> "_Entry":
-        encoder = (
-            ChatEncoder(source, tokenizer.as_json, self._data)
-            if isinstance(source, ChatSource)
-            else TextEncoder(tokenizer)
-        )
+        encoder: Encoder
+        if isinstance(source, ExampleSource):
+            encoder = source.encoder(tokenizer, self._data)
+        elif isinstance(source, ChatSource):
+            encoder = ChatEncoder(source, tokenizer.as_json, self._data)
+        else:
+            encoder = TextEncoder(tokenizer)
         return _Entry(self._path("tokens", encoder.cache_key, PART_SIZE, _source_key(source)), source, encoder)
 
     def _path(self, kind: str, *key: Any) -> str:
@@ -133,7 +142,7 @@ class Cache:
 class _Entry:
     """The folder that holds one source's tokens."""
 
-    def __init__(self, folder: str, source: TextSource | ChatSource, encoder: TextEncoder | ChatEncoder) -> None:
+    def __init__(self, folder: str, source: TextSource | ChatSource, encoder: Encoder) -> None:
         self._folder, self._source, self._encoder = folder, source, encoder
         self._groups = list(map(list, group_by_size(source.files, PART_SIZE)))
 
@@ -266,7 +275,7 @@ def _first_texts(source: TextSource | ChatSource, characters: int) -> Iterator[s
     rows: Iterator[Any] = ReadStats().good_rows(source.rows(source.files))
     for row in rows:
         text = ""
-        for block in blocks_of(row.text if isinstance(row, Conversation) else row):
+        for block in blocks_of(row.text if isinstance(source, ChatSource) else row):
             text += block[: characters - len(text)]
             if len(text) == characters:
                 break

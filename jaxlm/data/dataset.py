@@ -1,6 +1,6 @@
 """From a config's sources to the batch of any step.
 
-    sources = find_sources(config.data)       # lists the files
+    sources = find_sources(config)            # lists the files
     dataset = open_dataset(config, sources)   # tokenizes them once, and divides the tokens into rows
     batch = dataset.batch(step)               # looks up that step's rows
 
@@ -15,15 +15,19 @@ import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
+from typing import Any
 
 from jaxlm.config import Config
 from jaxlm.data.cache import Tokenized
 from jaxlm.data.files import fetch_all
+from jaxlm.data.post_training import ExampleSource, PromptRows, StoredPrompt
 from jaxlm.data.prepare import ProcessGroup, Sources, tokenize_sources
-from jaxlm.data.rows import Batch, ChatRows, Rows, TextRows, stack_rows
+from jaxlm.data.rows import Batch, ChatRows, TextRows, stack_rows
 from jaxlm.data.sources import ChatSource, Source
 from jaxlm.data.tokenizer import Tokenizer
 from jaxlm.errors import InputError
+
+Rows = TextRows | ChatRows | PromptRows
 
 _FEISTEL_ROUNDS = 6
 _UINT64 = 2**64 - 1
@@ -39,11 +43,11 @@ class Dataset:
     valid: dict[str, Rows]
     mixture: "Mixture"  # the training rows of all sources, shuffled and mixed into one endless sequence
     batch_size: int
+    samples: int = 1  # how many consecutive rows of a batch are the same: GRPO's completions of one prompt
 
     def batch(self, step: int, rows: Iterable[int] | None = None) -> Batch:
         """The global batch of `step`, counted from 1. With `rows`, only those rows of it."""
-        first = (step - 1) * self.batch_size
-        indices = [first + int(row) for row in (range(self.batch_size) if rows is None else rows)]
+        indices = [self._index(step, int(row)) for row in (range(self.batch_size) if rows is None else rows)]
         is_remote = any(table.store.is_remote for table in self.train.values())
         return stack_rows(fetch_all(self.mixture.__getitem__, indices, is_remote))
 
@@ -57,12 +61,20 @@ class Dataset:
 
     def table_of(self, step: int, row: int) -> Rows:
         """The source's table that a row of a batch comes from."""
-        table, _ = self.mixture.locate((step - 1) * self.batch_size + row)
-        return list(self.train.values())[table]
+        return list(self.train.values())[self.mixture.locate(self._index(step, row))[0]]
+
+    def prompts(self, step: int) -> list[StoredPrompt]:
+        """The prompts of a GRPO step, each once."""
+        tables: list[Any] = list(self.train.values())
+        places = (self.mixture.locate(self._index(step, row)) for row in range(0, self.batch_size, self.samples))
+        return [tables[table].prompt(row) for table, row in places]
+
+    def _index(self, step: int, row: int) -> int:
+        return ((step - 1) * self.batch_size + row) // self.samples
 
     @property
     def rows_per_epoch(self) -> int:
-        return sum(map(len, self.train.values()))
+        return self.samples * sum(map(len, self.train.values()))
 
     @property
     def tokens(self) -> int:
@@ -71,7 +83,7 @@ class Dataset:
     def epochs(self, steps: int) -> dict[str, float]:
         """How many passes `steps` steps make over each source."""
         tables = zip(self.train.items(), self.mixture.row_shares, strict=True)
-        return {name: steps * self.batch_size * share / len(table) for (name, table), share in tables}
+        return {name: steps * self.batch_size // self.samples * share / len(table) for (name, table), share in tables}
 
     @property
     def shares(self) -> dict[str, float]:
@@ -102,6 +114,8 @@ def open_dataset(
 
     def rows_of(source: Source) -> Rows:
         store = tokenized[source.name].store
+        if isinstance(source, ExampleSource):
+            return source.table(store, data.seq_len)
         if isinstance(source, ChatSource):
             return ChatRows(store, store.document_bounds(), data.seq_len)
         return TextRows(store, 0, len(store), data.seq_len, data.documents)
@@ -115,7 +129,8 @@ def open_dataset(
         if not len(train[source.name]):
             raise InputError(f"data.train: {source.name} has too few tokens to train on")
     mixture = Mixture(list(train.values()), data.weights, config.seed)
-    return Dataset(tokenizer, tokenized, train, valid, mixture, config.train.batch_size)
+    samples = config.objective.resolved(data.seq_len).samples or 1
+    return Dataset(tokenizer, tokenized, train, valid, mixture, config.train.batch_size, samples)
 
 
 class Mixture:

@@ -96,9 +96,7 @@ class ChatEncoder:
         return conversations
 
     def encode(self, conversations: Iterable[Conversation], stats: ReadStats) -> Iterator[TokenSpan]:
-        spans = self._spans(conversations, stats)
-        while batch := list(itertools.islice(spans, _CONVERSATIONS_PER_SPAN)):
-            yield concatenate_spans(batch)
+        return in_spans(self._spans(conversations, stats))
 
     def _spans(self, conversations: Iterable[Conversation], stats: ReadStats) -> Iterator[TokenSpan]:
         data, limit = self._data, self._data.seq_len + 1  # the last token is only a target
@@ -112,6 +110,12 @@ class ChatEncoder:
             stats.characters += characters * len(kept) // len(ids)
             stats.special_ids.update(self._tokenizer.added_tokens.keys() & set(kept.tolist()))
             yield TokenSpan(2 * kept + has_loss[:limit], np.arange(len(kept)) == len(kept) - 1)
+
+
+def in_spans(short: Iterator[TokenSpan]) -> Iterator[TokenSpan]:
+    """Joins short spans into long ones, which are quicker to write."""
+    while batch := list(itertools.islice(short, _CONVERSATIONS_PER_SPAN)):
+        yield concatenate_spans(batch)
 
 
 def masked_conversations(

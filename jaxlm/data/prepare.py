@@ -2,9 +2,11 @@
 
 import collections
 import contextlib
+import functools
 import hashlib
 import logging
 import os
+import sys
 from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -20,6 +22,7 @@ from jaxlm.data.chat.masking import Masker
 from jaxlm.data.chat.templates import for_chat
 from jaxlm.data.encoding import length_problem, no_assistant_row, split_document
 from jaxlm.data.listing import HUB, TRAIN, is_held_out, split_in
+from jaxlm.data.post_training import ExampleSource, as_examples
 from jaxlm.data.pretokenized import TokenSource
 from jaxlm.data.records import BadRow, LongText
 from jaxlm.data.sources import ChatSource, ReadStats, RecordSource, Source, TextSource, find_source, unused_renames
@@ -67,8 +70,9 @@ class ProcessGroup(NamedTuple):
             raise {"InputError": InputError, "DamageError": DamageError}.get(kind, StorageError)(message)
 
 
-def find_sources(data: DataConfig) -> Sources:
+def find_sources(config: Config) -> Sources:
     """Lists the files of `data.train` and `data.valid`, and checks their first rows. Writes nothing."""
+    data, read_as = config.data, functools.partial(as_examples, config)
     problems: list[str] = []
     offline: list[str] = []
 
@@ -76,7 +80,7 @@ def find_sources(data: DataConfig) -> Sources:
         settings = data.text_field, data.bad_rows == "skip", data.rename, data.format, data.version
         for name in listed(names):
             try:
-                yield find_source(name, *settings, held_out)
+                yield find_source(name, *settings, held_out, read_as=read_as)
             except InputError as error:
                 problems.append(f"{field}: {error}")
             except StorageError as error:
@@ -84,7 +88,7 @@ def find_sources(data: DataConfig) -> Sources:
                     raise
                 log.warning(f"{error}\nUsing the cached tokens of {name}, which may be out of date")
                 offline.append(name)
-                yield saved
+                yield read_as(saved)
 
     train, valid = list(find("data.train", data.train, False)), list(find("data.valid", data.valid, True))
     sources = Sources(train, _with_distinct_names(valid, train), bool(offline))
@@ -106,7 +110,9 @@ def choose_tokenizer(config: Config, sources: Sources, fallback: Tokenizer | Non
             f"the tokenizer has {tokenizer.vocab_size:,} tokens, more than the {vocab_size:,} rows "
             f"of the embedding table; {fix}"
         )
-    is_chat = data.chat_template or sources.has_conversations
+    # Pairs and prompts may be plain text, so only a row that needs a template complains if there is none.
+    takes_text = isinstance(sources.train[0], ExampleSource) and not tokenizer.chat_template
+    is_chat = data.chat_template or (sources.has_conversations and not takes_text)
     return for_chat(tokenizer, data.chat_template, data.version) if is_chat else tokenizer
 
 
@@ -140,17 +146,18 @@ def tokenize_sources(
     return tokenizer, tokenized
 
 
-def data_problems(data: DataConfig, tokenizer: Tokenizer | None, vocab_size: int) -> Iterator[str]:
+def data_problems(config: Config, tokenizer: Tokenizer | None, vocab_size: int) -> Iterator[str]:
     """Yields every problem in the data, for `jaxlm prepare --check`. Token files may hold ids below `vocab_size`.
 
     If the tokenizer is still to be trained, the byte tokenizer stands in for it, and lengths are not checked.
     """
+    data, read_as = config.data, functools.partial(as_examples, config)
     sources: list[Source] = []
     named = [(name, False) for name in listed(data.train)] + [(name, True) for name in listed(data.valid)]
     for name, held_out in named:
         try:
             settings = data.text_field, True, data.rename, data.format, data.version
-            source = find_source(name, *settings, held_out, needs_good_row=False)
+            source = find_source(name, *settings, held_out, needs_good_row=False, read_as=read_as)
             is_repeated = any((name, source.files) == (earlier.name, earlier.files) for earlier in sources)
             if is_repeated and (isinstance(source, TokenSource) or not source.names_splits(source.files[0])):
                 continue
@@ -158,6 +165,8 @@ def data_problems(data: DataConfig, tokenizer: Tokenizer | None, vocab_size: int
             if isinstance(source, TokenSource):
                 source.check_indexes()
                 count = sum(1 for _ in source.open(vocab_size, tokenizer or ByteTokenizer()).spans())
+            elif isinstance(source, ExampleSource):
+                count = yield from _example_problems(source, tokenizer, data)
             else:
                 count = yield from _row_problems(source, tokenizer, data)
             if not count:
@@ -204,6 +213,30 @@ def _row_problems(
             yield str(error)
     stats.warn(source.name)
     return documents
+
+
+def _example_problems(
+    source: ExampleSource, tokenizer: Tokenizer | None, data: DataConfig
+) -> Generator[str, None, int]:
+    """`_row_problems` for pairs and prompts."""
+    source, tokenizer = source if tokenizer else replace(source, room=sys.maxsize), tokenizer or ByteTokenizer()
+    if data.chat_template:
+        tokenizer = for_chat(tokenizer, data.chat_template, data.version)
+    encode, count, stats = source.encoder(tokenizer, data), 0, ReadStats()
+    for file in source.files:
+        try:
+            for row in source.rows([file]):
+                encoded = row if isinstance(row, BadRow) else encode(row)
+                count += not isinstance(encoded, BadRow)
+                for problem in [encoded] if isinstance(encoded, BadRow) else encoded.problems:
+                    if problem.kind == "bad":
+                        yield str(problem)
+                    else:
+                        stats.add(problem)
+        except InputError as error:
+            yield str(error)
+    stats.warn(source.name)
+    return count
 
 
 def _with_distinct_names(valid: list[Source], train: list[Source]) -> list[Source]:

@@ -4,6 +4,7 @@ Text is laid end to end and cut into rows. Conversations are packed into rows wh
 """
 
 import bisect
+import collections
 import functools
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -29,6 +30,12 @@ class Batch(NamedTuple):
     segments: Any  # int32: from 1; a token attends only to its own segment
     positions: Any  # int32: from 0 in each segment
     weights: Any  # float32: the weight of each target in the loss
+
+
+@functools.cache
+def batch_type(*extras: str) -> Any:
+    """A `Batch` with more fields. It is cached, since a compiled step takes only the class that it was traced with."""
+    return collections.namedtuple("Batch", [*Batch._fields, *extras])
 
 
 def padding_row(seq_len: int) -> Batch:
@@ -115,6 +122,7 @@ class ChatRows:
     store: TokenStore  # as `ChatEncoder` wrote it
     bounds: np.ndarray  # offsets in the store: where each conversation starts, and where the last ends
     seq_len: int
+    together: int = 1  # this many consecutive conversations always follow each other in one row: 2 for a pair
 
     @property
     def tokens(self) -> int:
@@ -126,11 +134,9 @@ class ChatRows:
         return sum(int((ids & 1).sum()) for ids, _ in self.store.spans(int(self.bounds[0]), int(self.bounds[-1])))
 
     def split(self, share: float) -> tuple["ChatRows", "ChatRows | None"]:
-        """Holds out the last conversations: at least one, but never all."""
         count = len(self.bounds) - 1
-        if not share or count < 2:
+        if (kept := self.together * kept_for_training(count // self.together, share)) == count:
             return self, None
-        kept = max(count - max(round(count * share), 1), 1)
         return replace(self, bounds=self.bounds[: kept + 1]), replace(self, bounds=self.bounds[kept:])
 
     def text_bytes(self, index: int, tokenizer: Tokenizer) -> int:
@@ -146,7 +152,8 @@ class ChatRows:
         if not 0 <= index < len(self):
             raise IndexError(index)
         row, filled, (items, bounds) = padding_row(self.seq_len), 0, self._packing
-        for segment, number in enumerate(items[bounds[index] : bounds[index + 1]], 1):
+        numbers = self.together * items[bounds[index] : bounds[index + 1], None] + np.arange(self.together)
+        for segment, number in enumerate(numbers.flat, 1):
             stored, _ = self.store.read(*self.bounds[number : number + 2].tolist())
             ids, trains = np.divmod(stored, 2)
             columns = slice(filled, filled := filled + len(ids) - 1)
@@ -156,13 +163,15 @@ class ChatRows:
 
     @functools.cached_property
     def _packing(self) -> "Packing":
-        sizes = np.diff(self.bounds) - 1
+        sizes = np.diff(self.bounds[:: self.together]) - self.together
         if not 1 <= sizes.min() <= sizes.max() <= self.seq_len:
             raise DamageError("the index of cached conversations is damaged; delete the cache to rebuild it")
         return pack(sizes, self.seq_len)
 
 
-Rows = TextRows | ChatRows
+def kept_for_training(count: int, share: float) -> int:
+    """How many of `count` examples are left after the last `share` is held out: at least one, but never all."""
+    return max(count - max(round(count * share), 1), 1) if share else count
 
 
 class Packing(NamedTuple):

@@ -12,7 +12,7 @@ import re
 import shlex
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Generic, TypeVar
 
@@ -266,22 +266,24 @@ def find_source(
     version: int = READER_VERSION,
     held_out: bool = False,
     needs_good_row: bool = True,
+    read_as: Callable[[Source], Source] = lambda source: source,
 ) -> Source:
     """Lists the source's files, and reads up to its first good row.
 
-    A dataset with splits gives its training split, or with `held_out` its validation split.
+    A dataset with splits gives its training split, or with `held_out` its validation split. `read_as` may change
+    how its rows are parsed.
     """
     files, split = list_files(name, format, version, held_out)
     not_tokens = [file for file in files if not TOKEN_FILE.search(file.name)]
     if not not_tokens:
-        return find_token_source(name, files, version)
+        return read_as(find_token_source(name, files, version))
     if len(not_tokens) < len(files):
         raise InputError(f"{name} has both token files and text, such as {not_tokens[0].name}; use a glob to choose")
     text = TextSource(name, files, listed(text_field), skips_bad_rows, format, version, renaming(rename), split)
     if split == HELD_OUT and not text.has_rows_of_split():  # as a folder with only a training split is read whole
         text = replace(text, split=ALL)
-    source = as_conversations(text) if _holds_conversations(text) else text
-    if needs_good_row:
+    source = read_as(as_conversations(text) if _holds_conversations(text) else text)
+    if needs_good_row and not isinstance(source, TokenSource):
         _require_good_row(source)
     return source
 

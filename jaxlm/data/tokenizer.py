@@ -83,7 +83,7 @@ class JsonTokenizer(Tokenizer):
                 self._backend = self._backend.compile()
         except Exception as error:  # earlier versions raise a bare Exception
             raise ValueError(error) from None
-        self.vocab_size = max(self._backend.get_vocab().values()) + 1
+        self.vocab_size = max(self.vocabulary.values()) + 1
 
         named = {name: value for name, value in settings.items() if name.endswith("_token")}
         self.special_tokens = {name: value for name, value in named.items() if isinstance(value, str)}
@@ -125,6 +125,10 @@ class JsonTokenizer(Tokenizer):
         """The added tokens by id, except those that are only white space."""
         added = json.loads(self.files[SPEC_FILE])["added_tokens"]
         return {token["id"]: token["content"] for token in added if token["content"].strip()}
+
+    @property
+    def vocabulary(self) -> dict[str, int]:
+        return dict(self._backend.get_vocab())
 
     def token_id(self, role: str) -> int | None:
         """The id of one of `special_tokens`, such as `bos_token`."""

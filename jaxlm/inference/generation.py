@@ -60,6 +60,23 @@ class Piece(NamedTuple):
     is_last: bool
 
 
+class BatchShape(NamedTuple):
+    """The sizes that generation is compiled for. The devices divide both counts of rows."""
+
+    prompts: int  # rows in the prefill
+    samples: int  # of each prompt
+    rows: int  # in decoding
+    chunk: int  # tokens in one call of the prefill
+    slots: int  # in the KV cache
+
+
+def group_shape(prompts: int, samples: int, longest: int, max_tokens: int, shards: int) -> BatchShape:
+    """One shape for all batches of up to `prompts` prompts, with up to `longest` tokens each."""
+    chunk = min(max(power_of_two(longest) // 8, _MIN_CHUNK), _MAX_CHUNK)
+    rows = _round_up(prompts * samples, shards)
+    return BatchShape(_round_up(prompts, shards), samples, rows, chunk, _round_up(longest, chunk) + max_tokens)
+
+
 class Generator:
     """Generates with a KV cache. Prompts are padded on the left, so that every row writes to the same slot.
 
@@ -69,10 +86,10 @@ class Generator:
 
     def __init__(self, model: Transformer, dtype: Any, mesh: Mesh) -> None:
         self._model, self._config, self._dtype, self._mesh = model, model.config, dtype, mesh
-        self._own_window = attention_options(model.config).get("window")  # a custom block's
         self._cache_layout = NamedSharding(mesh, spec(*CACHE_AXES, mesh=mesh))
         forward = functools.partial(_next_logits, model, dtype)
         self._forward = jit_on(mesh, forward, donate_argnums=1, out_shardings=(sharding(mesh), self._cache_layout))
+        self._repeat = jit_on(mesh, _take_rows, out_shardings=(sharding(mesh), self._cache_layout))
         self._sample = jit_on(mesh, sample, static_argnums=(0, 1))
 
     def stream(
@@ -98,31 +115,40 @@ class Generator:
                     break
 
     def steps(
-        self, weights: Weights, prompts: Sequence[np.ndarray], sampling: Sampling, vocab: int, first: int = 0
+        self,
+        weights: Weights,
+        prompts: Sequence[np.ndarray],
+        sampling: Sampling,
+        vocab: int,
+        first: int = 0,
+        shape: BatchShape | None = None,
     ) -> Iterator[tuple[np.ndarray, jax.Array]]:
         """Yields each prompt's next token, below `vocab`, and the logits it was chosen from, `max_tokens` times.
 
-        The prompts are numbered from `first`, and each draws its own random numbers, whatever batch it is in.
+        The rows are numbered from `first`, and each draws its own random numbers, whatever batch it is in.
+        With several `shape.samples`, a prompt gets that many consecutive rows, which share its prefill.
         """
-        shards, longest = row_shards(self._mesh), max(map(len, prompts))
-        rows = shards * power_of_two(-(-len(prompts) // shards))
-        chunk = min(power_of_two(max(longest, _MIN_CHUNK)), _MAX_CHUNK)
-        length = -(-longest // chunk) * chunk
-        padded, starts = np.zeros((rows, length), np.int32), np.zeros(rows, np.int32)
+        longest = max(map(len, prompts))
+        shape = shape or self._shape(len(prompts), longest, sampling.max_tokens)
+        chunk, length = shape.chunk, _round_up(longest, shape.chunk)
+        padded, starts = np.zeros((shape.prompts, length), np.int32), np.zeros(shape.prompts, np.int32)
         for row, prompt in enumerate(prompts):
             starts[row] = length - len(prompt)
             padded[row, starts[row] :] = prompt
 
-        cache = self._empty_cache(rows, power_of_two(max(length + sampling.max_tokens, _MIN_SLOTS)))
+        cache = self._empty_cache(shape.prompts, shape.slots)
         for slot in range(0, length, chunk):
             logits, cache = self._forward(weights, cache, padded[:, slot : slot + chunk], np.int32(slot), starts)
+        if shape.samples > 1:
+            origins = np.arange(shape.rows, dtype=np.int32) // shape.samples % shape.prompts
+            (logits, cache), starts = self._repeat((logits, cache), origins), starts[origins]
         seed = np.random.SeedSequence(sampling.seed).generate_state(2)
         static = Sampling(temperature=sampling.temperature, top_k=sampling.top_k, top_p=sampling.top_p)  # compiled in
         for step in range(sampling.max_tokens):
             tokens, used = self._sample(static, vocab, logits, seed, np.int32(first), np.int32(step)), logits
             if step + 1 < sampling.max_tokens:  # sent before the host waits for this token
                 logits, cache = self._forward(weights, cache, tokens, np.int32(length + step), starts)
-            yield np.asarray(tokens)[: len(prompts), 0], used
+            yield np.asarray(tokens)[: len(prompts) * shape.samples, 0], used
 
     def check_custom_block(self, weights: Weights) -> None:
         """Refuses a block whose tokens affect each other outside `attend`. The padding before a prompt shows that."""
@@ -141,18 +167,31 @@ class Generator:
                 "as a convolution or a token shift does, and the KV cache holds only what passes through `attend`"
             )
 
-    def _empty_cache(self, rows: int, slots: int) -> Cache:
-        def shapes(kind: LayerKind) -> Sequence[jax.ShapeDtypeStruct]:
-            if kind.group == "delta_blocks":
-                return getattr(self._model, kind.group).attention.cache_shapes(rows, self._dtype)
-            window = kind.window if self._own_window is None else self._own_window
-            # Room for the window of a chunk's first token, and for the rest of that chunk, in whole chunks.
-            capacity = min(slots, _MAX_CHUNK * (1 + math.ceil((window - 1) / _MAX_CHUNK))) if window else slots
-            keys = jax.ShapeDtypeStruct((rows, self._config.kv_heads, capacity, self._config.head_dim), self._dtype)
-            return keys, keys
+    def _shape(self, prompts: int, longest: int, max_tokens: int) -> BatchShape:
+        """In powers of two, so that few programs are compiled."""
+        shards, chunk = row_shards(self._mesh), min(power_of_two(max(longest, _MIN_CHUNK)), _MAX_CHUNK)
+        rows = shards * power_of_two(-(-prompts // shards))
+        return BatchShape(rows, 1, rows, chunk, power_of_two(max(_round_up(longest, chunk) + max_tokens, _MIN_SLOTS)))
 
+    def _empty_cache(self, rows: int, slots: int) -> Cache:
         zeros = functools.partial(jnp.zeros_like, device=self._cache_layout)
-        return [(zeros(first), zeros(second)) for first, second in map(shapes, self._model.kinds)]
+        return jax.tree.map(zeros, cache_shapes(self._model, rows, slots, self._dtype))
+
+
+def cache_shapes(model: Transformer, rows: int, slots: int, dtype: Any) -> list[Any]:
+    """The shapes of a `Cache`."""
+    config, own_window = model.config, attention_options(model.config).get("window")  # a custom block's
+
+    def shapes(kind: LayerKind) -> Sequence[jax.ShapeDtypeStruct]:
+        if kind.group == "delta_blocks":
+            return getattr(model, kind.group).attention.cache_shapes(rows, dtype)
+        window = kind.window if own_window is None else own_window
+        # Room for the window of a chunk's first token, and for the rest of that chunk, in whole chunks.
+        capacity = min(slots, _MAX_CHUNK * (1 + math.ceil((window - 1) / _MAX_CHUNK))) if window else slots
+        keys = jax.ShapeDtypeStruct((rows, config.kv_heads, capacity, config.head_dim), dtype)
+        return keys, keys
+
+    return list(map(shapes, model.kinds))
 
 
 def sample(how: Sampling, vocab: int, logits: jax.Array, seed: jax.Array, first: Any, step: Any) -> jax.Array:
@@ -194,6 +233,14 @@ def restacked(weights: Weights) -> Params:
 
 def power_of_two(at_least: int) -> int:
     return 1 << (at_least - 1).bit_length()
+
+
+def _round_up(size: int, multiple: int) -> int:
+    return -(-size // multiple) * multiple
+
+
+def _take_rows(tree: Any, rows: jax.Array) -> Any:
+    return jax.tree.map(lambda x: x[rows], tree)
 
 
 def _next_logits(

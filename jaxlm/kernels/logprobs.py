@@ -7,7 +7,8 @@ Under tensor parallelism each device holds a slice of the vocabulary, and the de
 
 import functools
 import math
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +19,7 @@ from jaxlm.parallel.sharding import mesh_axes, parts, spec
 
 MAX_CHUNK_LOGITS = 2**27  # enough rows to hide the memory traffic of the head's gradient
 MIN_CHUNKS = 4
+_NO_TOKEN = -1e30  # the logit of a row that only pads the head. It is finite, since two of them are subtracted
 
 
 def token_logprobs(hidden: jax.Array, head: jax.Array, targets: jax.Array, soft_cap: float | None = None) -> jax.Array:
@@ -43,7 +45,8 @@ def token_losses(hidden: jax.Array, head: jax.Array, targets: jax.Array, soft_ca
 
 def _token_losses_backward(soft_cap: float | None, inputs: Any, d_losses: jax.Array) -> Any:
     hidden, head, targets = inputs
-    _, d_hidden, d_head = _losses_and_gradients(hidden, head, targets, d_losses, soft_cap)
+    softmax = functools.partial(_softmax, vocab=len(head), soft_cap=soft_cap)
+    _, d_hidden, d_head = _losses_and_gradients(softmax, hidden, head, targets, d_losses)
     return d_hidden, d_head, None
 
 
@@ -71,7 +74,8 @@ def weighted_loss(
 def _weighted_loss_forward(
     hidden: jax.Array, head: jax.Array, targets: jax.Array, weights: jax.Array, z_loss: float, soft_cap: float | None
 ) -> Any:
-    losses, d_hidden, d_head = _losses_and_gradients(hidden, head, targets, weights, soft_cap, z_loss)
+    softmax = functools.partial(_softmax, vocab=len(head), soft_cap=soft_cap, z_loss=z_loss)
+    losses, d_hidden, d_head = _losses_and_gradients(softmax, hidden, head, targets, weights)
     return (losses * weights).sum(), (d_hidden, d_head, losses.astype(weights.dtype))
 
 
@@ -83,15 +87,55 @@ def _weighted_loss_backward(z_loss: float, soft_cap: float | None, gradients: An
 weighted_loss.defvjp(_weighted_loss_forward, _weighted_loss_backward)
 
 
+class Divergence(NamedTuple):
+    """A token's distillation loss: the KL divergence at a temperature, plus a multiple of the plain cross-entropy."""
+
+    is_reverse: bool = False  # KL(student, teacher), and not KL(teacher, student)
+    temperature: float = 1.0
+    ce_weight: float = 0.0
+    soft_cap: float | None = None
+    teacher_soft_cap: float | None = None
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(5,))
+def weighted_divergence(
+    hidden: jax.Array, head: jax.Array, teacher: Any, targets: jax.Array, weights: jax.Array, how: Divergence
+) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
+    """The sum of each token's loss times `weights`; and its KL and its cross-entropy, [batch, seq] each.
+
+    `teacher` is that model's `(hidden, head)`. Only the sum has gradients, in `hidden` and `head`. As in
+    `weighted_loss`, the forward pass takes them.
+    """
+    return _divergence_forward(hidden, head, teacher, targets, weights, how)[0]
+
+
+def _divergence_forward(
+    hidden: jax.Array, head: jax.Array, teacher: Any, targets: jax.Array, weights: jax.Array, how: Divergence
+) -> Any:
+    divergence = functools.partial(_divergence, vocab=len(head), how=how)
+    (kl, cross_entropy), *gradients = _losses_and_gradients(divergence, hidden, head, targets, weights, teacher)
+    return (((kl + how.ce_weight * cross_entropy) * weights).sum(), (kl, cross_entropy)), gradients
+
+
+def _divergence_backward(how: Divergence, gradients: Any, d_results: Any) -> Any:
+    return *((gradient * d_results[0]).astype(gradient.dtype) for gradient in gradients), None, None, None
+
+
+weighted_divergence.defvjp(_divergence_forward, _divergence_backward)
+
+
 def _losses_and_gradients(
+    per_chunk: Callable[..., Any],
     hidden: jax.Array,
     head: jax.Array,
     targets: jax.Array,
     weights: jax.Array,
-    soft_cap: float | None,
-    z_loss: float = 0.0,
-) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """Each token's loss, and the gradients of their weighted sum with respect to `hidden` and `head`."""
+    teacher: Any = (),
+) -> tuple[Any, jax.Array, jax.Array]:
+    """Each token's loss, and the gradients of their weighted sum with respect to `hidden` and `head`.
+
+    `per_chunk` is `_softmax` or, with a `teacher`, `_divergence`.
+    """
     tokens = spec("batch", "seq")
     # The head's gradient is summed over every mesh axis that splits the tokens: nothing else would, without check_vma.
     # FSDP's axes get a reduce-scatter below, and an enclosing `shard_map` sums over its own.
@@ -102,30 +146,33 @@ def _losses_and_gradients(
 
     @functools.partial(
         jax.shard_map,
-        in_specs=(tokens, spec("vocab"), tokens, tokens),
+        in_specs=(tokens, spec("vocab"), tokens, tokens, (tokens, spec("vocab")) if teacher else ()),
         out_specs=(tokens, tokens, spec("vocab", "width")),
         check_vma=False,
     )
-    def on_each_device(hidden: jax.Array, shard: jax.Array, targets: jax.Array, weights: jax.Array) -> Any:
+    def on_each_device(
+        hidden: jax.Array, shard: jax.Array, targets: jax.Array, weights: jax.Array, teacher: Any
+    ) -> Any:
         def visit(d_shard: jax.Array, chunk: Any) -> Any:
-            x, target, weight = chunk
-            losses, d_logits = _softmax(x, shard, target, len(head), soft_cap, z_loss, order)
+            x, target, weight, *teacher_x = chunk
+            losses, d_logits = per_chunk(x, shard, target, *teacher_x, *teacher[1:], order=order)
             d_logits = (d_logits * jnp.expand_dims(weight, order.index("v"))).astype(x.dtype)
             d_shard += jnp.einsum(f"{order},tw->vw", d_logits, x, preferred_element_type=jnp.float32)
             return d_shard, (losses, jnp.einsum(to_hidden, d_logits, shard))
 
-        chunks = tuple(_chunks(x, shard) for x in (hidden, targets, weights))
+        chunks = tuple(_chunks(x, shard) for x in (hidden, targets, weights, *teacher[:1]))
         d_shard, (losses, d_hidden) = jax.lax.scan(visit, jnp.zeros(shard.shape, jnp.float32), chunks)
         d_hidden = d_hidden.mT if order == "vt" else d_hidden
         if parts("width") > 1:  # a CPU would copy it twice for nothing
             d_shard = jax.lax.psum_scatter(d_shard, mesh_axes("width"), scatter_dimension=1, tiled=True)
         return (
-            _unchunk(losses, targets),
+            jax.tree.map(lambda each: _unchunk(each, targets), losses),
             jax.lax.psum(_unchunk(d_hidden, hidden), mesh_axes("vocab")),
             jax.lax.psum(d_shard, replicas),
         )
 
-    losses, d_hidden, d_head = on_each_device(hidden, _padded(head, hidden.dtype), targets, weights)
+    teacher = teacher and (teacher[0], _padded(teacher[1], hidden.dtype))
+    losses, d_hidden, d_head = on_each_device(hidden, _padded(head, hidden.dtype), targets, weights, teacher)
     return losses, d_hidden, d_head[: len(head)].astype(head.dtype)
 
 
@@ -139,7 +186,7 @@ def _softmax(
     order: str = "tv",
 ) -> tuple[jax.Array, jax.Array]:
     """A chunk's losses [tokens], and their gradient in this device's logits, with tokens and vocab in `order`."""
-    logits = capped = soft_capped(jnp.einsum(f"tw,vw->{order}", x, shard, preferred_element_type=jnp.float32), soft_cap)
+    logits = capped = _logits(x, shard, soft_cap, order)
     axis, devices = order.index("v"), mesh_axes("vocab")
     first = jax.lax.axis_index(devices) * len(shard)
     ids, targets = first + jnp.expand_dims(jnp.arange(len(shard)), 1 - axis), jnp.expand_dims(targets, axis)
@@ -155,6 +202,48 @@ def _softmax(
     factor = (1 + 2 * z_loss * logsumexp if z_loss else 1) / total
     losses, d_logits = (logsumexp - target_logit).squeeze(axis), exps * factor - (ids == targets)
     return losses, d_logits * (1 - (capped / soft_cap) ** 2) if soft_cap else d_logits
+
+
+def _divergence(
+    x: jax.Array,
+    shard: jax.Array,
+    targets: jax.Array,
+    teacher_x: jax.Array,
+    teacher_shard: jax.Array,
+    vocab: int,
+    how: Divergence,
+    order: str,
+) -> tuple[tuple[jax.Array, jax.Array], jax.Array]:
+    """As `_softmax`, but a chunk's losses are its KL and its cross-entropy. The compiler shares the two's matmul."""
+    axis, devices = order.index("v"), mesh_axes("vocab")
+    ids = jax.lax.axis_index(devices) * len(shard) + jnp.expand_dims(jnp.arange(len(shard)), 1 - axis)
+
+    def total(x: jax.Array) -> jax.Array:
+        return jax.lax.psum(x.sum(axis, keepdims=True), devices)
+
+    def log_softmax(logits: jax.Array) -> jax.Array:
+        logits /= how.temperature
+        if vocab % parts("vocab"):
+            logits = jnp.where(ids < vocab, logits, _NO_TOKEN)
+        logits -= jax.lax.pmax(logits.max(axis, keepdims=True), devices)
+        return logits - jnp.log(total(jnp.exp(logits)))
+
+    logits = _logits(x, shard, how.soft_cap, order)
+    student, teacher = map(log_softmax, (logits, _logits(teacher_x, teacher_shard, how.teacher_soft_cap, order)))
+    if how.is_reverse:
+        kl = total(jnp.exp(student) * (student - teacher))
+        d_logits = jnp.exp(student) * (student - teacher - kl) / how.temperature
+    else:
+        kl = total(jnp.exp(teacher) * (teacher - student))
+        d_logits = (jnp.exp(student) - jnp.exp(teacher)) / how.temperature
+    if how.soft_cap:
+        d_logits *= 1 - (logits / how.soft_cap) ** 2
+    cross_entropy, d_cross_entropy = _softmax(x, shard, targets, vocab, how.soft_cap, order=order)
+    return (kl.squeeze(axis), cross_entropy), d_logits + how.ce_weight * d_cross_entropy if how.ce_weight else d_logits
+
+
+def _logits(x: jax.Array, shard: jax.Array, soft_cap: float | None, order: str) -> jax.Array:
+    return soft_capped(jnp.einsum(f"tw,vw->{order}", x, shard, preferred_element_type=jnp.float32), soft_cap)
 
 
 def _padded(head: jax.Array, dtype: Any) -> jax.Array:

@@ -147,6 +147,8 @@ def _local_inputs(config: Config) -> Iterator[tuple[str, str]]:
     # Each of these may also be a word or a Hub id.
     for setting, name in [
         ("init_from", config.init_from),
+        ("objective.reference", config.objective.reference),
+        ("objective.teacher", config.objective.teacher),
         ("data.tokenizer", data.tokenizer),
         ("data.chat_template", data.chat_template),
     ]:

@@ -15,6 +15,8 @@ from jaxlm.monitor.records import Row
 
 log = logging.getLogger(__name__)
 
+_SHOWN = {"loss": ".4f", "perplexity": ",.2f", "reward": ".4f", "reward_margin": ".4f", "reward_accuracy": ".3f"}
+
 
 def say(text: str, end: str = "\n") -> None:
     """Prints to standard error, with terminal escapes spelled out. A closed or full console only loses the message."""
@@ -101,12 +103,17 @@ class Progress:
         if "loss" in row:
             left = (self._steps - row["step"]) * self._tokens_per_step / row["tokens_per_s"]
             mfu = "" if row["mfu"] is None else f"  MFU {row['mfu']:.1%}"
-            line = f"{step}  loss {row['loss']:.4f}  {row['tokens_per_s']:,.0f} tokens/s{mfu}  {duration(left)} left"
+            line = f"{step}  {_scores(row, '')}  {row['tokens_per_s']:,.0f} tokens/s{mfu}  {duration(left)} left"
             self._bar.update(self._task, completed=row["step"], description=line)
             if self._bar.disable:
                 log.info(line)
-        if "val_loss" in row:
-            log.info(f"{step}  validation loss {row['val_loss']:.4f}  perplexity {row['val_perplexity']:,.2f}")
+        if scores := _scores(row, "val_"):
+            log.info(f"{step}  validation {scores}")
+
+
+def _scores(row: Row, prefix: str) -> str:
+    known = ((name, style) for name, style in _SHOWN.items() if prefix + name in row)
+    return "  ".join(f"{name} {row[prefix + name]:{style}}" for name, style in known)
 
 
 def duration(seconds: float) -> str:

@@ -28,6 +28,7 @@ log = logging.getLogger(__name__)
 Callback = Callable[[Row], object]
 
 DEAD_EXPERT_STEPS = 50  # in a row, without a token
+_VALIDATED = ("val_loss", "val_reward")  # a row that has been validated has one of these
 _ROWS_SAVED = 32  # with each state, since the leader may die before the newest are stored
 _STARVED_SHARE, _STARVED_SECONDS = 0.1, 30
 _TRAINING_PHASES = ("step", "data", "protection", "other")  # all but validating, saving and compiling
@@ -131,7 +132,7 @@ class MetricsLogger:
         if validates and not step:
             self._rows.append({"step": 0, "tokens": 0})
         last = self._rows[-1] if self._rows else {}
-        self.has_open_row = validates and last.get("step") == step and "val_loss" not in last
+        self.has_open_row = validates and last.get("step") == step and not any(name in last for name in _VALIDATED)
         kept = [row for row in latest if not (self.has_open_row and row["step"] == step)]
         self._records.rewind(step - self.has_open_row if step else -1, kept)
         self._trackers.rewind(step - self.has_open_row, kept)
@@ -146,10 +147,11 @@ class MetricsLogger:
         if restored.path:
             log.info(f"Resuming from {restored.path}")
 
-    def log_sample(self, step: int, text: str) -> None:
+    def log_sample(self, step: int, text: str, is_shown: bool = True) -> None:
         self.log_event("sample", step=step, text=text)
         self._trackers.add_text("sample", step, text)
-        log.info(f"step {step}/{self._steps}  sample:\n{textwrap.indent(text, '  | ', lambda line: True)}")
+        if is_shown:
+            log.info(f"step {step}/{self._steps}  sample:\n{textwrap.indent(text, '  | ', lambda line: True)}")
 
     def log_damage(self, causes: Mapping[str, str]) -> None:
         for path, cause in causes.items():

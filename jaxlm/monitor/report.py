@@ -29,6 +29,10 @@ class _Chart(NamedTuple):
 _LOSS = _Chart("Loss", ("loss", "val_loss"))
 _CHARTS = (
     _LOSS,
+    _Chart("Reward", ("reward", "val_reward")),
+    _Chart("Reward accuracy", ("reward_accuracy", "val_reward_accuracy"), ".1~%"),
+    _Chart("Reward margin", ("reward_margin", "val_reward_margin")),
+    _Chart("KL divergence", ("kl", "val_kl")),
     _Chart("Learning rate", ("lr",), ".2~e"),
     _Chart("Gradient norm", ("grad_norm",), ".3~g", "log"),
     _Chart("Tokens per second", ("tokens_per_s",), ".3~s", "from zero"),
@@ -53,6 +57,7 @@ _TIMES = {
 _COUNTERS = ("step", "tokens", "epoch", "skipped", "skipped_steps")
 _SHOWN_IN_ANOTHER_FORM = ("peak_memory_bytes", "mfu_palm", "val_perplexity", *_TIMES)
 
+_MOST_SAMPLES = 100
 _BINS = 1000  # of a long curve: about one to a pixel
 _COLORS = ("#2563eb", "#0d9488", "#9333ea", "#ca8a04", "#db2777", "#475569", "#65a30d", "#0891b2")
 _GRID, _FAINT = "#eef0f4", "#6b7280"
@@ -76,7 +81,7 @@ def render_report(folders: Sequence[str]) -> str:
                 "summary": summaries[index],
                 "time": _time_spent(run),
                 "incidents": run.incidents,
-                "samples": run.samples(),
+                "samples": _thinned(run.samples()),
             }
             for index, (run, name) in enumerate(zip(runs, names, strict=True))
         ],
@@ -86,6 +91,11 @@ def render_report(folders: Sequence[str]) -> str:
         differences={name: values for name, values in settings.items() if len(set(values)) > 1},
         plotly=get_plotlyjs(),
     )
+
+
+def _thinned(samples: list[Json]) -> list[Json]:
+    """Evenly spaced, and ending with the latest. GRPO has one for every row of metrics."""
+    return samples[:: -(len(samples) // _MOST_SAMPLES + 1)][::-1]
 
 
 def _short_names(folders: list[str]) -> list[str]:
@@ -110,6 +120,9 @@ def _summary(run: History) -> dict[str, str | None]:
         "Epochs": shown(run.latest("epoch"), ",.2f"),
         "Loss": shown(run.latest("loss"), ".4f"),
         "Validation": shown(run.latest("val_loss"), ".4f"),
+        "Reward": shown(run.latest("reward"), ".4f"),
+        "Validation reward": shown(run.latest("val_reward"), ".4f"),
+        "Validation accuracy": shown(run.latest("val_reward_accuracy"), ".1%"),
         "Median tokens/s": shown(median("tokens_per_s"), ",.0f"),
         "Median MFU": shown(median("mfu"), ".1%"),
         "Peak memory": gibibytes(memory.max()) if memory.size else None,
@@ -162,8 +175,10 @@ def _figure(chart: _Chart, runs: Sequence[History], names: Sequence[str]) -> Jso
         else:
             traces = []
             for number, metric in enumerate(chart.metrics):
-                member = html.escape(metric.partition("/")[2], quote=False)
-                traces += _curve(run, metric, f"{label} {member}".strip(), _color(index if len(runs) > 1 else number))
+                dotted = metric == f"val_{chart.metrics[0]}"
+                member = "validation" if dotted else html.escape(metric.partition("/")[2], quote=False)
+                color = _color(index if len(runs) > 1 or dotted else number)
+                traces += _curve(run, metric, f"{label} {member}".strip(), color, dotted)
         curves += [trace | {"meta": index} for trace in traces]
         marks += [trace | {"meta": index} for trace in _marks(run, label, labelled=chart is _LOSS)]
     if not curves:

@@ -29,7 +29,9 @@ from jaxlm.training.autofit import (
     compile_step,
     divisors,
     fastest_that_fits,
+    fit_sampling,
     peak_bytes,
+    sampling_peak,
     step_candidates,
 )
 from jaxlm.training.estimates import (
@@ -40,10 +42,12 @@ from jaxlm.training.estimates import (
     Target,
     estimate_memory,
     estimate_time,
+    sampling_seconds,
 )
-from jaxlm.training.starting_point import starting_point
-from jaxlm.training.state import Program
-from jaxlm.training.step_checks import check_step, group_problems
+from jaxlm.training.reference import other_model
+from jaxlm.training.starting_point import open_reference, starting_point
+from jaxlm.training.state import OtherModel, Program
+from jaxlm.training.step_checks import check_step, group_problems, reference_problems
 
 log = logging.getLogger(__name__)
 
@@ -69,29 +73,36 @@ def make_plan(config: Config, target: Target, search: bool = False) -> Plan:
     # Tracing a custom objective needs a mesh of real devices, and any will do.
     alone = Candidate(config, build_mesh(MeshConfig(), jax.local_devices()[:1]), target=target)
     check_step(alone)
+    other = other_model(config, open_reference(config))
     if search:
-        return fastest_that_fits(_all_candidates(config, target, alone.group_size), _compiled_plan)
-    return fastest_that_fits(step_candidates(make_candidate(config, target)), _compiled_plan)
+        options = _all_candidates(config, target, alone.group_size, other)
+    else:
+        options = step_candidates(make_candidate(config, target, other))
+    plan = fastest_that_fits(options, _compiled_plan)
+    if config.objective.name != "grpo":
+        return plan
+    sampler = fit_sampling(plan.candidate, {})
+    return replace(plan, candidate=sampler, fits=plan.fits and sampling_peak(sampler) <= target.limit)
 
 
 def resolve_config(config: Config) -> Config:
     """Fills in the model's shape. This reads the config and tokenizer of `init_from`, but no weights and no data."""
-    config = starting_point(config).config
+    config, _, inherited = starting_point(config)
     if config.model.vocab_size:
         return config
     data = config.data
-    vocab_size = open_tokenizer(data.tokenizer, data.version).vocab_size if data.tokenizer else TRAINED_VOCAB_SIZE
-    return override(config, {"model.vocab_size": vocab_size})
+    tokenizer = open_tokenizer(data.tokenizer, data.version) if data.tokenizer else inherited
+    return override(config, {"model.vocab_size": tokenizer.vocab_size if tokenizer else TRAINED_VOCAB_SIZE})
 
 
-def make_candidate(config: Config, target: Target) -> Candidate:
+def make_candidate(config: Config, target: Target, other: OtherModel | None = None) -> Candidate:
     """Lays a resolved config over the target. Refuses a mesh or an attention kernel that a run there would refuse."""
     mesh = abstract_mesh(config.mesh, target.count, target.slices)
     refuse(division_problems(config, mesh))
     if "pallas-hopper" in candidates(config.train.attention, target.chip.platform):
         check_hopper_support(config.model.head_dim, jnp.bfloat16, target.device)
-    candidate = Candidate(override(config, {"mesh": MeshConfig(**mesh.shape)}), mesh, target=target)
-    refuse(group_problems(candidate, candidate.group_size))
+    candidate = Candidate(override(config, {"mesh": MeshConfig(**mesh.shape)}), mesh, other=other, target=target)
+    refuse([*group_problems(candidate, candidate.group_size), *reference_problems(candidate)])
     return candidate
 
 
@@ -100,7 +111,7 @@ def estimated_plan(candidate: Candidate, why_not_compiled: str) -> Plan:
     return Plan(candidate, memory, memory.peak <= candidate.target.limit, not_compiled=why_not_compiled)
 
 
-def _all_candidates(config: Config, target: Target, group_size: int) -> list[Candidate]:
+def _all_candidates(config: Config, target: Target, group_size: int, other: OtherModel | None) -> list[Candidate]:
     """Every mesh with all its step settings. None of them changes what the run computes, beyond rounding."""
     candidates(config.train.attention, target.chip.platform)  # raises here, where the error is not suppressed
     meshes = []
@@ -108,7 +119,7 @@ def _all_candidates(config: Config, target: Target, group_size: int) -> list[Can
     for tensor, expert, fsdp in itertools.product(sizes, sizes if config.model.experts else [1], sizes):
         with contextlib.suppress(InputError):
             mesh = MeshConfig(fsdp=fsdp, expert=expert, tensor=tensor)
-            meshes.append(make_candidate(override(config, {"mesh": mesh}), target))
+            meshes.append(make_candidate(override(config, {"mesh": mesh}), target, other))
     if not meshes:
         raise InputError(
             f"no mesh of {target.count} devices divides this model and its batch of {config.train.batch_size} rows; "
@@ -178,6 +189,7 @@ def as_json(plan: Plan) -> dict[str, Any]:
         "collectives": plan.collectives and {kind: found._asdict() for kind, found in plan.collectives.items()},
         "estimate": _time_estimate(candidate),
         "estimate_outside_matmuls": _outside_matmuls(plan),
+        "estimate_of_sampling": _sampling(candidate),
     }
 
 
@@ -204,6 +216,9 @@ def as_text(plan: Plan) -> str:
             ", ".join(f"{part} {seconds:.3g} s" for part, seconds in estimate["seconds_of"].items() if seconds),
             *textwrap.wrap(f"Not measured. It assumes {_METHOD}.", 100),
         ]
+    if sampling := _sampling(candidate):
+        peak, prompts = gibibytes(sampling["peak_bytes"]), sampling["prompts_at_once"]
+        lines["sampling"] = [f"estimated, not compiled: {peak} a device, with {prompts} prompts at once"]
     if outside := _outside_matmuls(plan):
         kinds = list(outside["microseconds_of"].items())[:3]
         lines["overhead"] = [
@@ -214,6 +229,12 @@ def as_text(plan: Plan) -> str:
     return "\n".join(
         f"{'' if number else label:<13}{line}" for label, some in lines.items() for number, line in enumerate(some)
     )
+
+
+def _sampling(candidate: Candidate) -> dict[str, int] | None:
+    if not candidate.prompts_at_once:
+        return None
+    return {"prompts_at_once": candidate.prompts_at_once, "peak_bytes": sampling_peak(candidate)}
 
 
 def _outside_matmuls(plan: Plan) -> dict[str, Any] | None:
@@ -229,13 +250,15 @@ def _time_estimate(candidate: Candidate) -> dict[str, Any] | None:
     peak = peak_flops(target.chip)
     if not peak or target.chip not in CHIPS.values():
         return None
-    rate = candidate.tokens_per_step / seconds.step
+    sampling = {"sampling": sampling_seconds(candidate)} if candidate.prompts_at_once else {}
+    step_seconds = seconds.step + sum(sampling.values())
+    rate = candidate.tokens_per_step / step_seconds
     tokens = train.tokens or (train.steps and train.steps * candidate.tokens_per_step)  # epochs depend on the data
     return {
-        "step_seconds": seconds.step,
+        "step_seconds": step_seconds,
         "tokens_per_s": rate,
         "mfu": rate * candidate.sizes.flops.masked / (peak * target.count),
         "total_seconds": tokens and tokens / rate,
-        "seconds_of": seconds._asdict(),
+        "seconds_of": seconds._asdict() | sampling,
         "method": _METHOD,
     }

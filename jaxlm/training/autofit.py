@@ -21,7 +21,14 @@ from jaxlm.errors import OutOfMemoryError, gibibytes
 from jaxlm.parallel.compiling import Options, compile_with, step_options
 from jaxlm.parallel.devices import is_out_of_memory
 from jaxlm.parallel.distributed import all_gather_object
-from jaxlm.training.estimates import Candidate, StepMemory, estimate_memory, estimate_time, local_target
+from jaxlm.training.estimates import (
+    Candidate,
+    StepMemory,
+    estimate_memory,
+    estimate_time,
+    local_target,
+    sampling_memory,
+)
 from jaxlm.training.state import Program
 from jaxlm.training.step import lower_step
 
@@ -39,6 +46,14 @@ def autofit(program: Program, limit: int, saved: Mapping[str, Any]) -> tuple[Pro
     on the same devices the run keeps the checkpoint's settings for as long as they fit.
     """
     given = Candidate.of(program, replace(local_target(), limit=_common_limit(program, limit)))
+    if program.config.objective.name == "grpo":
+        sampler = fit_sampling(given, saved)
+        if (peak := sampling_peak(sampler)) > given.target.limit:
+            raise OutOfMemoryError(
+                f"sampling from one prompt needs {gibibytes(peak)} on each device, and {gibibytes(given.target.limit)} "
+                "is free: shard the model (mesh.tensor or mesh.fsdp), or lower objective.samples or data.seq_len"
+            )
+        program = replace(program, prompts_at_once=sampler.prompts_at_once)
     tried: dict[TrainConfig, _Compilation] = {}
 
     def attempt(candidate: Candidate) -> _Compilation:
@@ -56,6 +71,19 @@ def autofit(program: Program, limit: int, saved: Mapping[str, Any]) -> tuple[Pro
     if len(options) > 1:
         log.info(f"Using {as_flags(chosen.candidate.step_settings)}: {reason}")
     return replace(program, config=chosen.candidate.config), chosen.step
+
+
+def fit_sampling(given: Candidate, saved: Mapping[str, Any]) -> Candidate:
+    """With the most of a GRPO step's prompts at once that fit, or the checkpoint's number for as long as that fits."""
+    options = [replace(given, prompts_at_once=count) for count in reversed(divisors(given.sampled_at_once))]
+    before = [each for each in options if each.prompts_at_once == saved.get("prompts_at_once")]
+    if before and saved["devices"] == given.device_summary and sampling_peak(before[0]) <= given.target.limit:
+        return before[0]
+    return next((each for each in options if sampling_peak(each) <= _ESTIMATED_SHARE * given.target.limit), options[-1])
+
+
+def sampling_peak(candidate: Candidate) -> int:
+    return candidate.sizes.weight_bytes + candidate.sizes.optimizer_bytes + sum(sampling_memory(candidate))
 
 
 def compile_step(program: Program, extra: Options | None = None) -> jax.stages.Compiled:

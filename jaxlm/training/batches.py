@@ -1,7 +1,5 @@
 """A step's batch as its objective sees it: the dataset's rows and the objective's extra arrays, on the devices."""
 
-import collections
-import functools
 from typing import Any
 
 import jax
@@ -9,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxlm.config.user_code import reporting_errors
-from jaxlm.data.rows import Batch
+from jaxlm.data.rows import Batch, batch_type
 from jaxlm.errors import InputError
 from jaxlm.parallel.sharding import batch_sharding, shard_rows
 from jaxlm.training.objectives import Objective
@@ -54,7 +52,7 @@ def with_extra_arrays(objective: Objective, rows: Batch) -> Batch:
             if _kinds(arrays) != _kinds(expected):
                 raise InputError(f"{name} must always return the same arrays: {_kinds(expected)}, not {_kinds(arrays)}")
         joined = {key: np.concatenate([arrays[key] for arrays in extras]) for key in expected}
-        return _batch_type(*sorted(joined))(*rows, **joined)
+        return batch_type(*sorted(joined))(*rows, **joined)
 
 
 def _checked(extras: Any, group: Batch, name: str) -> dict[str, np.ndarray]:
@@ -78,9 +76,3 @@ def _checked(extras: Any, group: Batch, name: str) -> dict[str, np.ndarray]:
 
 def _kinds(arrays: dict[str, np.ndarray]) -> str:
     return ", ".join(f"{key} {array.dtype}{list(array.shape)}" for key, array in sorted(arrays.items()))
-
-
-@functools.cache
-def _batch_type(*extras: str) -> Any:
-    """A `Batch` with more fields. It is cached, since a compiled step takes only the class that it was traced with."""
-    return collections.namedtuple("Batch", [*Batch._fields, *extras])

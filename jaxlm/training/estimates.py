@@ -14,9 +14,10 @@ import jax
 import jax.numpy as jnp
 
 from jaxlm.config import ModelConfig
+from jaxlm.inference.generation import cache_shapes
 from jaxlm.kernels.logprobs import MAX_CHUNK_LOGITS, MIN_CHUNKS
-from jaxlm.model.flops import FlopsPerToken, flops_per_token
-from jaxlm.model.weights import declared, is_stacked
+from jaxlm.model.flops import FlopsPerToken
+from jaxlm.model.weights import abstract_params, declared, is_stacked
 from jaxlm.parallel.devices import memory_limit, peak_flops
 from jaxlm.parallel.sharding import build_mesh, count_slices, parts
 from jaxlm.training.state import Program, abstract_frozen, abstract_state
@@ -181,7 +182,7 @@ class Candidate(Program):
             used_in_a_layer=sum(param.share * math.prod(param.shape) for param in stacked.values()) / layers,
             mlp_outputs=max(sum(count * param.shape[-1] for param, count in mlp) - self.config.model.width, 0),
             mlp_inputs=sum(count * param.shape[-2] for param, count in mlp if param.axes[-2] != "width"),
-            flops=flops_per_token(self.model, self.config.data.seq_len, self.trained),
+            flops=self.flops,
         )
 
     @property
@@ -194,12 +195,13 @@ class Candidate(Program):
         """A copy with other step settings. It shares what they do not change and is slow to compute."""
         train = replace(self.config.train, micro_batch_size=micro_batch_size, remat=remat, scan_layers=scan_layers)
         other = replace(self, config=replace(self.config, train=train))
-        vars(other).update(sizes=self.sizes, kernels=self.kernels, group_size=self.group_size)
+        vars(other).update(sizes=self.sizes, kernels=self.kernels, group_size=self.group_size, reference=self.reference)
         return other
 
     def on_devices(self) -> Program:
         """The program to compile. This needs the target's compiler."""
-        return Program(self.config, build_mesh(self.config.mesh, self.target.devices()))
+        mesh = build_mesh(self.config.mesh, self.target.devices())
+        return Program(self.config, mesh, has_conversations=self.has_conversations, other=self.other)
 
 
 def shard_bytes(tree: Any) -> int:
@@ -294,7 +296,41 @@ def _loss_scratch(candidate: Candidate) -> float:
     head = vocab * model.width
     # A copy of the gradient, laid out for its collective.
     exchanged = 4 * head if parts("width", candidate.mesh) > 1 else 0
-    return (candidate.itemsize + 4) * (head + logits) + exchanged
+    teacher = 0.0
+    if candidate.config.objective.teacher and candidate.other:  # its head, its logits and its last hidden states
+        teacher = candidate.itemsize * candidate.other.config.width * (vocab + candidate.tokens_at_once) + 4 * logits
+    return (candidate.itemsize + 4) * (head + logits) + exchanged + teacher
+
+
+class SamplingMemory(NamedTuple):
+    """The bytes on one device that GRPO's sampling needs beside the state. The step's activations are free by then."""
+
+    weights: int  # a copy of the layers, in the form that decodes fastest
+    cache: int  # with the prompts' own, from which it is copied
+    scratch: int
+
+
+def sampling_memory(candidate: Candidate) -> SamplingMemory:
+    model, mesh, dtype, shape = candidate.model, candidate.mesh, candidate.execution.dtype, candidate.sampling_shape
+    params, config, shards = abstract_params(model, mesh, dtype), model.config, parts("batch", mesh)
+    weights = shard_bytes([params[name] for name, param in declared(model).items() if is_stacked(param)])
+    cache = jax.tree.leaves(cache_shapes(model, shape.rows + shape.prompts, shape.slots, dtype))
+    # Float32 logits, which every device has whole; attention's scores for a chunk of the prompts; the gathered head.
+    scores = 8 * shape.prompts * shape.chunk * config.heads * shape.slots // mesh.size
+    scratch = 16 * shape.rows * config.vocab_size + scores + candidate.itemsize * config.vocab_size * config.width
+    return SamplingMemory(
+        weights, sum(x.size * x.dtype.itemsize for x in cache) // (shards * parts("heads", mesh)), scratch
+    )
+
+
+def sampling_seconds(candidate: Candidate) -> float:
+    """If a completion runs to `objective.max_tokens`. Each token reads the weights and the KV cache."""
+    config, target, memory = candidate.config, candidate.target, sampling_memory(candidate)
+    rounds = math.ceil(config.train.batch_size / (candidate.sampled_at_once * candidate.sampling_shape.samples))
+    fsdp = parts("width", candidate.mesh)
+    gathering = _collective_seconds(target, memory.weights * fsdp, fsdp, stride=candidate.mesh.shape["tensor"])
+    reading = (memory.weights * fsdp + memory.cache) / target.chip.memory_rate
+    return rounds * (config.objective.max_tokens or 0) * max(reading, gathering)
 
 
 class StepTime(NamedTuple):

@@ -3,7 +3,7 @@
 import collections
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -28,6 +28,7 @@ from jaxlm.training.autofit import peak_bytes
 from jaxlm.training.batches import device_batch
 from jaxlm.training.diagnostics import to_metrics
 from jaxlm.training.optimizers import learning_rate
+from jaxlm.training.rewards import RewardError
 from jaxlm.training.run_folder import changes_since, write_config
 from jaxlm.training.setup import Run, prepare_run, training_process
 from jaxlm.training.state import State, abstract_state, initial_state, step_seed
@@ -60,12 +61,13 @@ class Trainer:
         self.config, self.checkpoints = run.program.config, run.checkpoints
         self.callbacks = Callbacks(callbacks)
         self.logger = run.metrics_logger(timers)
-        self.spikes = SpikeDetector(self.config.recovery, self.config.model.vocab_size, run.steps)
+        recovery = replace(self.config.recovery, spike=self.config.recovery.spike * run.program.objective._loss_unit)
+        self.spikes = SpikeDetector(recovery, self.config.model.vocab_size, run.steps)
         self.consensus = Consensus(run.program.mesh)
         self.replicas = ReplicaChecker(run.program.mesh, self.config.recovery.compare_replicas)
         self.profiler = Profiler(self.config.log, run.folder)
         self.last_step = min(run.steps, self.config.train.stop_at or run.steps)
-        self.frozen: Params = {}  # LoRA's base weights
+        self.frozen: Params = {}  # LoRA's base weights, and a reference model or a teacher
         self.vote = Vote()  # what the processes last agreed on
         self.unchecked = collections.deque[tuple[int, Any]]()  # steps that the devices may still be on, with measures
 
@@ -82,6 +84,12 @@ class Trainer:
             except Diverged as error:  # the next start must begin from the last good state
                 self.checkpoints.discard_after(int(min(self.spikes.last_good_step + 1, self.state.step)))
                 self.logger.log_event("diverged", step=self.state.step, cause=str(error))
+                self.leave_cluster()
+                raise
+            except RewardError:  # every process has it, between two steps
+                self.vote |= Vote(save=True)
+                self.save_if_due()
+                self.checkpoints.finish_saving()
                 self.leave_cluster()
                 raise
             with self.timers("checkpoint"):
@@ -107,17 +115,19 @@ class Trainer:
                 break
             self.profiler.before(step, state.arrays)
             with timers("data"):
-                batch = device_batch(run.program, next(batches))
+                batch = None if run.rollouts else device_batch(run.program, next(batches))
             with timers("protection"):  # the time that fault tolerance costs
                 if self.spikes.may_skip(step) and (rollback := self.check_losses(up_to=step - 1)):
                     return rollback
                 skips = self.skips(step)
                 get_vote = self.consensus.poll(self.own_vote(), skips)  # before the step, so the devices do not wait
 
-            lr, measures = learning_rate(config.optim, step, run.steps), None
+            lr, measures, sampled = learning_rate(config.optim, step, run.steps), None, None
             diagnose = step == 1 or step % config.log.every == 0
             with timers("step"):
                 if not skips:
+                    if run.rollouts:  # GRPO samples its batch from the model
+                        batch, sampled = run.rollouts.batch(self.weights, step)
                     inputs = (batch, np.float32(lr), step_seed(run.program, step), np.bool_(diagnose))
                     state.arrays, measures = run.train_step(state.arrays, self.frozen, *inputs)
                     self.unchecked.append((step, measures))
@@ -134,7 +144,7 @@ class Trainer:
                     return rollback
 
             if will_log:
-                self.log_step(lr, measures)
+                self.log_step(lr, measures, sampled)
             with timers("protection"):
                 if will_compare and (rollback := self.compare_replicas()):
                     return rollback
@@ -144,10 +154,15 @@ class Trainer:
                 return rollback
         return None
 
-    def log_step(self, lr: float, measures: dict[str, Any] | None) -> None:
+    def log_step(self, lr: float, measures: dict[str, Any] | None, sampled: tuple[Row, str] | None) -> None:
         state = self.state
         skipped = int(state.arrays.counters["skipped_steps"]) + self.spikes.skipped_up_to(state.step)
         columns = to_metrics(jax.device_get(measures), self.logger.latest_values) if measures else None
+        if columns and sampled:
+            columns |= sampled[0]
+            self.logger.log_sample(
+                state.step, sampled[1], is_shown=state.step == 1 or self.run.validation.is_due(state.step)
+            )
         self.logger.begin_row(state.step, state.tokens, lr, columns, skipped)
 
     def check_losses(self, up_to: int) -> Rollback | None:
@@ -191,7 +206,7 @@ class Trainer:
             self.save_if_due()
             if validates:
                 with self.timers("eval"):
-                    scores = validation(self.weights, self.is_interrupted)
+                    scores = validation(self.weights, self.is_interrupted, step)
         finally:
             row = self.logger.end_row(scores, is_complete=bool(scores) or not validates)
         if scores and step and (prompt := self.config.eval.prompt) is not None:
@@ -260,7 +275,7 @@ class Trainer:
         trees, restored = self.checkpoints.restore(abstract_state(run.program)._asdict(), before)
         if trees:
             arrays = State(**trees)
-            self.frozen = self.frozen or (run.load_base()[0] if self.config.lora.rank else {})
+            self.frozen = self.frozen or run.load_base(only_frozen=True)[0]
         else:
             self.frozen = {}
             self.frozen, trainable = run.load_base()

@@ -1,5 +1,6 @@
-"""What training minimises: the `Objective` interface, and next-token cross-entropy."""
+"""What training minimises: the `Objective` interface, and next-token cross-entropy. `_BUILT_IN` has the rest."""
 
+import pkgutil
 from collections.abc import Callable
 from typing import Any
 
@@ -10,15 +11,25 @@ from jaxlm.config.user_code import import_object
 from jaxlm.data.rows import Batch
 from jaxlm.errors import InputError
 from jaxlm.kernels.logprobs import token_logprobs, weighted_loss
+from jaxlm.model.layers import scaled
 
 Metrics = dict[str, jax.Array]
+
+_BUILT_IN = {
+    "lm": "objectives:CrossEntropy",
+    "dpo": "dpo:DPO",
+    "grpo": "grpo:GRPO",
+    "distill": "distillation:Distillation",
+}
 
 
 class BoundModel:
     """The model with this step's weights, as an objective sees it. Its forward pass on `batch` runs only once."""
 
+    reference: "BoundModel | None" = None  # the frozen reference or teacher of a built-in objective
+
     def __init__(self, forward: Callable[..., Any], output_head: jax.Array, batch: Batch, soft_cap: Any = None) -> None:
-        self._forward, self._batch, self._soft_cap = forward, batch, soft_cap
+        self._forward, self._batch, self.soft_cap = forward, batch, soft_cap
         self._hidden, self.aux = forward(batch.tokens, batch.segments, batch.positions)
         self.output_head = output_head  # [vocab, width]
 
@@ -29,9 +40,10 @@ class BoundModel:
             return self._hidden
         return self._forward(batch.tokens, batch.segments, batch.positions)[0]
 
-    def token_logprobs(self, batch: Batch) -> jax.Array:
+    def token_logprobs(self, batch: Batch, temperature: float = 1.0) -> jax.Array:
         """[batch, seq]: the log-probability of each target, in float32. The full logits are never held in memory."""
-        return token_logprobs(self.hidden_states(batch), self.output_head, batch.targets, self._soft_cap)
+        hidden, cap = scaled(self.hidden_states(batch), 1 / temperature), self.soft_cap and self.soft_cap / temperature
+        return token_logprobs(hidden, self.output_head, batch.targets, cap)
 
 
 class Objective:
@@ -43,6 +55,7 @@ class Objective:
 
     group_size: int = 1
     """How many consecutive rows belong together, such as 2 for pairs. No micro-batch or device gets part of a group."""
+    _loss_unit: float = 1  # `recovery.spike` is a multiple of this
 
     def __init__(self, config: Config) -> None:
         self.config = config
@@ -58,6 +71,10 @@ class Objective:
     def loss(self, model: BoundModel, batch: Batch) -> tuple[jax.Array, Metrics]:
         """The loss of one micro-batch and any metrics to log, each a sum over the rows and not a mean."""
         raise NotImplementedError("define loss(self, model, batch)")
+
+    def _with_totals(self, batch: Batch) -> Batch:
+        """The global batch, with whatever else its micro-batches must know of the whole."""
+        return batch
 
     def _normalized_loss(self, model: BoundModel, batch: Batch, divisor: jax.Array) -> tuple[jax.Array, Metrics]:
         """What the step differentiates. `divisor` is the normalizer over the float16 loss scale."""
@@ -79,7 +96,8 @@ class CrossEntropy(Objective):
 
 def objective_class(name: str) -> type[Objective]:
     """The class that `objective.name` names."""
-    found = CrossEntropy if name == "lm" else import_object("objective.name", name)
+    own = _BUILT_IN.get(name)  # by name, since those modules import this one
+    found = pkgutil.resolve_name(f"jaxlm.training.{own}") if own else import_object("objective.name", name)
     if not (isinstance(found, type) and issubclass(found, Objective)):
         raise InputError(f"objective.name: {name} must be a subclass of jaxlm.extend.Objective")
     return found

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import logging
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -17,17 +16,13 @@ from jaxlm.config.fields import override
 from jaxlm.config.loading import config_to_json
 from jaxlm.data.cache import Shard
 from jaxlm.data.dataset import Dataset, open_dataset
-from jaxlm.data.listing import BUILTIN
 from jaxlm.data.prepare import ProcessGroup, find_sources
-from jaxlm.errors import InputError, OutOfMemoryError, gibibytes, refuse
-from jaxlm.formats.export import warn_unless_exportable
+from jaxlm.errors import InputError, OutOfMemoryError, refuse
 from jaxlm.formats.saved_model import BASE_FINGERPRINT, CheckpointModel, SavedModel
 from jaxlm.kernels.grouped_matmul import choose_backend
 from jaxlm.kernels.selection import choose_kernel
-from jaxlm.model.flops import flops_per_token
 from jaxlm.model.lora import is_adapter
-from jaxlm.model.transformer import Transformer
-from jaxlm.model.weights import Params, count_parameters
+from jaxlm.model.weights import Params
 from jaxlm.monitor.console import messages_shown
 from jaxlm.monitor.logger import MetricsLogger, Throughput
 from jaxlm.monitor.timers import Timers
@@ -40,15 +35,16 @@ from jaxlm.recovery.channel import report, supervisor_info
 from jaxlm.recovery.preflight import check_data, check_links, hold_run_folder
 from jaxlm.recovery.watchdog import Watchdog
 from jaxlm.storage import accessing, full_path
+from jaxlm.training import reference as references
 from jaxlm.training.autofit import autofit, peak_bytes
 from jaxlm.training.estimates import shard_bytes
+from jaxlm.training.rollouts import Rollouts, check_rewards
 from jaxlm.training.run_folder import earlier_runs, refuse_other_run, with_reader_version
-from jaxlm.training.starting_point import starting_point
-from jaxlm.training.state import Program, abstract_frozen, abstract_state, precision_on
+from jaxlm.training.starting_point import open_reference, starting_point
+from jaxlm.training.state import REFERENCE, Program, abstract_frozen, abstract_state, precision_on
 from jaxlm.training.step_checks import check_objective_sums, check_step
+from jaxlm.training.summary import print_summary
 from jaxlm.training.validation import Validation, check_validation
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -58,22 +54,24 @@ class Run:
     folder: str
     checkpoints: CheckpointManager
     base: SavedModel | None  # see `starting_point`
+    reference: SavedModel | None  # see `open_reference`
+    rollouts: Rollouts | None  # for GRPO
     validation: Validation
     train_step: jax.stages.Compiled
     steps: int  # the whole budget
     metadata: dict[str, Any]  # what every checkpoint says of its run; the keys are part of the format
 
-    def load_base(self) -> tuple[Params, Params]:
-        """The base model's weights, if there is one: those that stay frozen, and the first values of the rest."""
-        frozen = abstract_frozen(self.program)
+    def load_base(self, only_frozen: bool = False) -> tuple[Params, Params]:
+        """The weights that stay frozen, and the first values that a base model gives the rest."""
+        frozen = {name: like for name, like in abstract_frozen(self.program).items() if not name.startswith(REFERENCE)}
         wanted = {name: like for name, like in abstract_state(self.program).params.items() if not is_adapter(name)}
-        weights = self.base.load(wanted | frozen) if self.base else {}
-        return {name: weights.pop(name) for name in frozen}, weights
+        weights = self.base.load(wanted | frozen) if self.base and (frozen or not only_frozen) else {}
+        base = {name: weights.pop(name) for name in frozen}
+        return base | references.load_reference(self.program, self.reference, weights), weights
 
     def metrics_logger(self, timers: Timers) -> MetricsLogger:
         program, newest = self.program, self.checkpoints.newest
-        flops = flops_per_token(program.model, program.config.data.seq_len, program.trained)
-        throughput, first_step = Throughput(flops, program.mesh, timers), step_of(newest) if newest else 0
+        throughput, first_step = Throughput(program.flops, program.mesh, timers), step_of(newest) if newest else 0
         return MetricsLogger(program.config, timers, throughput, self.steps, self.dataset.rows_per_epoch, first_step)
 
 
@@ -113,18 +111,23 @@ def prepare_run(config: Config, on_data_ready: Callable[[], None] = lambda: None
     config = override(config, {"train.precision": precision_on(config, device, earlier_precision)})
     mesh = build_mesh(config.mesh, jax.devices())
     refuse(division_problems(config, mesh))
-    check_step(Program(config, mesh))
+    reference = open_reference(config, resumed)
+    other = references.other_model(config, reference)
+    check_step(Program(config, mesh, other=other))
     kernels = Program(config, mesh).kernels
 
     # Each fingerprint is compared with the earlier run's as soon as it is known.
-    sources = find_sources(config.data)
+    sources = find_sources(config)
     fingerprints: dict[str, Any] = {"bytes of data": sources.size}
     refuse_other_run(earlier, config, fingerprints)
     if base:
         base.check_weights()
     if base and config.lora.rank:
         fingerprints[BASE_FINGERPRINT] = base.identity()
-        refuse_other_run(earlier, config, fingerprints)
+    if reference:
+        reference.check_weights()
+        fingerprints[references.FINGERPRINT] = reference.identity()
+    refuse_other_run(earlier, config, fingerprints)
     processes = ProcessGroup(Shard(jax.process_index(), jax.process_count()), all_gather_object)
     dataset = open_dataset(config, sources, tokenizer, processes)
     config = override(config, {"model.vocab_size": config.model.vocab_size or dataset.tokenizer.vocab_size})
@@ -134,28 +137,34 @@ def prepare_run(config: Config, on_data_ready: Callable[[], None] = lambda: None
     steps = budget_in_steps(config, dataset)
     if newest and step_of(newest) > steps:
         raise InputError(f"{newest.path} is at step {step_of(newest):,}, past the budget of {steps:,} steps")
+    program = Program(config, mesh, has_conversations=sources.has_conversations, other=other)
+    references.check_vocabulary(config, reference, dataset.tokenizer)
     check_validation(config, dataset)
-    check_step(Program(config, mesh))  # again, now that the vocabulary is known
-    check_objective_sums(Program(config, mesh))
+    check_rewards(config, dataset)
+    check_step(program)  # again, now that the vocabulary is known
+    check_objective_sums(program)
 
     # `autofit` chooses the micro-batch size and remat, and compiles `step.train_step` with them.
     on_data_ready()
     check_links(mesh)
-    program = Program(config, mesh, has_conversations=sources.has_conversations)
     kernel = choose_kernel(kernels, program.attention_workload, device, saved.get("attention"))
     if config.model.experts:
         backend = choose_backend(program.backends, program.expert_workload, device, saved.get("grouped_matmul"))
         program = dataclasses.replace(program, backend=backend)
-    program, train_step = autofit(dataclasses.replace(program, kernel=kernel), memory_limit(mesh.local_devices), saved)
+    program = references.with_checked_kernels(dataclasses.replace(program, kernel=kernel), saved)
+    program, train_step = autofit(program, memory_limit(mesh.local_devices), saved)
 
     state_bytes, every = shard_bytes(abstract_state(program)), config.recovery.snapshot_every
     checkpoints.snapshots = SnapshotBuffer(every, mesh, state_bytes, peak_bytes(train_step))
-    metadata = {"config": config_to_json(program.config), "data": fingerprints, "attention": kernel}
+    metadata: dict[str, Any] = {"config": config_to_json(program.config), "data": fingerprints, "attention": kernel}
     metadata |= {"devices": program.device_summary} | ({"base": base.location} if base and config.lora.rank else {})
     metadata |= {"grouped_matmul": program.backend} if program.backend else {}
-    validation = Validation(program, dataset, steps)
-    run = Run(program, dataset, folder, checkpoints, base, validation, train_step, steps, metadata)
-    _print_summary(run)
+    metadata |= {"prompts_at_once": program.prompts_at_once} if program.prompts_at_once else {}
+    metadata |= references.metadata(program, reference)
+    rollouts = Rollouts(program, dataset, steps) if config.objective.name == "grpo" else None
+    validation = Validation(program, dataset, steps, rollouts)
+    run = Run(program, dataset, folder, checkpoints, base, reference, rollouts, validation, train_step, steps, metadata)
+    print_summary(run)
     report(mesh=dict(mesh.shape), group_size=program.group_size)
     return run
 
@@ -168,41 +177,3 @@ def budget_in_steps(config: Config, dataset: Dataset) -> int:
         return math.ceil(round(train.epochs * dataset.rows_per_epoch / train.batch_size, 6)) or 1
     assert train.steps
     return train.steps
-
-
-def _print_summary(run: Run) -> None:
-    program, config, dataset = run.program, run.program.config, run.dataset
-    epochs = run.steps * config.train.batch_size / dataset.rows_per_epoch
-    hosts = f", in {jax.process_count()} processes" if jax.process_count() > 1 else ""
-    size = f"{count_parameters(Transformer(config.model)):,} parameters"
-    if config.lora.rank:
-        size += f", and {sum(like.size for like in abstract_state(program).params.values()):,} to train with LoRA"
-    lines = {
-        "devices": program.device_summary + hosts,
-        "model": f"{size}, {program.precision}",
-        "attention": f"{program.kernel}, checked against the reference",
-        "data": f"{dataset.tokens:,} tokens, {dataset.tokenizer.vocab_size:,} in the vocabulary",
-        "budget": f"{run.steps:,} steps, {run.steps * program.tokens_per_step:,} tokens, {epochs:,.2f} epochs",
-        "step": f"{config.train.batch_size} x {config.data.seq_len:,} tokens, {program.micro_batch_size} at once "
-        f"on a device, in {gibibytes(peak_bytes(run.train_step))}",
-        "folder": run.folder,
-    }
-    for label, text in lines.items():
-        log.info(f"{label:<10} {text}")
-    if config.model.experts:
-        active = f"{count_parameters(Transformer(config.model), active=True):,} parameters active for a token"
-        log.info(f"{'experts':<10} {active}; grouped matmul: {program.backend}, checked against the reference")
-    if config.data.weights:
-        shares = dataset.shares
-        for name, passes in dataset.epochs(run.steps).items():
-            log.info(f"{'source':<10} {name}: {shares[name]:.2%} of the tokens, {passes:,.2f} epochs")
-    warn_unless_exportable(config.model)
-    if run.steps < config.optim.warmup_steps:
-        log.warning(f"the budget ends within optim.warmup_steps ({config.optim.warmup_steps:,}), below the peak rate")
-    if config.log.profile and config.log.profile[0] > run.steps:
-        log.warning(f"log.profile begins after the budget's last step ({run.steps:,}), so nothing will be traced")
-    named = [name for name in ("name", "group", "entity", "host") if getattr(config.log, name)]
-    if named and not {"wandb", "mlflow"} & set(config.log.to or ()):
-        log.warning(f"log.{named[0]} is for wandb or mlflow, and log.to has neither")
-    if config.data.train in (BUILTIN, (BUILTIN,)):
-        log.info("This is demo data, Python's standard library. Train on your own with --data.train FILE")

@@ -22,19 +22,14 @@ log = logging.getLogger(__name__)
 class Start(NamedTuple):
     config: Config  # with its model resolved
     base: "SavedModel | None"
-    tokenizer: Tokenizer | None  # the base's, unless the config names another
+    tokenizer: Tokenizer | None  # the base's or else the teacher's, unless the config names another
 
 
 def starting_point(config: Config, resumed: "CheckpointModel | None" = None) -> Start:
     """The base is the checkpoint that the run resumes or, failing that, `init_from`. LoRA always needs the latter."""
     base: SavedModel | None = resumed
     if config.init_from and (config.lora.rank or not resumed):
-        from jaxlm.formats.saved_model import open_base
-
-        # A run stands for its newest checkpoint, but an adapter belongs to the one that it started on.
-        started_on = resumed.checkpoint.metadata.get("base", "") if resumed else ""
-        name = started_on if started_on.startswith(f"{full_path(config.init_from)}/") else config.init_from
-        base = open_base(name, config.data.version)
+        base = _open(config.init_from, config, resumed, "base")
         if config.data.tokenizer:
             log.warning(f"data.tokenizer replaces the tokenizer of {config.init_from}; their ids must mean the same")
     model = config.model.over(base.config) if base and config.init_from else config.model.resolved()
@@ -44,6 +39,39 @@ def starting_point(config: Config, resumed: "CheckpointModel | None" = None) -> 
             f"data.seq_len ({seq_len:,}) exceeds the model's context of {context:,} tokens; lower it{or_extend(model)}"
         )
     config = override(config, {"model": model, "model.context_length": context})
+    config = override(config, {"objective": config.objective.resolved(seq_len)})
     if config.lora.rank:  # spelt out, so that a checkpoint does not depend on the defaults
         config = override(config, {"lora": config.lora.resolved(model)})
-    return Start(config, base, (resumed or base).tokenizer if base and not config.data.tokenizer else None)
+    inherited = None if config.data.tokenizer else resumed or base or open_reference(config)
+    return Start(config, base, inherited.tokenizer if inherited else None)
+
+
+def open_reference(config: Config, resumed: "CheckpointModel | None" = None) -> "SavedModel | None":
+    """The model to load the reference or the teacher from. None if that is LoRA's base, or the run's random start."""
+    objective, setting = config.objective, config.objective.reference_setting
+    if not (name := objective.teacher or objective.reference):
+        before = resumed.checkpoint.metadata["config"].get("objective", {}).get("name", "lm") if resumed else None
+        if objective.has_reference and before not in (None, objective.name):
+            raise InputError(
+                f"the run to resume was not trained with {objective.name}, so its first weights are no reference; "
+                "give it as init_from with another out_dir, or set objective.reference"
+            )
+        start = config.init_from if objective.has_reference and not config.lora.rank else None
+        return _open(start, config, resumed, "reference") if start else None
+    try:
+        saved = _open(name, config, resumed, "reference")
+    except InputError as error:
+        raise InputError(f"{setting}: {error}") from None
+    if saved.config.block not in (None, config.model.block):
+        raise InputError(f"{setting}: {name} has the custom model.block {saved.config.block}, which this run lacks")
+    if config.data.seq_len > (context := saved.config.context_length or config.data.seq_len):
+        raise InputError(f"data.seq_len ({config.data.seq_len:,}) exceeds the context of {name}, {context:,} tokens")
+    return saved
+
+
+def _open(name: str, config: Config, resumed: "CheckpointModel | None", key: str) -> "SavedModel":
+    """A run stands for its newest checkpoint, but a resumed run keeps the one that its metadata has under `key`."""
+    from jaxlm.formats.saved_model import open_base
+
+    started_on = resumed.checkpoint.metadata.get(key, "") if resumed else ""
+    return open_base(started_on if started_on.startswith(f"{full_path(name)}/") else name, config.data.version)

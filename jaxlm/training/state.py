@@ -5,8 +5,8 @@ The state is created sharded, so no device or host ever holds all of it.
 
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -14,11 +14,13 @@ import numpy as np
 import optax
 from jax.sharding import Mesh
 
-from jaxlm.config import Config
+from jaxlm.config import Config, LoraConfig, ModelConfig, ObjectiveConfig
+from jaxlm.inference.generation import BatchShape, group_shape
 from jaxlm.kernels import grouped_matmul
 from jaxlm.kernels.selection import KERNELS, Workload, candidates
 from jaxlm.model.custom_block import attention_options
 from jaxlm.model.experts import expert_workload, with_backend
+from jaxlm.model.flops import FlopsPerToken, flops_per_token
 from jaxlm.model.lora import model_to_train, trained_names
 from jaxlm.model.transformer import Execution, Transformer
 from jaxlm.model.weights import Params, abstract_params, declared, initial_params, is_stacked
@@ -27,6 +29,9 @@ from jaxlm.parallel.sharding import jit_on, parts, row_shards, sharding
 from jaxlm.training.balancing import initial_counters
 from jaxlm.training.objectives import Objective, objective_class
 from jaxlm.training.optimizers import build_optimizer
+
+REFERENCE = "reference/"
+"""Among the frozen weights, this starts the names of those that only the reference model or the teacher has."""
 
 _COMPUTE_DTYPES = {
     "float32": jnp.float32,
@@ -39,19 +44,56 @@ _INITIAL_LOSS_SCALE = 2.0**16
 _MAX_UNROLLED_LAYERS = {"cpu": 6, "gpu": 48}
 
 
+class OtherModel(NamedTuple):
+    """The model that `objective.reference` or `objective.teacher` names, and its own `kernel` and `backend`."""
+
+    config: ModelConfig
+    kernel: str | None = None
+    backend: str | None = None
+
+
 @dataclass(frozen=True)
 class Program:
     """A config on a mesh. It is enough to compile a step, with no data and no arrays."""
 
-    config: Config  # with its model resolved
+    config: Config  # with its model and its objective resolved
     mesh: Mesh  # its devices need not exist, if the step is only compiled
     kernel: str | None = None  # the attention kernel that passed its check; by default the first candidate
     has_conversations: bool = False  # conversations never attend to each other, whatever `data.documents` says
     backend: str | None = None  # the experts' grouped matmul that passed its check; by default the first candidate
+    other: OtherModel | None = None
+    prompts_at_once: int | None = None  # how many of a GRPO step's prompts are sampled from together; by default all
 
     @functools.cached_property
     def model(self) -> Transformer:
         return self.with_backend(model_to_train(self.config.model, self.config.lora))
+
+    @functools.cached_property
+    def reference(self) -> Self | None:
+        """The objective's frozen model, if it has one, as a program of its own."""
+        if not self.config.objective.has_reference:
+            return None
+        model, kernel, backend = self.other or (self.config.model, self.kernel, self.backend)
+        config = replace(self.config, model=model, lora=LoraConfig(), objective=ObjectiveConfig())
+        return replace(self, config=config, kernel=kernel, backend=backend, other=None)
+
+    @property
+    def flops(self) -> FlopsPerToken:
+        """Of a step, with the reference's forward pass: a third of its full step. Sampling is left out."""
+        seq_len, reference = self.config.data.seq_len, self.reference
+        theirs = np.divide(flops_per_token(reference.model, seq_len), 3) if reference else 0
+        return FlopsPerToken(*np.add(flops_per_token(self.model, seq_len, self.trained), theirs).tolist())
+
+    @property
+    def sampled_at_once(self) -> int:
+        return self.prompts_at_once or self.config.train.batch_size // (self.config.objective.samples or 1)
+
+    @property
+    def sampling_shape(self) -> BatchShape:
+        """What GRPO's sampling is compiled for."""
+        samples, max_tokens = self.config.objective.samples or 1, self.config.objective.max_tokens or 1
+        longest = self.config.data.seq_len + 1 - max_tokens
+        return group_shape(self.sampled_at_once, samples, longest, max_tokens, row_shards(self.mesh))
 
     def with_backend(self, model: Transformer) -> Transformer:
         return with_backend(model, self.backend or self.backends[0]) if self.config.model.experts else model
@@ -220,7 +262,16 @@ def abstract_state(program: Program) -> State:
 def abstract_frozen(program: Program) -> dict[str, jax.ShapeDtypeStruct]:
     """The frozen weights, which are held only in the compute dtype, or in one that they declare."""
     all_params = abstract_params(program.model, program.mesh, program.execution.dtype)
-    return {name: like for name, like in all_params.items() if name not in program.trained}
+    frozen = {name: like for name, like in all_params.items() if name not in program.trained}
+    return frozen | {REFERENCE + name: like for name, like in abstract_reference(program).items()}
+
+
+def abstract_reference(program: Program) -> dict[str, jax.ShapeDtypeStruct]:
+    """The reference's weights, except those that it shares with the model because LoRA has frozen them."""
+    if not program.reference:
+        return {}
+    all_params = abstract_params(program.reference.model, program.mesh, program.execution.dtype)
+    return {name: like for name, like in all_params.items() if program.other or name in program.trained}
 
 
 def step_seed(program: Program, step: int) -> np.ndarray:

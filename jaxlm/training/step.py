@@ -18,6 +18,7 @@ from jaxlm.training.batches import abstract_batch
 from jaxlm.training.objectives import BoundModel, Metrics
 from jaxlm.training.optimizers import is_elementwise
 from jaxlm.training.precision import cast_like, constrain_weights, to_float32, update_loss_scale, working_copy
+from jaxlm.training.reference import bound_reference
 from jaxlm.training.state import Program, State, abstract_frozen, abstract_state, random_key, shardings_of
 from jaxlm.training.step_checks import check_step
 
@@ -94,7 +95,7 @@ def loss_and_gradients(
     params: Params,
     frozen: Params,
     batch: Batch,
-    seed: jax.Array,
+    seed: jax.Array | None,
     scale: Any,
     diagnose: Any,
     balance: Balance | None = None,
@@ -102,8 +103,9 @@ def loss_and_gradients(
     """The global batch's loss, gradients and metrics, and each micro-batch's terms for the gradient noise scale.
 
     The backward pass works on values `scale` times as large, which keeps float16 gradients from underflowing.
+    Without a `seed` there is no dropout.
     """
-    normalizer = jnp.maximum(program.objective.normalizer(batch), 1e-9)
+    normalizer, batch = jnp.maximum(program.objective.normalizer(batch), 1e-9), program.objective._with_totals(batch)
     rows = IndexedRows(batch, jnp.arange(len(batch.tokens)), batch.weights / jnp.maximum(batch.weights.sum(), 1e-9))
     common = (params, frozen, normalizer, seed, scale, diagnose, balance)
     if program.mesh.shape["data"] == 1:
@@ -127,7 +129,7 @@ def _accumulate(
     params: Params,
     frozen: Params,
     normalizer: jax.Array,
-    seed: jax.Array,
+    seed: jax.Array | None,
     scale: Any,
     diagnose: Any,
     balance: Balance | None,
@@ -137,9 +139,11 @@ def _accumulate(
 
     def scaled_loss(weights: Weights, frozen: Params, rows: IndexedRows) -> tuple[jax.Array, Metrics]:
         transformer = bind(model, frozen | weights)
-        seed_dropout(transformer, random_key(seed), rows.indices)
+        if seed is not None:
+            seed_dropout(transformer, random_key(seed), rows.indices)
         forward = functools.partial(transformer, how=program.execution)
         bound = BoundModel(forward, transformer.output_head, rows.batch, model.config.logit_soft_cap)
+        bound.reference = bound_reference(program, frozen, rows.batch)
         loss, sums = program.objective._normalized_loss(bound, rows.batch, normalizer / scale)
         metrics = {name: jnp.float32(total) / normalizer for name, total in sums.items()}
         if program.config.model.experts:  # takes the routing out of `aux`, and adds to the gradient only

@@ -15,12 +15,13 @@ from jaxlm.data.rows import Batch
 from jaxlm.errors import InputError, refuse
 from jaxlm.model.lora import model_to_train, trained_names
 from jaxlm.model.weights import Params, declared
-from jaxlm.parallel.sharding import build_mesh, jit_on, mesh_axes, row_shards
+from jaxlm.parallel.sharding import build_mesh, division_problems, jit_on, mesh_axes, row_shards
 from jaxlm.training import balancing
 from jaxlm.training.batches import abstract_batch, sample_rows, with_extra_arrays
 from jaxlm.training.diagnostics import check_metric_names
 from jaxlm.training.objectives import BoundModel, Objective, objective_class
 from jaxlm.training.optimizers import imported_optimizer
+from jaxlm.training.rewards import Rewards
 from jaxlm.training.state import Program
 
 
@@ -44,8 +45,11 @@ def check_step(program: Program) -> None:
         for name in ("balance_loss", "router_z_loss")
         if getattr(config.optim, name) and not config.model.experts
     )
-    if config.objective.name != "lm":
+    if config.objective.is_imported:
         _check_custom_objective(program)
+    if config.objective.rewards:
+        Rewards(config.objective)  # imports them
+    refuse(reference_problems(program))
     if config.optim.embedding_lr and config.lora.rank and not {"embeddings", "head"} & set(config.lora.also_train):
         raise InputError(
             "optim.embedding_lr has nothing to train, because LoRA freezes the embeddings and the head; "
@@ -70,11 +74,19 @@ def group_problems(program: Program, size: int) -> Iterator[str]:
         yield f"train.micro_batch_size ({train.micro_batch_size}) must be at least {size}: {reason}"
 
 
+def reference_problems(program: Program) -> Iterator[str]:
+    """A message for each size of a named reference or teacher that the mesh does not divide."""
+    if program.other and program.reference:
+        for problem in division_problems(program.reference.config, program.mesh):
+            if problem.startswith("model.") and not problem.startswith("model.experts is 0"):
+                yield f"{program.config.objective.reference_setting}: its {problem}"
+
+
 def check_objective_sums(program: Program) -> None:
     """Refuses a custom loss or metric that is a mean. It would be divided twice, and depend on the micro-batch size."""
-    if (path := program.config.objective.name) == "lm":
+    if not program.config.objective.is_imported:
         return
-    vocab = program.config.model.vocab_size
+    path, vocab = program.config.objective.name, program.config.model.vocab_size
 
     def results(batch: Batch, copies: int) -> dict[str, Any]:
         rows = jax.tree.map(lambda x: jnp.concatenate([x] * copies), batch)

@@ -1,11 +1,13 @@
 """Using the model while it trains: the validation loss on the same rows every time, and a sample of its text."""
 
+import collections
 import dataclasses
 import functools
 import logging
 import math
 import statistics
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import numpy as np
@@ -13,7 +15,8 @@ import numpy as np
 from jaxlm.config import Config
 from jaxlm.data.dataset import Dataset, shuffled
 from jaxlm.data.files import fetch_all
-from jaxlm.data.rows import Batch, ChatRows
+from jaxlm.data.post_training import PromptRows
+from jaxlm.data.rows import Batch, ChatRows, padding_row, stack_rows
 from jaxlm.errors import InputError
 from jaxlm.inference.generation import Generator, Sampling, by_layer
 from jaxlm.inference.scoring import Scorer, total
@@ -21,6 +24,7 @@ from jaxlm.model.weights import Params
 from jaxlm.monitor.records import Row
 from jaxlm.parallel.sharding import jit_on, local_rows
 from jaxlm.training.batches import device_batch
+from jaxlm.training.rollouts import Rollouts
 from jaxlm.training.state import Program, step_seed
 from jaxlm.training.step import loss_and_gradients
 
@@ -33,7 +37,9 @@ _SAMPLE_TEMPERATURE = 0.7  # a young model that always takes the likeliest token
 def check_validation(config: Config, dataset: Dataset) -> None:
     """Raises now, not hours into the run."""
     has_targets = any(
-        dataset.valid[name][i].weights.any() for name, rows in _rows(config, dataset).items() for i in rows
+        isinstance(table := dataset.valid[name], PromptRows) or table[i].weights.any()
+        for name, rows in _rows(config, dataset).items()
+        for i in rows
     )
     if not has_targets and (config.eval.every or config.eval.at_start or config.eval.at_end):
         raise InputError(
@@ -48,15 +54,15 @@ def check_validation(config: Config, dataset: Dataset) -> None:
 class Validation:
     """Each of its programs compiles when it is first used. `steps` is the budget."""
 
-    def __init__(self, program: Program, dataset: Dataset, steps: int) -> None:
+    def __init__(self, program: Program, dataset: Dataset, steps: int, rollouts: Rollouts | None = None) -> None:
         self._program, self._config, self._dataset, self._steps = program, program.config, dataset, steps
-        self._rows = _rows(program.config, dataset)
+        self._rows, self._rollouts = _rows(program.config, dataset), rollouts
         how = dataclasses.replace(program.execution, scan_layers=True)  # unrolling would not repay its compile time
         model, mesh = program.model, program.mesh
         self.scorer = Scorer(model, how, mesh, program.global_micro_batch_size, program.config.data.seq_len)
         self._generator, self._can_generate = Generator(model, how.dtype, mesh), True
         self._checks_causality = bool(program.config.model.block)
-        self._training_loss = jit_on(mesh, functools.partial(_training_loss, program))
+        self._objective = jit_on(mesh, functools.partial(_objective_loss, program))
 
     def is_due(self, step: int) -> bool:
         when = self._config.eval
@@ -64,10 +70,57 @@ class Validation:
             return when.at_start
         return (step == self._steps and when.at_end) or (when.every > 0 and step % when.every == 0)
 
-    def __call__(self, params: Params, is_interrupted: Callable[[], bool] = lambda: False) -> Row:
-        """The loss over all the scored rows and, with several sources, `val_loss/NAME`. Empty if interrupted."""
+    def __call__(self, params: Params, is_interrupted: Callable[[], bool] = lambda: False, step: int = 0) -> Row:
+        """The scores over all the chosen rows and, with several sources, of each. Empty if interrupted."""
         if self._checks_causality:  # every time, since a weight that mixes tokens may start at 0
             self._warn_unless_causal(params)
+        if self._rollouts:
+            return self._rewards(self._rollouts, params, is_interrupted, step)
+        if self._config.objective.name == "dpo":
+            return self._objective_scores(params, is_interrupted)
+        scores = self._cross_entropy(params, is_interrupted)
+        if scores and self._config.objective.name == "distill":
+            kl = self._objective_scores(params, is_interrupted).get("val_kl")
+            return {} if kl is None else scores | {"val_kl": kl}
+        return scores
+
+    def _rewards(self, rollouts: Rollouts, params: Params, is_interrupted: Callable[[], bool], step: int) -> Row:
+        """GRPO's metrics. The random keys are the same every time."""
+        by_source: dict[str, list[Any]] = {}
+        size, seed, first = self._config.train.batch_size // self._dataset.samples, step_seed(self._program, 0), 0
+        for name, rows in self._rows.items():
+            table: Any = self._dataset.valid[name]
+            for at in range(0, len(rows), size):
+                if is_interrupted():
+                    return {}
+                prompts = [table.prompt(row) for row in rows[at : at + size]]
+                by_source.setdefault(name, []).append(rollouts.sample(params, prompts, step, seed, first))
+                first += len(prompts)
+        overall = rollouts.metrics([rollout for each in by_source.values() for rollout in each])
+        each = {name: rollouts.metrics(own)["reward"] for name, own in by_source.items() if len(by_source) > 1}
+        return {f"val_{key}": value for key, value in overall.items()} | {f"val_reward/{n}": x for n, x in each.items()}
+
+    def _objective_scores(self, params: Params, is_interrupted: Callable[[], bool]) -> Row:
+        """The objective's own loss and metrics, without dropout."""
+        program, size, sums = self._program, self._config.train.batch_size, dict[str, collections.Counter[str]]()
+        mine, padding = local_rows(program.mesh, size), padding_row(self._config.data.seq_len)
+        trained = {name: params[name] for name in program.trained}
+        frozen = {name: x for name, x in params.items() if name not in trained}
+        for name, rows in self._rows.items():
+            table, sums[name] = self._dataset.valid[name], collections.Counter()
+            for first in range(0, len(rows), size):
+                if is_interrupted():
+                    return {}
+                batch = stack_rows([table[rows[at]] if at < len(rows) else padding for at in first + mine])
+                count, means = jax.device_get(self._objective(trained, frozen, device_batch(program, batch), None))
+                sums[name].update({key: float(count) * float(mean) for key, mean in means.items()} | {"": float(count)})
+        count = sum(own[""] for own in sums.values())
+        overall = {f"val_{key}": sum(own[key] for own in sums.values()) / count for key in means}
+        return overall | {
+            f"val_loss/{name}": own["loss"] / own[""] for name, own in sums.items() if len(sums) > 1 and own[""]
+        }
+
+    def _cross_entropy(self, params: Params, is_interrupted: Callable[[], bool]) -> Row:
         scores, batch_size = {}, self._config.train.batch_size
         for name, rows in self._rows.items():
             by_row = []
@@ -104,8 +157,8 @@ class Validation:
     def batch_loss(self, params: Params, frozen: Params, step: int) -> float:
         """The training loss that a step would have, in the objective's own units, without training on its batch."""
         rows = self._dataset.batch(step, local_rows(self._program.mesh, self._config.train.batch_size))
-        batch = device_batch(self._program, rows)
-        return float(self._training_loss(params, frozen, batch, step_seed(self._program, step)))
+        batch = self._rollouts.batch(frozen | params, step)[0] if self._rollouts else device_batch(self._program, rows)
+        return float(self._objective(params, frozen, batch, step_seed(self._program, step))[1]["loss"])
 
     def warn_of_unlearned_chat_tokens(self, params: Params) -> None:
         """Of special tokens in the chat template that a frozen model has never learned.
@@ -150,19 +203,23 @@ class Validation:
     @functools.cached_property
     def _text_bytes(self) -> int:
         size = 0
-        for name, table in self._dataset.valid.items():
+        tables: dict[str, Any] = self._dataset.valid
+        for name, table in tables.items():
             measure = functools.partial(table.text_bytes, tokenizer=self._dataset.tokenizer)
             size += sum(fetch_all(measure, self._rows[name], table.store.is_remote))
         return size
 
 
-def _training_loss(program: Program, params: Params, frozen: Params, batch: Batch, seed: jax.Array) -> jax.Array:
-    return loss_and_gradients(program, params, frozen, batch, seed, 1.0, False)[0]  # the compiler drops the gradients
+def _objective_loss(program: Program, params: Params, frozen: Params, batch: Batch, seed: jax.Array | None) -> Any:
+    """The batch's normalizer, and its loss and metrics. The compiler drops the gradients."""
+    loss, _, metrics, _ = loss_and_gradients(program, params, frozen, batch, seed, 1.0, False)
+    return program.objective.normalizer(batch), {"loss": loss, **metrics}
 
 
 def _rows(config: Config, dataset: Dataset) -> dict[str, range | list[int]]:
     """Each source's share of the rows to score, from all over it, since data is often sorted."""
-    wanted, sizes = config.eval.batches * config.train.batch_size, {name: len(t) for name, t in dataset.valid.items()}
+    wanted = config.eval.batches * config.train.batch_size // dataset.samples
+    sizes = {name: len(table) for name, table in dataset.valid.items()}
     if not 0 < wanted < (available := sum(sizes.values())):
         return {name: range(size) for name, size in sizes.items()}
     return {name: [shuffled(i, size) for i in range(-(-size * wanted // available))] for name, size in sizes.items()}

@@ -76,7 +76,7 @@ def data_config(*train, changes=None, **data):
 
 def dataset_of(*train, **options):
     config = data_config(*train, **options)
-    return open_dataset(config, find_sources(config.data))
+    return open_dataset(config, find_sources(config))
 
 
 def stored_ids(dataset):

@@ -105,7 +105,7 @@ def open_on_hosts(monkeypatch, config, count):
     def work(number):
         hosts = ProcessGroup(token_cache.Shard(number, count), cluster.all_gather_object)
         try:
-            return batches(open_dataset(config, find_sources(config.data), processes=hosts), [1])
+            return batches(open_dataset(config, find_sources(config), processes=hosts), [1])
         except (InputError, StorageError) as error:
             return error
 

@@ -184,7 +184,7 @@ sys.addaudithook(lambda event, a: event == "os.rename" and a[1].endswith((".bin"
 join_cluster()
 config = load_config(sys.argv[1])
 hosts = ProcessGroup(token_cache.Shard(jax.process_index(), jax.process_count()), all_gather_object)
-dataset, mesh = open_dataset(config, find_sources(config.data), processes=hosts), build_mesh(config.mesh, jax.devices())
+dataset, mesh = open_dataset(config, find_sources(config), processes=hosts), build_mesh(config.mesh, jax.devices())
 mine = dataset.batches(range(1, 4), local_rows(mesh, 8))
 batches = [process_allgather(shard_rows(mesh, rows, 8), tiled=True) for rows in mine]
 batches = [jax.tree.map(numpy.ndarray.tolist, batch._asdict()) for batch in batches]

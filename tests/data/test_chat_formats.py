@@ -160,4 +160,4 @@ def test_a_renamed_field_may_be_rare_and_in_one_source(tmp_path):
     plain = {"instruction": "a", "output": "c"}
     sources = [write_rows(tmp_path / "a.jsonl", [plain]), tmp_path / "b.jsonl"]
     write_rows(sources[1], [plain] * 2000 + [plain | {"context": "b"}])
-    assert find_sources(data_config(*sources, rename="context=input").data).has_conversations
+    assert find_sources(data_config(*sources, rename="context=input")).has_conversations

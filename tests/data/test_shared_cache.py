@@ -39,7 +39,7 @@ def test_hosts_with_caches_of_their_own_tokenize_once_into_the_run_folder(
     def open_on(number):
         host.home = disks / homes[number]
         hosts = ProcessGroup(cache.Shard(number, len(homes)), cluster.all_gather_object)
-        return batches(open_dataset(config, find_sources(config.data), processes=hosts))
+        return batches(open_dataset(config, find_sources(config), processes=hosts))
 
     assert on_each_process(monkeypatch, len(homes), open_on, [cluster]) == [expected] * len(homes)
     assert len(written) == len(set(written)) > len(homes)

@@ -136,7 +136,7 @@ def test_splits_that_a_glob_or_the_shell_names_are_read_with_a_warning(make, war
     make("test.jsonl train.jsonl")
     assert read("d/*.jsonl") == "test.jsonl train.jsonl"
     assert "training on 1 file (test.jsonl) named like a test" in warnings.text
-    find_sources(data_config("d/test.jsonl", "d/train.jsonl").data)
+    find_sources(data_config("d/test.jsonl", "d/train.jsonl"))
     assert "data.train has test.jsonl, which is named like a test" in warnings.text
 
 
@@ -145,7 +145,7 @@ def test_token_files_have_splits(make, names):
     folder, ids = make("input.txt prepare.py"), byte_ids(["to train on", "held out"])
     for name, document in zip(names, ids, strict=True):
         np.array(document, "<u2").tofile(folder / name)
-    sources = find_sources(data_config("d", valid="d").data)
+    sources = find_sources(data_config("d", valid="d"))
     assert [[file.name for file in source.files] for source in sources.train + sources.valid] == [[n] for n in names]
 
 
@@ -166,7 +166,7 @@ def test_a_run_that_an_earlier_release_started_resumes_on_all_its_splits(tmp_pat
     (copy / "notes/test-00000-of-00001.jsonl").write_bytes(b"".join(lines[:5]))
     (copy / "notes/train-00000-of-00001.jsonl").write_bytes(b"".join(lines[5:]))
     config = override(CONFIG, {"data.train": "notes"})
-    assert len(find_sources(config.data).train[0].files) == 1
+    assert len(find_sources(config).train[0].files) == 1
 
     jaxlm.fit(override(config, {"train.stop_at": 6}))
     jaxlm.fit(config)
@@ -280,7 +280,7 @@ def test_rows_that_name_their_split(tmp_path, warnings, name):
 def test_rows_of_the_training_split_alone_can_be_scored(tmp_path, warnings):
     write_rows(tmp_path / "a.jsonl", [{"text": text, "split": "train"} for text in "ab"])
     assert read("a.jsonl", held_out=True) == "a b"
-    find_sources(data_config("a.jsonl", valid="a.jsonl").data)
+    find_sources(data_config("a.jsonl", valid="a.jsonl"))
     assert "will be too low" in warnings.text
 
 

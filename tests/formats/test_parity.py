@@ -278,7 +278,7 @@ def test_twenty_steps_track_a_pytorch_loop(variant, config, tmp_path, use_device
     config = starting_from(base, config, {"train.steps": 20, "data.documents": "joined", "optim.lr": 3e-3})
     jaxlm.fit(config)
 
-    model, corpus, losses = stock(base), open_dataset(config, find_sources(config.data)), []
+    model, corpus, losses = stock(base), open_dataset(config, find_sources(config)), []
     weights = list(model.parameters())
     decayed, plain = [w for w in weights if w.ndim > 1], [w for w in weights if w.ndim == 1]
     groups = [{"params": decayed, "weight_decay": 0.1}, {"params": plain, "weight_decay": 0}]
@@ -342,7 +342,7 @@ def test_the_published_gpt2_gives_the_same_loss_and_greedy_text(use_devices):
 def test_exported_tokenizers_give_the_same_ids(kind, family, text_file, tmp_path):
     from transformers import AutoTokenizer
 
-    sources = find_sources(jaxlm.DataConfig(train=str(text_file))).train
+    sources = find_sources(jaxlm.Config(data=jaxlm.DataConfig(train=str(text_file)))).train
     ours = (
         open_tokenizer("bytes")
         if kind == "bytes"

@@ -123,7 +123,7 @@ def test_arrays_whose_dtype_depends_on_the_rows_are_refused(monkeypatch):
 
 def test_the_bad_batch_probe_gets_the_extra_arrays(config):
     program, plain = small_program(PAIRWISE | {"train.micro_batch_size": 2}, devices=2), small_program()
-    dataset, params = open_dataset(config, find_sources(config.data)), random_state(program).params
+    dataset, params = open_dataset(config, find_sources(config)), random_state(program).params
     expected = jit_on(plain.mesh, functools.partial(plain_loss, plain))(params, dataset.batch(3))
     assert Validation(program, dataset, 6).batch_loss(params, {}, 3) == pytest.approx(float(expected), rel=1e-5)
 

@@ -274,7 +274,7 @@ def test_the_example_trains_through_the_command(base, changes, devices, tmp_path
     start, first, *_, last = read_jsonl(tmp_path / "metrics.jsonl")
 
     program, data = small_program(), small_config({"data.train": str(text_file)})
-    batch = open_dataset(data, find_sources(data.data)).batch(1)
+    batch = open_dataset(data, find_sources(data)).batch(1)
     params = saved_arrays(folder / "base/checkpoints/30")
     logits = np.float64(jit_on(program.mesh, functools.partial(forward, program))(params, batch)[0])
     p = np.take_along_axis(np.exp(logits), batch.targets[..., None], -1)[..., 0] / np.exp(logits).sum(-1)

@@ -88,12 +88,22 @@ class Conversation(NamedTuple):
 
 def to_conversation(record: Record, rename: Mapping[str, str], version: int = READER_VERSION) -> Conversation | BadRow:
     try:
-        row, variables = _fields(record.row, rename, version), {}
+        return conversation_of(record.location, row_fields(record.row, rename, version), rename, version)
+    except (InputError, RecursionError) as error:
+        return BadRow(record.location, str(error) if isinstance(error, InputError) else TOO_DEEP)
+
+
+def conversation_of(
+    location: str, row: Fields, rename: Mapping[str, str], version: int = READER_VERSION
+) -> Conversation | BadRow:
+    """From the `row_fields` of a record. `rename` is for the fields of its messages."""
+    try:
+        variables = {}
         if version > 1:
             for name, trains in _loss_flags(row, ROW_SWITCHES, "the row").items():
                 if not trains:
                     cause = f"its {name} is {row[name]!r}; if that field means something else, {_how_to_ignore(name)}"
-                    return BadRow(record.location, cause, "excluded")
+                    return BadRow(location, cause, "excluded")
             row, variables = _standard_row(row), _template_variables(row)
         messages, context = _messages(row, rename, version)
         _check_order(messages, has_inline_calls=version > 1)
@@ -102,15 +112,13 @@ def to_conversation(record: Record, rename: Mapping[str, str], version: int = RE
         answers = answers[-1:] if _only_last(row) else answers
         trained = [number for number in answers if number >= context and weights[number]]
         if any(not (messages[number]["content"].strip() or "tool_calls" in messages[number]) for number in trained):
-            return empty_row(record.location)
+            return empty_row(location)
         tools = _to_tools(row.get("tools"))
         if version > 1 and any(map(is_too_deep, (row, messages, tools, variables))):
             raise InputError(TOO_DEEP)
-        return Conversation(record.location, messages, tools, trained, variables, version)
+        return Conversation(location, messages, tools, trained, variables, version)
     except InputError as error:
-        return BadRow(record.location, str(error))
-    except RecursionError:
-        return BadRow(record.location, TOO_DEEP)
+        return BadRow(location, str(error))
 
 
 def is_conversation(row: Any, rename: Mapping[str, str], version: int = READER_VERSION) -> bool:
@@ -145,7 +153,7 @@ def unused_fields(row: Any, rename: Mapping[str, str]) -> set[str]:
     return unused - rename.keys()
 
 
-def _fields(row: Any, rename: Mapping[str, str], version: int) -> Fields:
+def row_fields(row: Any, rename: Mapping[str, str], version: int) -> Fields:
     if version > 1 and isinstance(row, list):
         row = {"messages": row}
     if not isinstance(row, dict):
@@ -164,8 +172,8 @@ def _standard_row(row: Fields) -> Fields:
             )
     if _has_value(row.get("chosen")) and not any(row.get(name) == row["chosen"] for name in MESSAGE_FIELDS):
         raise InputError(
-            "the row is a preference pair, but jaxlm has no preference loss; to fine-tune on the chosen answers, "
-            f"use --data.rename {_chosen_renaming(row)}"
+            "the row is a preference pair, so train on it with --objective.name dpo; to fine-tune on the chosen "
+            f"answers alone, use --data.rename {_chosen_renaming(row)}"
         )
     changes = {"tools": row["functions"]} if "functions" in row and not row.get("tools") else {}
     if _first_role(row.get("prompt")):
@@ -246,6 +254,21 @@ def _turns(value: Any, role: str) -> list[Any]:
     return value if is_messages else [{"role": role, "content": value}]
 
 
+def as_messages(value: Any, name: str) -> str | list[Any]:
+    """A field that holds text, one message or a list of messages. A CSV cell holds the last two as JSON."""
+    if isinstance(value, str) and (_first_role(value) or _first_role(f"[{value}]")):
+        value = from_json(value, f"the list of messages in {name!r}")
+    if isinstance(value, dict) and not all(isinstance(column, list) for column in value.values()):
+        return [value]
+    if not isinstance(value, str | list | dict):
+        raise InputError(f"the field {name!r} holds {type(value).__name__}, not text or messages")
+    return value if isinstance(value, str) else _listed(value, name)
+
+
+def is_assistant(message: Any, rename: Mapping[str, str]) -> bool:
+    return to_message(message, "a message", rename, READER_VERSION)["role"] == "assistant"
+
+
 def _check_order(messages: Sequence[Fields], has_inline_calls: bool) -> None:
     """With `has_inline_calls`, a tool result without a call id may answer a call that is written in the text."""
     previous, said, calls, unanswered = None, "", list[Fields](), set[str]()
@@ -280,7 +303,7 @@ def _only_last(row: Fields) -> bool:
 def _message_field_names(row: Any, rename: Mapping[str, str]) -> set[str]:
     messages: list[Any] = []
     with contextlib.suppress(InputError, RecursionError):
-        messages, _ = _given_messages(_fields(row, rename, READER_VERSION))
+        messages, _ = _given_messages(row_fields(row, rename, READER_VERSION))
     return {name for message in messages if isinstance(message, dict) for name in message}
 
 
@@ -353,9 +376,7 @@ def _is_message(value: Any) -> bool:
 
 def _renamed(fields: Fields, rename: Mapping[str, str]) -> Fields:
     """Applies `data.rename`. Drops nulls, which is how a table stores a field that only other rows have."""
-    present = {
-        name: _plain(value) for name, value in fields.items() if value is not None and rename.get(name) != IGNORE
-    }
+    present = {name: plain(value) for name, value in fields.items() if value is not None and rename.get(name) != IGNORE}
     moved = [(rename[name], value) for name, value in present.items() if name in rename]
     if len(dict(moved)) < len(moved):
         raise InputError(f"data.rename gives the same name to two of the fields {', '.join(map(repr, present))}")
@@ -375,7 +396,7 @@ def _normalized_fields(fields: Fields, known: Collection[str]) -> Fields:
 def from_json(value: Any, holder: str) -> Any:
     """Parses a string as JSON, since CSV files and OpenAI's format store lists and objects as JSON text."""
     try:
-        return _plain(json.loads(value)) if isinstance(value, str) else value
+        return plain(json.loads(value)) if isinstance(value, str) else value
     except (ValueError, RecursionError) as error:
         raise InputError(f"{holder} is not JSON ({getattr(error, 'msg', error)})") from None
 
@@ -539,13 +560,13 @@ def _to_text(content: Any, label: str) -> str:
     return "".join(texts)  # type: ignore[arg-type]
 
 
-def _plain(value: Any) -> Any:
+def plain(value: Any) -> Any:
     """Converts the NumPy values and bytes that TFDS gives to Python's own types."""
     if isinstance(value, str):
         return value
     value = value.tolist() if isinstance(value, np.ndarray | np.generic) else value
     if isinstance(value, list):
-        return list(map(_plain, value))
+        return list(map(plain, value))
     if isinstance(value, dict):
-        return {name: _plain(item) for name, item in value.items()}
+        return {name: plain(item) for name, item in value.items()}
     return value.decode(errors="surrogateescape") if isinstance(value, bytes) else value

@@ -1,0 +1,67 @@
+"""What a run prints before its first step: its sizes and settings, and warnings of those that look like mistakes."""
+
+import logging
+from typing import TYPE_CHECKING
+
+import jax
+
+from jaxlm.data.listing import BUILTIN
+from jaxlm.errors import gibibytes
+from jaxlm.formats.export import warn_unless_exportable
+from jaxlm.model.transformer import Transformer
+from jaxlm.model.weights import count_parameters
+from jaxlm.training.autofit import peak_bytes
+from jaxlm.training.state import abstract_state
+
+if TYPE_CHECKING:
+    from jaxlm.training.setup import Run
+
+log = logging.getLogger(__name__)
+
+
+def print_summary(run: "Run") -> None:
+    program, config, dataset = run.program, run.program.config, run.dataset
+    epochs = run.steps * config.train.batch_size / dataset.rows_per_epoch
+    hosts = f", in {jax.process_count()} processes" if jax.process_count() > 1 else ""
+    size = f"{count_parameters(Transformer(config.model)):,} parameters"
+    if config.lora.rank:
+        size += f", and {sum(like.size for like in abstract_state(program).params.values()):,} to train with LoRA"
+    lines = {
+        "devices": program.device_summary + hosts,
+        "model": f"{size}, {program.precision}",
+        "attention": f"{program.kernel}, checked against the reference",
+        "data": f"{dataset.tokens:,} tokens, {dataset.tokenizer.vocab_size:,} in the vocabulary",
+        "budget": f"{run.steps:,} steps, {run.steps * program.tokens_per_step:,} tokens, {epochs:,.2f} epochs",
+        "step": f"{config.train.batch_size} x {config.data.seq_len:,} tokens, {program.micro_batch_size} at once "
+        f"on a device, in {gibibytes(peak_bytes(run.train_step))}",
+        "folder": run.folder,
+    }
+    if (objective := config.objective).name == "grpo":
+        prompts = config.train.batch_size // dataset.samples
+        lines["data"] = f"{dataset.rows_per_epoch // dataset.samples:,} prompts, {lines['data'].partition(', ')[2]}"
+        lines["sampling"] = (
+            f"{prompts} prompts a step, {program.sampled_at_once} at once, with {dataset.samples} completions each "
+            f"of up to {objective.max_tokens:,} tokens"
+        )
+    if objective.has_reference:
+        own = "the base model, without the adapters" if config.lora.rank else "the weights at step 0"
+        lines["teacher" if objective.teacher else "reference"] = run.reference.name if run.reference else own
+    for label, text in lines.items():
+        log.info(f"{label:<10} {text}")
+    if config.model.experts:
+        active = f"{count_parameters(Transformer(config.model), active=True):,} parameters active for a token"
+        log.info(f"{'experts':<10} {active}; grouped matmul: {program.backend}, checked against the reference")
+    if config.data.weights:
+        shares = dataset.shares
+        for name, passes in dataset.epochs(run.steps).items():
+            log.info(f"{'source':<10} {name}: {shares[name]:.2%} of the tokens, {passes:,.2f} epochs")
+    warn_unless_exportable(config.model)
+    if run.steps < config.optim.warmup_steps:
+        log.warning(f"the budget ends within optim.warmup_steps ({config.optim.warmup_steps:,}), below the peak rate")
+    if config.log.profile and config.log.profile[0] > run.steps:
+        log.warning(f"log.profile begins after the budget's last step ({run.steps:,}), so nothing will be traced")
+    named = [name for name in ("name", "group", "entity", "host") if getattr(config.log, name)]
+    if named and not {"wandb", "mlflow"} & set(config.log.to or ()):
+        log.warning(f"log.{named[0]} is for wandb or mlflow, and log.to has neither")
+    if config.data.train in (BUILTIN, (BUILTIN,)):
+        log.info("This is demo data, Python's standard library. Train on your own with --data.train FILE")
