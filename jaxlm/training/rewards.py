@@ -20,7 +20,8 @@ ALWAYS_GIVEN = ("prompts", "completions", "completion_ids", "trainer_state")
 
 _NUMBER = re.compile(r"(?:(?<![\w)])-\$?)?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?<![\w.])(?=\.\d))(?:\.\d+)?", re.ASCII)
 _MARKED = re.compile(
-    r"(?<!#)####(?!#)[ \t]*(\S[^\n]*)|\\boxed\{((?:[^{}]|\{[^{}]*\})+)\}|<answer>((?:(?!<answer>).)+?)</answer>", re.S
+    r"(?<!#)####[ \t]*([-$.]*\d[^\n]*|[^\s#]+(?=\s*\Z))|\\boxed\{((?:[^{}]|\{[^{}]*\})+)\}|<answer>((?:(?!<answer>).)+?)</answer>",
+    re.S,
 )
 _AROUND_A_NUMBER = re.compile(r"(?:\\?[\s$%.*]|[a-zA-Z]{2,}+)*")  # words and units, but no x and no \sqrt
 

@@ -1,4 +1,4 @@
-"""Four real workers under `jaxlm launch local`, struck from outside."""
+"""Real workers under `jaxlm launch local`, struck from outside."""
 
 import os
 import signal
@@ -12,6 +12,7 @@ import pytest
 
 from jaxlm.config.fields import override
 from tests.support import ROOT, config_file, small_config
+from tests.training.post_training import post_config
 from tests.training.runs import assert_same_run, events, history
 
 pytestmark = pytest.mark.slow
@@ -27,12 +28,12 @@ loop.learning_rate = lambda *given: time.sleep(0.03) or rate(*given)
 
 
 class Launch:
-    def __init__(self, config, folder, options="", code=""):
+    def __init__(self, config, folder, options="", code="", processes=4):
         self.folder, self.output = folder / "run", folder / "output.txt"
         path = config_file(override(config, {"out_dir": str(self.folder)}), folder / "config.py")
         in_a_worker = f"import os\nif 'JAXLM_SUPERVISOR' in os.environ:\n    exec({PACED + code!r})\n"
         path.write_text(path.read_text() + in_a_worker)
-        command = [sys.executable, "-m", "jaxlm", "launch", "local", "--processes", "4", *options.split()]
+        command = [sys.executable, "-m", "jaxlm", "launch", "local", "--processes", str(processes), *options.split()]
         with self.output.open("w") as output:
             environment = os.environ | {"JAX_NUM_CPU_DEVICES": "1"}
             self.process = subprocess.Popen(
@@ -173,3 +174,19 @@ def test_workers_leave_when_the_supervisor_is_killed(launch):
     run.process.kill()
     _, alive = psutil.wait_procs(workers, timeout=120)
     assert all(worker.status() == psutil.STATUS_ZOMBIE for worker in alive)
+
+
+def test_a_grpo_run_on_two_workers_that_loses_one_ends_the_same(tmp_path, request):
+    changes = {"train.steps": 20, "mesh.data": 2, "recovery.snapshot_every": 1, "objective.beta": 0.1, "eval.every": 8}
+    config, runs = post_config("grpo", tmp_path, changes), []
+    for name in ("unbroken", "struck"):
+        (tmp_path / name).mkdir()
+        runs.append(run := Launch(config, tmp_path / name, processes=2))
+        request.addfinalizer(run.close)
+        if name == "struck":
+            run.wait_until(lambda run=run: run.step() >= 5)
+            run.strike(1, signal.SIGKILL)
+        run.finish()
+    (recovered,) = run.events("recovered")
+    assert (recovered["source"], 4 <= recovered["step"] < 20) == ("snapshot", True)
+    assert_same_run(run.folder, runs[0].folder, 20)

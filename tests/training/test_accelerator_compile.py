@@ -3,14 +3,18 @@
 import json
 import re
 
+import jax
 import numpy as np
 import pytest
 
 from jaxlm.config.loading import load_config
+from jaxlm.inference.generation import Generator, by_layer, cache_shapes
+from jaxlm.model.weights import abstract_params
+from jaxlm.parallel.sharding import sharding
 from jaxlm.plan.hlo import COST_OPTIONS, array_bytes, collectives, instructions, seconds_outside_matmuls
 from jaxlm.plan.planner import make_plan
 from jaxlm.plan.targets import named_target
-from jaxlm.training.autofit import compile_step, peak_bytes
+from jaxlm.training.autofit import compile_step, fit_sampling, peak_bytes, sampling_peak
 from jaxlm.training.estimates import estimate_memory
 from tests.accelerators import between_nodes, candidate_of, faults
 from tests.support import run_jaxlm
@@ -128,6 +132,38 @@ def test_mistral_7b_lora_fits_one_h100(flags):
     step = compile_step(candidate.on_devices())
     assert "__cudnn$fmha" in step.as_text()
     assert_fits(candidate, step)
+
+
+@pytest.mark.gpu_compiler
+@pytest.mark.parametrize("name", ["dpo", "grpo"])
+def test_post_training_an_8b_model_with_lora_fits_one_h100(name):
+    sizes = {
+        "dpo": "--data.seq_len 4096 --train.batch_size 8",
+        "grpo": "--data.seq_len 2048 --train.batch_size 64 --objective.max_tokens 1024 --objective.beta 0.04",
+    }
+    candidate = candidate_of(f"smollm2_{name}", "h100-1", sizes[name], preset="llama3.1-8b")
+    step = compile_step(program := candidate.on_devices())
+    assert "__cudnn$fmha" in step.as_text()
+    print(candidate.step_settings)
+    assert_fits(candidate, step)
+    if name == "grpo":
+        sampler = fit_sampling(candidate, {})
+        compiled, estimated = decoding_bytes(program, sampler.sampling_shape), sampling_peak(sampler)
+        peak = compiled + sampler.sizes.weight_bytes + sampler.sizes.optimizer_bytes
+        print(f"decoding {sampler.sampling_shape}: {peak / 2**30:.1f} GiB, and {estimated / 2**30:.1f} estimated")
+        assert peak < candidate.target.limit
+        assert estimated == pytest.approx(peak, rel=ESTIMATE_ERROR)
+
+
+def decoding_bytes(program, shape):
+    """Of one token's step: its copy of the weights, the KV cache and its scratch."""
+    model, dtype, whole = program.model, program.execution.dtype, sharding(program.mesh)
+    weights = jax.eval_shape(lambda params: by_layer(model, params, dtype), abstract_params(model, program.mesh, dtype))
+    arrays = weights, cache_shapes(model, shape.rows, shape.slots, dtype)
+    arrays, starts = jax.tree.map(lambda like: like.update(sharding=whole), arrays), np.zeros(shape.rows, np.int32)
+    lowered = Generator(model, dtype, program.mesh)._forward.lower(*arrays, starts[:, None], np.int32(0), starts)
+    tables = sum(x.size * x.dtype.itemsize for x in weights.values() if not isinstance(x, list))  # not copied
+    return peak_bytes(lowered.compile()) - tables
 
 
 @pytest.mark.gpu_compiler
