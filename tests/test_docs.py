@@ -23,6 +23,7 @@ from jaxlm.data.tokenizer import ByteTokenizer
 from tests.data.chats import write_rows
 from tests.formats.support import write_model
 from tests.support import ROOT, write_documents
+from tests.training.post_training import pair_rows
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 BLOCK = re.compile(r"^ *```(\w*)\n(.*?)^ *```$", re.MULTILINE | re.DOTALL)
@@ -142,7 +143,7 @@ SMALL_RUN += " --train.remat none --eval.at_start false --eval.batches 1 --data.
 SMALL_RUN += " --train.tokens none --train.epochs none"
 SMALL_MODEL = "--model.layers 1 --model.width 16 --model.heads 2 --model.kv_heads 2 --model.mlp_width 16"
 SMALL_MODEL += " --model.vocab_size 512"
-NEEDS_MORE = re.compile(r"://|\$|^\w+=|--tasks|--help|--target|--resume|my_block|\b(launch|srun|mpirun)\b")
+NEEDS_MORE = re.compile(r"://|\$|^\w+=|--tasks|--help|--target|--resume|my_block|sort_digits|\b(launch|srun|mpirun)\b")
 
 
 def can_run_here(line, config):
@@ -159,7 +160,11 @@ def provide_data(name, rename=()):
         return
     path = path if path.suffix else path / "1.jsonl"
     path.parent.mkdir(parents=True, exist_ok=True)
-    if rename or re.search("chat|conversation", name):
+    if "pairs" in name:
+        write_rows(path, pair_rows())
+    elif "questions" in name:
+        write_rows(path, [{"question": f"{number} + 1?", "answer": number + 1} for number in range(40)])
+    elif rename or re.search("chat|conversation", name):
         theirs = {ours: theirs for theirs, ours in renaming(rename).items()}
         asked, said = (theirs.get(field, field) for field in ("prompt", "completion"))
         write_rows(path, [{asked: f"{number} + 1?", said: str(number + 1)} for number in range(40)])
@@ -200,11 +205,12 @@ def provide(arguments, options, config):
         shutil.copy(shipped_configs()["tiny"], options.config)
     for name in listed(config.data.train) + listed(config.data.valid):
         provide_data(name, config.data.rename)
-    if config.init_from:
-        provide_model(config.init_from)
+    for model in filter(None, [config.init_from, config.objective.teacher]):
+        provide_model(model)
     if arguments[0] == "train":
         shutil.rmtree(config.out_dir, ignore_errors=True)
-    return SMALL_RUN.split() + ([] if config.init_from else SMALL_MODEL.split())
+    sampling = ["--objective.samples", "2", "--objective.max_tokens", "4"] if config.objective.rewards else []
+    return SMALL_RUN.split() + sampling + ([] if config.init_from else SMALL_MODEL.split())
 
 
 @pytest.mark.slow

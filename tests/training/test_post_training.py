@@ -145,6 +145,7 @@ def test_completions_are_the_training_weights_own_and_end_at_their_stop(
     """Near temperature 0, sampling with a shared prefill must give what the full forward pass finds likeliest."""
     use_devices(devices)
     changes = {"objective.temperature": 1e-5, "train.steps": 1, "data.seq_len": 48} | NO_VALIDATION | settings
+    changes |= {"optim.balance_loss": 0.0, "optim.router_z_loss": 0.0} if model else {}
     config = post_config("grpo", tmp_path, changes)
     config = override(config, {"init_from": write_base(tmp_path / "own", stops=range(200, 240), **model)})
     row, (call,) = fit(config), CALLS
@@ -300,7 +301,9 @@ def text_and_teacher(tmp_path_factory):
     folder = tmp_path_factory.mktemp("teacher")
     changes = {"model": ModelConfig(layers=2, width=96, heads=4), "data.tokenizer": "bytes", "data.seq_len": 64}
     changes |= {"train.steps": 800, "train.batch_size": 16, "optim.lr": 4e-3, "eval.prompt": None, "eval.batches": 20}
-    config = jaxlm.config_from("tiny", out_dir=folder, **changes, **{"eval.every": 0, "eval.at_start": False})
+    config = override(
+        jaxlm.config_from("tiny", out_dir=folder), changes | NO_VALIDATION | {"eval.every": 0, "eval.at_end": True}
+    )
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(jax, "devices", lambda *_, first=jax.devices()[:1]: first)
         jaxlm.fit(config)
