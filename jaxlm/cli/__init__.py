@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -12,7 +13,7 @@ from jaxlm.errors import Interrupted, JaxlmError, OutOfMemoryError, StorageError
 from jaxlm.monitor.console import messages_shown, say
 
 COMMANDS = {
-    "train": "pretrain or fine-tune a model, or resume a run",
+    "train": "pretrain, fine-tune or post-train a model, or resume a run",
     "prepare": "tokenize and validate the data, and print its statistics",
     "inspect": "print the batch of any training step",
     "plan": "check whether a run fits on given GPUs or TPUs, and find the best settings",
@@ -28,12 +29,16 @@ COMMANDS = {
 def main(arguments: Sequence[str] | None = None) -> int:
     """Runs a command, and returns its exit code."""
     arguments = sys.argv[1:] if arguments is None else arguments
-    parser = argparse.ArgumentParser(prog="jaxlm", description="Pretrain and fine-tune language models with JAX.")
+    parser = argparse.ArgumentParser(
+        prog="jaxlm", description="Pretrain, fine-tune and post-train language models with JAX."
+    )
     parser.add_argument("--version", action="version", version=f"jaxlm {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, purpose in COMMANDS.items():
         commands.add_parser(name, help=purpose, add_help=False)
     command = parser.parse_args(arguments[:1]).command
+    if isinstance(sys.stdout, io.TextIOWrapper):  # data may hold characters that the locale lacks
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         check_versions()
         with messages_shown():

@@ -100,6 +100,8 @@ class Cache:
     def save_listing(self, source: TextSource | ChatSource, held_out: bool) -> None:
         """Saves a source's list of files, so that its tokens can be found while the files cannot be listed."""
         saved, is_chat = self.saved_listing(source.name, held_out), isinstance(source, ChatSource)
+        if isinstance(source, ExampleSource):  # it does not say how other objectives read these files
+            is_chat = isinstance(saved, ChatSource)
         if not saved or (saved.files, saved.split, isinstance(saved, ChatSource)) != (
             source.files,
             source.split,

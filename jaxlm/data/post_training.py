@@ -5,9 +5,9 @@ the rejected one, and the flag is the loss mask. A prompt is one document: its t
 columns as JSON, which have the flag. So the checksums and the fingerprint cover what the reward functions read.
 """
 
+import contextlib
 import functools
 import json
-import logging
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -27,9 +27,7 @@ from jaxlm.data.rows import Batch, ChatRows, kept_for_training, padding_row
 from jaxlm.data.sources import ChatSource, ReadStats, TextSource
 from jaxlm.data.store import TokenSpan, TokenStore, concatenate_spans
 from jaxlm.data.tokenizer import Tokenizer
-from jaxlm.errors import InputError
-
-log = logging.getLogger(__name__)
+from jaxlm.errors import InputError, JaxlmError
 
 
 @dataclass(frozen=True)
@@ -61,7 +59,13 @@ class PairSource(ExampleSource):
         return to_pair(record, self.rename, self.version, self.templates_text)
 
     def _unused(self, row: Any) -> set[str]:
-        return unused_fields(row, self.rename) - {"prompt", "rejected", "input", *MESSAGE_FIELDS, *QUESTION_FIELDS}
+        prompts = {"prompt", *MESSAGE_FIELDS, *QUESTION_FIELDS}
+        used = {
+            "rejected",
+            *prompts,
+            *(("input", "history") if "instruction" in row or prompts.isdisjoint(row) else ()),
+        }
+        return {name for name in unused_fields(row, self.rename) if name.strip().lower() not in used}
 
 
 class PromptSource(ExampleSource):
@@ -80,13 +84,14 @@ class PromptSource(ExampleSource):
 
 def as_examples(config: Config, source: Any) -> Any:
     """The source as the config's objective reads it."""
-    objective, seq_len = config.objective.resolved(config.data.seq_len), config.data.seq_len
+    seq_len = config.data.seq_len
+    objective: Any = config.objective.resolved(seq_len)
     if objective.name not in ("dpo", "grpo"):
         return source
     if not isinstance(source, TextSource | ChatSource):
         raise InputError(f"{source.name} holds token files, which objective.name={objective.name} cannot read")
     settings: Any = vars(replace(source, fields=())) | {"templates_text": bool(config.data.chat_template)}
-    if objective.max_tokens:  # a completion's last token is only a target
+    if objective.name == "grpo":  # a completion's last token is only a target
         return PromptSource(**settings, room=seq_len + 1 - objective.max_tokens)
     return PairSource(**settings, room=seq_len)
 
@@ -98,7 +103,7 @@ class Encoded(NamedTuple):
 
 class ExampleEncoder(ABC):
     def __init__(self, source: ExampleSource, tokenizer: Tokenizer, data: DataConfig) -> None:
-        self._source, self._tokenizer, self._data, self._has_warned = source, tokenizer, data, False
+        self._source, self._tokenizer, self._data = source, tokenizer, data
         self.vocab_size = 2 * max(tokenizer.vocab_size, 256)
         settings = [source.rename, source.templates_text, source.room, data.keep_reasoning, data.too_long]
         self.cache_key = [type(source).__name__, tokenizer.fingerprint, *settings]
@@ -121,14 +126,10 @@ class ExampleEncoder(ABC):
     @abstractmethod
     def __call__(self, example: Any) -> Encoded | BadRow: ...
 
-    def _as_text(self, texts: Sequence[str], location: str) -> list[np.ndarray]:
-        if self._tokenizer.chat_template and not self._has_warned:
-            self._has_warned = True
-            log.warning(
-                f"{location}: the prompt is text, so the model's chat template is not applied; if it is a user's "
-                "message, add --data.rename prompt=question"
-            )
-        return self._tokenizer.encode(texts)
+    def _untemplated(self, location: str) -> list[BadRow]:
+        """Of a row of plain text, for a model that would expect its chat template."""
+        fix = "if its prompt is a user's message, add --data.rename prompt=question"
+        return [BadRow(location, fix, "untemplated")] if self._tokenizer.chat_template else []
 
     @functools.cached_property
     def _chat_tokenizer(self) -> Any:
@@ -140,7 +141,8 @@ class PairEncoder(ExampleEncoder):
     def __call__(self, pair: Pair) -> Encoded | BadRow:
         problems: list[BadRow] = []
         if isinstance(pair.chosen, str) and isinstance(pair.rejected, str):
-            sides = self._text_sides(pair.location, pair.prompt, pair.chosen, pair.rejected)
+            sides = self._text_sides(pair.prompt, pair.chosen, pair.rejected)
+            problems = self._untemplated(pair.location)
         else:
             sides = []
             for conversation in (pair.chosen, pair.rejected):
@@ -163,9 +165,9 @@ class PairEncoder(ExampleEncoder):
             problems.append(BadRow(pair.location, cause, "truncated"))
         return Encoded(concatenate_spans(list(map(_document, sides))), problems)
 
-    def _text_sides(self, location: str, *texts: str) -> list[np.ndarray]:
+    def _text_sides(self, *texts: str) -> list[np.ndarray]:
         """A token that joins the prompt's end to an answer's start is the answer's."""
-        eos, encoded = self._tokenizer.eos_id, self._as_text(texts, location)
+        eos, encoded = self._tokenizer.eos_id, self._tokenizer.encode(texts)
         given = max(shared_length(*(ids.tolist() for ids in encoded)), 1)
         wholes = (ids if len(ids) > given and ids[-1] == eos else np.append(ids, eos) for ids in encoded[1:])
         return [2 * ids + (np.arange(len(ids)) >= given) for ids in wholes]
@@ -179,7 +181,7 @@ class PromptEncoder(ExampleEncoder):
     def __call__(self, example: Prompt) -> Encoded | BadRow:
         location, prompt, columns = example
         if isinstance(prompt, str):
-            (ids,) = self._as_text([prompt], location)
+            (ids,) = self._tokenizer.encode([prompt])
         else:
             tokenizer = self._chat_tokenizer
             try:
@@ -195,7 +197,8 @@ class PromptEncoder(ExampleEncoder):
             room = f"data.seq_len and objective.max_tokens leave room for {self._source.room:,}"
             return BadRow(location, f"its prompt has {len(ids):,} tokens, and {room}", "dropped")
         stored = np.frombuffer(columns.encode(), np.uint8).astype(np.int32)
-        return Encoded(_document(np.concatenate([2 * ids, 2 * stored + 1])), [])
+        problems = self._untemplated(location) if isinstance(prompt, str) else []
+        return Encoded(_document(np.concatenate([2 * ids, 2 * stored + 1])), problems)
 
 
 def _document(values: np.ndarray) -> TokenSpan:
@@ -211,7 +214,9 @@ class StoredPrompt(NamedTuple):
         """It reads the source again, since a stored location would tie the fingerprint to the files' paths."""
         source, stored = self.source, json.dumps(self.columns, ensure_ascii=False, sort_keys=True)
         rows: Iterator[Any] = replace(source, skips_bad_rows=True).rows(source.files)
-        return next((row.location for row in rows if isinstance(row, Prompt) and row.columns == stored), source.name)
+        with contextlib.suppress(JaxlmError, StopIteration):  # the files may have moved or changed
+            return next(row.location for row in rows if isinstance(row, Prompt) and row.columns == stored)
+        return f"{source.name}, at the prompt {self.columns['prompt']!r:.200}"
 
 
 @dataclass(frozen=True, eq=False)

@@ -11,7 +11,7 @@ DEPTH_LIMIT = 100  # levels of lists and objects
 NOT_UTF8 = "the text is not UTF-8; save it as UTF-8"
 TOO_LONG = f"the record is over the limit of {RECORD_LIMIT >> 20} MiB"
 
-Kind = Literal["bad", "empty", "excluded", "target-less", "dropped", "truncated", "incomplete"]
+Kind = Literal["bad", "empty", "excluded", "target-less", "dropped", "truncated", "incomplete", "untemplated"]
 """Why a row does not train in full. Only `bad` is an error. Cache manifests store these names."""
 
 

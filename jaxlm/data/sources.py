@@ -62,6 +62,10 @@ _SUMMARIES: dict[Kind, tuple[str, str]] = {  # for one row, and for several
         "conversation loses content in the chat template",
         "conversations lose content in the chat template",
     ),
+    "untemplated": (
+        "row is plain text, and gets no chat template",
+        "rows are plain text, and get no chat template",
+    ),
 }
 _EXAMPLES = 5  # kept of each kind
 

@@ -20,6 +20,7 @@ from jaxlm.parallel.sharding import mesh_axes, parts, spec
 MAX_CHUNK_LOGITS = 2**27  # enough rows to hide the memory traffic of the head's gradient
 MIN_CHUNKS = 4
 _NO_TOKEN = -1e30  # the logit of a row that only pads the head. It is finite, since two of them are subtracted
+_UNKNOWN_TOKEN = -30.0  # the teacher's log-probability of a row that only the student has. The reverse KL stays finite
 
 
 def token_logprobs(hidden: jax.Array, head: jax.Array, targets: jax.Array, soft_cap: float | None = None) -> jax.Array:
@@ -112,7 +113,10 @@ def weighted_divergence(
 def _divergence_forward(
     hidden: jax.Array, head: jax.Array, teacher: Any, targets: jax.Array, weights: jax.Array, how: Divergence
 ) -> Any:
-    divergence = functools.partial(_divergence, vocab=len(head), how=how)
+    # Models with one tokenizer may pad their heads to different sizes. The teacher's is given the student's.
+    shared = teacher[1][: len(head)]
+    teacher = teacher[0], jnp.pad(shared, [(0, len(head) - len(shared)), (0, 0)])
+    divergence = functools.partial(_divergence, vocab=len(head), teacher_vocab=len(shared), how=how)
     (kl, cross_entropy), *gradients = _losses_and_gradients(divergence, hidden, head, targets, weights, teacher)
     return (((kl + how.ce_weight * cross_entropy) * weights).sum(), (kl, cross_entropy)), gradients
 
@@ -211,6 +215,7 @@ def _divergence(
     teacher_x: jax.Array,
     teacher_shard: jax.Array,
     vocab: int,
+    teacher_vocab: int,
     how: Divergence,
     order: str,
 ) -> tuple[tuple[jax.Array, jax.Array], jax.Array]:
@@ -221,15 +226,18 @@ def _divergence(
     def total(x: jax.Array) -> jax.Array:
         return jax.lax.psum(x.sum(axis, keepdims=True), devices)
 
-    def log_softmax(logits: jax.Array) -> jax.Array:
+    def log_softmax(logits: jax.Array, size: int) -> jax.Array:
         logits /= how.temperature
-        if vocab % parts("vocab"):
-            logits = jnp.where(ids < vocab, logits, _NO_TOKEN)
+        if size < len(shard) * parts("vocab"):
+            logits = jnp.where(ids < size, logits, _NO_TOKEN)
         logits -= jax.lax.pmax(logits.max(axis, keepdims=True), devices)
         return logits - jnp.log(total(jnp.exp(logits)))
 
     logits = _logits(x, shard, how.soft_cap, order)
-    student, teacher = map(log_softmax, (logits, _logits(teacher_x, teacher_shard, how.teacher_soft_cap, order)))
+    student = log_softmax(logits, vocab)
+    teacher = log_softmax(_logits(teacher_x, teacher_shard, how.teacher_soft_cap, order), teacher_vocab)
+    if teacher_vocab < vocab:
+        teacher = jnp.where(ids < teacher_vocab, teacher, _UNKNOWN_TOKEN)
     if how.is_reverse:
         kl = total(jnp.exp(student) * (student - teacher))
         d_logits = jnp.exp(student) * (student - teacher - kl) / how.temperature

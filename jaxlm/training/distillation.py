@@ -18,9 +18,7 @@ class Distillation(Objective):
         teacher, is_reverse = model.reference, settings.loss == "reverse_kl"
         assert teacher
         how = Divergence(is_reverse, settings.temperature, settings.ce_weight, model.soft_cap, teacher.soft_cap)
-        # Models with one tokenizer may pad their embedding tables to different sizes.
-        vocab = min(len(model.output_head), len(teacher.output_head))
-        ours, theirs = ((each.hidden_states(batch), each.output_head[:vocab]) for each in (model, teacher))
+        ours, theirs = ((each.hidden_states(batch), each.output_head) for each in (model, teacher))
         # The kernel rounds its gradients in the forward pass, so dividing its result would be too late.
         total, (kl, cross_entropy) = weighted_divergence(*ours, theirs, batch.targets, batch.weights / divisor, how)
         return total, {"kl": (kl * batch.weights).sum(), "cross_entropy": (cross_entropy * batch.weights).sum()}

@@ -87,7 +87,7 @@ class Trainer:
                 self.leave_cluster()
                 raise
             except RewardError:  # every process has it, between two steps
-                self.vote |= Vote(save=True)
+                self.vote |= Vote(save=not (self.check_losses(up_to=self.state.step) or self.compare_replicas()))
                 self.save_if_due()
                 self.checkpoints.finish_saving()
                 self.leave_cluster()

@@ -31,8 +31,6 @@ from jaxlm.training.state import (
     step_seed,
 )
 
-FINGERPRINT = "reference or teacher fingerprint"
-
 
 def bound_reference(program: Program, frozen: Params, batch: Batch) -> BoundModel | None:
     """The reference after its forward pass on `batch`, if the objective has one."""
@@ -78,6 +76,17 @@ def check_vocabulary(config: Config, saved: SavedModel | None, tokenizer: Tokeni
             f"against this model's {len(ours):,}. Id {first:,} is {theirs.get(first)!r} there and {ours.get(first)!r} "
             "here. Use two models that share a tokenizer"
         )
+
+
+def fingerprint(config: Config, saved: SavedModel | None) -> dict[str, str | None]:
+    """It is None for a reference that is not loaded, so that leaving out `objective.reference` is a change too."""
+    if saved:
+        saved.check_weights()
+    return (
+        {"reference or teacher fingerprint": saved.identity() if saved else None}
+        if config.objective.has_reference
+        else {}
+    )
 
 
 def metadata(program: Program, saved: SavedModel | None) -> dict[str, Any]:

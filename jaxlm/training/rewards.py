@@ -1,12 +1,13 @@
-"""GRPO's reward functions: the two that are built in, and calling any of them as TRL does."""
+"""Calling GRPO's reward functions, as TRL does. The built-in ones are in `answers.py`."""
 
 import asyncio
 import copy
+import functools
 import inspect
 import math
 import re
-from collections.abc import Callable, Collection, Mapping, Sequence
-from decimal import Decimal
+import threading
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -14,53 +15,12 @@ import numpy as np
 from jaxlm.config import ObjectiveConfig
 from jaxlm.config.user_code import import_object, reporting_errors
 from jaxlm.errors import InputError, refuse
+from jaxlm.training.answers import answer_format, exact_answer, text_of
 
 Arguments = Mapping[str, Any]  # a list with a value for each completion, except for `trainer_state`
 ALWAYS_GIVEN = ("prompts", "completions", "completion_ids", "trainer_state")
 
-_NUMBER = re.compile(r"(?:(?<![\w)])-\$?)?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?<![\w.])(?=\.\d))(?:\.\d+)?", re.ASCII)
-_MARKED = re.compile(
-    r"(?<!#)####[ \t]*([-$.]*\d[^\n]*|[^\s#]+(?=\s*\Z))|\\boxed\{((?:[^{}]|\{[^{}]*\})+)\}|<answer>((?:(?!<answer>).)+?)</answer>",
-    re.S,
-)
-_AROUND_A_NUMBER = re.compile(r"(?:\\?[\s$%.*]|[a-zA-Z]{2,}+)*")  # words and units, but no x and no \sqrt
-
-
-def exact_answer(completions: Sequence[Any], answer: Sequence[Any], **_: Any) -> list[float | None]:
-    """1 if the completion's final answer is that of the `answer` column. A row without one is not scored."""
-
-    def score(completion: Any, expected: Any) -> float | None:
-        if expected is None or expected != expected or not str(expected).strip():
-            return None
-        wanted, text = _value((_marked(str(expected)) or [str(expected)])[-1]), _text(completion)
-        unmarked = _NUMBER.findall(text) if isinstance(wanted, Decimal) else [text]
-        return float(any(_value(given) == wanted for given in (_marked(text) or unmarked)[-1:]))
-
-    return list(map(score, completions, answer))
-
-
-def answer_format(completions: Sequence[Any], **_: Any) -> list[float]:
-    r"""1 if the completion ends with its one marked answer: `#### 42`, `\boxed{42}` or `<answer>42</answer>`."""
-    found = ((text, list(_MARKED.finditer(text))) for text in map(_text, completions))
-    return [float(len(marks) == 1 and not text[marks[0].end() :].strip(" \t\r\n.$\\])")) for text, marks in found]
-
-
 _BUILT_IN: dict[str, Callable[..., Any]] = {"exact_answer": exact_answer, "format": answer_format}
-
-
-def _text(completion: Any) -> str:
-    return completion if isinstance(completion, str) else str(completion[-1]["content"])
-
-
-def _marked(text: str) -> list[str]:
-    return ["".join(groups) for groups in _MARKED.findall(text)]
-
-
-def _value(answer: str) -> Decimal | str:
-    """A number, so that `$1,000.00` and `1000 eggs` equal `1000`; or else the text, without its white space."""
-    if len(numbers := _NUMBER.findall(answer)) == 1 and _AROUND_A_NUMBER.fullmatch(_NUMBER.sub(" ", answer)):
-        return Decimal(re.sub("[,$]", "", numbers[0]))
-    return "".join(answer.split()).removesuffix(".")
 
 
 class RewardError(InputError):
@@ -91,6 +51,7 @@ class Rewards:
         refuse(
             f"objective.rewards: {path} takes {name!r}, but the data has no such column; "
             f"it gets {', '.join([*ALWAYS_GIVEN, *columns])}"
+            + ("; map another name with --data.rename THEIRS=answer" if name == "answer" else "")
             for path, function in self._functions.items()
             for name, parameter in inspect.signature(function).parameters.items()
             if parameter.default is parameter.empty and name not in (*ALWAYS_GIVEN, *columns)
@@ -107,7 +68,7 @@ class Rewards:
 
     def _scores(self, path: str, arguments: Arguments, location_of: Callable[[int], str]) -> list[float]:
         def blame(row: int, cause: str) -> RewardError:
-            completion = _text(arguments["completions"][row])
+            completion = text_of(arguments["completions"][row])
             return RewardError(f"{cause}\nThe row is {location_of(row)}, and the completion was {completion!r:.300}")
 
         count, name = len(arguments["completions"]), f"the reward function {path}"
@@ -140,6 +101,26 @@ class Rewards:
         try:
             with reporting_errors(f"the reward function {path} failed", getattr(function, "__module__", "")):
                 result = function(**given)
-                return asyncio.run(result) if inspect.iscoroutine(result) else result
+                if inspect.iscoroutine(result):
+                    result = asyncio.run_coroutine_threadsafe(_without_exit(result), _event_loop()).result()
+                return result
+        except SystemExit as error:  # as when it runs code that the model wrote
+            return InputError(f"the reward function {path} called exit({error.code!r})")
         except InputError as error:
             return error
+
+
+@functools.cache
+def _event_loop() -> asyncio.AbstractEventLoop:
+    """One for all calls, since a client or a semaphore belongs to the loop that first used it."""
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, daemon=True).start()
+    return loop
+
+
+async def _without_exit(coroutine: Any) -> Any:
+    """An exit would end the loop's thread, and leave the run waiting."""
+    try:
+        return await coroutine
+    except SystemExit as error:
+        raise RuntimeError(f"it called exit({error.code!r})") from None

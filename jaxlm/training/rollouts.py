@@ -4,6 +4,7 @@ The prompts and the random keys come from the step, and nothing outlives it. So 
 """
 
 import dataclasses
+import logging
 import math
 import types
 from collections.abc import Sequence
@@ -26,6 +27,10 @@ from jaxlm.training.batches import with_extra_arrays
 from jaxlm.training.grpo import advantages, spread
 from jaxlm.training.rewards import RewardError, Rewards
 from jaxlm.training.state import Program, step_seed
+
+log = logging.getLogger(__name__)
+
+_ROWS_PROBED = 100
 
 
 class Completion(NamedTuple):
@@ -55,7 +60,7 @@ class Rollouts:
         settings: Any = program.config.objective
         self._sampling = Sampling(max_tokens=settings.max_tokens, temperature=settings.temperature)
         self._generator = Generator(program.model, program.execution.dtype, program.mesh)
-        self._rewards, self._columns = Rewards(settings), _columns(dataset)
+        self._rewards, self._columns, self._has_warned = Rewards(settings), _columns(dataset), False
         vocab, temperature = dataset.tokenizer.vocab_size, settings.temperature
         self._entropy = jit_on(program.mesh, lambda logits: _entropy(logits[:, :vocab] / temperature))
 
@@ -91,7 +96,11 @@ class Rollouts:
             for completion in self._complete(weights, prompts[at : at + at_once], sampling, first + at)
         ]
         scores = self._scores(prompts, completions, steps_done)
-        return Rollout(completions, scores, self._rewards.total(scores).reshape(len(prompts), -1))
+        rewards = self._rewards.total(scores).reshape(len(prompts), -1)
+        if not self._has_warned and (unscored := np.isnan(rewards).any(1)).any():
+            self._has_warned, location = True, prompts[unscored.argmax()].location()
+            log.warning(f"{location}: every reward function returned None, so such completions are not trained on")
+        return Rollout(completions, scores, rewards)
 
     def metrics(self, rollouts: Sequence[Rollout]) -> Row:
         completions = [completion for rollout in rollouts for completion in rollout.completions]
@@ -164,9 +173,10 @@ class Rollouts:
 
 
 def _columns(dataset: Dataset) -> list[str]:
-    """The names of the columns beside the prompt, in each source's first row."""
+    """The names of the columns beside the prompt, in some rows from all over each source."""
     tables = (table for table in [*dataset.train.values(), *dataset.valid.values()] if isinstance(table, PromptRows))
-    return list(dict.fromkeys(name for table in tables for name in table.prompt(0).columns if name != "prompt"))
+    rows = (table.prompt(at) for table in tables for at in range(0, len(table), len(table) // _ROWS_PROBED + 1))
+    return list(dict.fromkeys(name for row in rows for name in row.columns if name != "prompt"))
 
 
 def _entropy(logits: jax.Array) -> jax.Array:

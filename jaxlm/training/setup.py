@@ -124,9 +124,7 @@ def prepare_run(config: Config, on_data_ready: Callable[[], None] = lambda: None
         base.check_weights()
     if base and config.lora.rank:
         fingerprints[BASE_FINGERPRINT] = base.identity()
-    if reference:
-        reference.check_weights()
-        fingerprints[references.FINGERPRINT] = reference.identity()
+    fingerprints |= references.fingerprint(config, reference)
     refuse_other_run(earlier, config, fingerprints)
     processes = ProcessGroup(Shard(jax.process_index(), jax.process_count()), all_gather_object)
     dataset = open_dataset(config, sources, tokenizer, processes)

@@ -74,4 +74,11 @@ def _open(name: str, config: Config, resumed: "CheckpointModel | None", key: str
     from jaxlm.formats.saved_model import open_base
 
     started_on = resumed.checkpoint.metadata.get(key, "") if resumed else ""
-    return open_base(started_on if started_on.startswith(f"{full_path(name)}/") else name, config.data.version)
+    if not started_on.startswith(f"{full_path(name)}/"):
+        return open_base(name, config.data.version)
+    try:
+        return open_base(started_on, config.data.version)
+    except InputError as error:
+        setting = "init_from" if key == "base" else config.objective.reference_setting
+        fix = f"restore it, or give a copy of it in {setting}"
+        raise InputError(f"this run started with {started_on}, and needs it to resume; {fix}\n{error}") from None

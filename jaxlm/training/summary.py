@@ -26,11 +26,12 @@ def print_summary(run: "Run") -> None:
     size = f"{count_parameters(Transformer(config.model)):,} parameters"
     if config.lora.rank:
         size += f", and {sum(like.size for like in abstract_state(program).params.values()):,} to train with LoRA"
+    vocabulary = f"{dataset.tokenizer.vocab_size:,} in the vocabulary"
     lines = {
         "devices": program.device_summary + hosts,
         "model": f"{size}, {program.precision}",
         "attention": f"{program.kernel}, checked against the reference",
-        "data": f"{dataset.tokens:,} tokens, {dataset.tokenizer.vocab_size:,} in the vocabulary",
+        "data": f"{dataset.tokens:,} tokens, {vocabulary}",
         "budget": f"{run.steps:,} steps, {run.steps * program.tokens_per_step:,} tokens, {epochs:,.2f} epochs",
         "step": f"{config.train.batch_size} x {config.data.seq_len:,} tokens, {program.micro_batch_size} at once "
         f"on a device, in {gibibytes(peak_bytes(run.train_step))}",
@@ -38,7 +39,7 @@ def print_summary(run: "Run") -> None:
     }
     if (objective := config.objective).name == "grpo":
         prompts = config.train.batch_size // dataset.samples
-        lines["data"] = f"{dataset.rows_per_epoch // dataset.samples:,} prompts, {lines['data'].partition(', ')[2]}"
+        lines["data"] = f"{dataset.rows_per_epoch // dataset.samples:,} prompts, {vocabulary}"
         lines["sampling"] = (
             f"{prompts} prompts a step, {program.sampled_at_once} at once, with {dataset.samples} completions each "
             f"of up to {objective.max_tokens:,} tokens"

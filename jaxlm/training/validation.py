@@ -1,6 +1,5 @@
 """Using the model while it trains: the validation loss on the same rows every time, and a sample of its text."""
 
-import collections
 import dataclasses
 import functools
 import logging
@@ -102,23 +101,22 @@ class Validation:
 
     def _objective_scores(self, params: Params, is_interrupted: Callable[[], bool]) -> Row:
         """The objective's own loss and metrics, without dropout."""
-        program, size, sums = self._program, self._config.train.batch_size, dict[str, collections.Counter[str]]()
+        program, size = self._program, self._config.train.batch_size
         mine, padding = local_rows(program.mesh, size), padding_row(self._config.data.seq_len)
         trained = {name: params[name] for name in program.trained}
         frozen = {name: x for name, x in params.items() if name not in trained}
+        by_source: dict[str, list[Any]] = {}
         for name, rows in self._rows.items():
-            table, sums[name] = self._dataset.valid[name], collections.Counter()
+            table = self._dataset.valid[name]
             for first in range(0, len(rows), size):
                 if is_interrupted():
                     return {}
                 batch = stack_rows([table[rows[at]] if at < len(rows) else padding for at in first + mine])
-                count, means = jax.device_get(self._objective(trained, frozen, device_batch(program, batch), None))
-                sums[name].update({key: float(count) * float(mean) for key, mean in means.items()} | {"": float(count)})
-        count = sum(own[""] for own in sums.values())
-        overall = {f"val_{key}": sum(own[key] for own in sums.values()) / count for key in means}
-        return overall | {
-            f"val_loss/{name}": own["loss"] / own[""] for name, own in sums.items() if len(sums) > 1 and own[""]
-        }
+                result = self._objective(trained, frozen, device_batch(program, batch), None)
+                by_source.setdefault(name, []).append(jax.device_get(result))
+        overall = _pooled([result for each in by_source.values() for result in each])
+        each = {f"val_loss/{name}": _pooled(own)["loss"] for name, own in by_source.items() if len(by_source) > 1}
+        return {f"val_{key}": value for key, value in overall.items()} | each
 
     def _cross_entropy(self, params: Params, is_interrupted: Callable[[], bool]) -> Row:
         scores, batch_size = {}, self._config.train.batch_size
@@ -214,6 +212,15 @@ def _objective_loss(program: Program, params: Params, frozen: Params, batch: Bat
     """The batch's normalizer, and its loss and metrics. The compiler drops the gradients."""
     loss, _, metrics, _ = loss_and_gradients(program, params, frozen, batch, seed, 1.0, False)
     return program.objective.normalizer(batch), {"loss": loss, **metrics}
+
+
+def _pooled(results: list[Any]) -> Row:
+    """The means over several results of `_objective_loss`."""
+    count = sum(float(normalizer) for normalizer, _ in results) or math.nan
+    return {
+        key: sum(float(normalizer) * float(means[key]) for normalizer, means in results) / count
+        for key in results[0][1]
+    }
 
 
 def _rows(config: Config, dataset: Dataset) -> dict[str, range | list[int]]:

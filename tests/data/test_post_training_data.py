@@ -10,7 +10,9 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
+from jaxlm.data.chat.templates import for_chat
 from jaxlm.data.prepare import data_problems
+from jaxlm.data.tokenizer import ByteTokenizer, open_tokenizer
 from jaxlm.errors import InputError
 from tests.data.chats import bracketed, turns, write_rows
 from tests.data.support import data_config, dataset_of
@@ -24,9 +26,6 @@ ASKED, YES, NO = turns("Q?"), *([{"role": "assistant", "content": text}] for tex
 @pytest.fixture
 def chat(tmp_path):
     """A tokenizer on bytes whose own template is `plain`."""
-    from jaxlm.data.chat.templates import for_chat
-    from jaxlm.data.tokenizer import ByteTokenizer
-
     (folder := tmp_path / "tokenizer").mkdir()
     for name, content in for_chat(ByteTokenizer(), "plain").files.items():
         (folder / name).write_bytes(content)
@@ -55,6 +54,8 @@ def write(path, rows):
         {"prompt": "Q?", "chosen": YES, "rejected": NO},
         {"prompt": ASKED, "chosen": "yes", "rejected": "no"},
         {"system": "", "question": "Q?", "chosen": "yes", "rejected": "no"},
+        {"Question": "Q?", "Chosen": "yes", "Rejected": "no"},
+        {"system": "", "input": "Q?", "chosen": "yes", "rejected": "no"},
         {"instruction": "Q?", "input": "", "chosen": "yes", "rejected": "no"},
         {
             "conversations": [{"from": "human", "value": "Q?"}],
@@ -62,7 +63,18 @@ def write(path, rows):
             "rejected": {"from": "gpt", "value": "no"},
         },
     ],
-    ids=["messages", "implicit", "UltraFeedback", "text prompt", "text answers", "Orca", "Alpaca", "ShareGPT"],
+    ids=[
+        "messages",
+        "implicit",
+        "UltraFeedback",
+        "text prompt",
+        "text answers",
+        "Orca",
+        "capitals",
+        "input",
+        "Alpaca",
+        "ShareGPT",
+    ],
 )
 def test_every_layout_of_a_pair_gives_the_same_tokens(tmp_path, chat, row, suffix):
     dataset = dataset_of(write(tmp_path / f"pairs{suffix}", [row]), changes=DPO, **chat)
@@ -75,7 +87,9 @@ def test_text_is_used_as_it_is_and_only_what_differs_is_trained(tmp_path, chat, 
         {"chosen": "Grass is green", "rejected": "Grass is red"},
         {"chosen": turns("1", "2", "3", "yes"), "rejected": turns("1", "2", "3", "no")},
     ]
-    found = bracketed(dataset_of(write_rows(tmp_path / "pairs.jsonl", rows), changes=DPO, **chat))
+    dataset_of(write_rows(tmp_path / "pairs.jsonl", rows), changes=DPO, **chat)
+    caplog.clear()  # the cache must warn too
+    found = bracketed(dataset_of(tmp_path / "pairs.jsonl", changes=DPO, **chat))
     assert found[:4] == [
         f"The sky is⟦ blue{END}⟧",
         f"The sky is⟦ green{END}⟧",
@@ -83,9 +97,15 @@ def test_text_is_used_as_it_is_and_only_what_differs_is_trained(tmp_path, chat, 
         f"Grass is⟦ red{END}⟧",
     ]
     assert [re.findall("⟦(.*?)<", text) for text in found[4:]] == [["yes"], ["no"]]
-    assert "the prompt is text, so the model's chat template is not applied" in caplog.text
+    assert "2 rows are plain text, and get no chat template" in caplog.text
     path = write_rows(tmp_path / "one.jsonl", rows[:1])
     assert bracketed(dataset_of(path, changes=DPO, chat_template="plain", seq_len=128))[0].startswith("User:\nThe sky")
+
+
+def test_whole_conversations_keep_the_prompt_s_system_message(tmp_path, chat):
+    row = {"prompt": [{"role": "system", "content": "S"}], "chosen": ASKED + YES, "rejected": ASKED + NO}
+    found = bracketed(dataset_of(write_rows(tmp_path / "pairs.jsonl", [row]), changes=DPO, **chat))
+    assert found[0] == f"System:\nS\n\nUser:\nQ?\n\nAssistant:\n⟦yes{END}⟧"
 
 
 def test_pairs_are_packed_whole_and_each_once(tmp_path):
@@ -130,6 +150,8 @@ def test_pairs_that_do_not_train_in_full_are_counted(tmp_path):
         (DPO, {"chosen": turns("a", "b"), "rejected": turns("c", "d")}, "part at message 1"),
         (DPO, {"chosen": YES, "rejected": NO}, "with 'chosen', message 1 .assistant. comes first"),
         (DPO, {"prompt": "a", "chosen": "b", "rejected": "c", "images": ["x.png"]}, "reads only text"),
+        (DPO, {"query": "a", "chosen": "b", "rejected": "c"}, "no 'prompt' or 'question' .*found 'query'"),
+        (DPO, {"system": "s", "prompt": "a", "chosen": "b", "rejected": "c"}, "'system', which needs a chat template"),
         (GRPO, {"task": "a"}, "needs a field 'prompt' or 'question'; found 'task'"),
         (GRPO, {"messages": ASKED + YES}, "ends with the assistant's message"),
         (GRPO, {"prompt": "a", "answer": "\ud800"}, "not UTF-8"),
@@ -140,9 +162,9 @@ def test_a_bad_row_is_located(tmp_path, chat, objective, row, message):
     path = write_rows(tmp_path / "rows.jsonl", [good, row, good])
     with pytest.raises(InputError, match=f"rows.jsonl:2: .*{message}"):
         dataset_of(path, changes=objective, **chat)
-    (problem,) = data_problems(data_config(path, changes=objective, chat_template="plain"), None, 257)
+    (problem,) = data_problems(data_config(path, changes=objective), open_tokenizer(chat["tokenizer"]), 257)
     assert problem.startswith(f"{path}:2: ")
-    assert dataset_of(path, changes=objective, bad_rows="skip", **chat).tokenized[str(path)].stats.rows == {"bad": 1}
+    assert dataset_of(path, changes=objective, bad_rows="skip", **chat).tokenized[str(path)].stats.rows["bad"] == 1
 
 
 @pytest.mark.parametrize("suffix", [".jsonl", ".parquet"])

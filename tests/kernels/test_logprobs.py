@@ -7,7 +7,7 @@ import optax
 import pytest
 
 from jaxlm import MeshConfig
-from jaxlm.kernels.logprobs import token_logprobs, token_losses, weighted_loss
+from jaxlm.kernels.logprobs import Divergence, token_logprobs, token_losses, weighted_divergence, weighted_loss
 from jaxlm.parallel.sharding import MESH_AXES, build_mesh, jit_on, sharding
 
 
@@ -158,3 +158,37 @@ def test_the_full_logits_never_exist(length, vocab, limit, tensor):
     assert share_of_the_logits(jax.grad(weighted_loss, (0, 1))) < limit
     assert share_of_the_logits(functools.partial(value_and_gradients, token_logprobs)) < limit
     assert share_of_the_logits(functools.partial(value_and_gradients, plain_logprobs)) >= 1
+
+
+@pytest.mark.parametrize(("is_reverse", "teacher_vocab"), [(False, 30), (True, 30), (True, 45)])
+def test_the_divergence_with_soft_caps_and_heads_of_two_sizes_is_the_plain_formula(is_reverse, teacher_vocab):
+    random, how = np.random.default_rng(0), Divergence(is_reverse, 1.5, 0.3, 4.0, 6.0)
+    shapes = [(2, 6, 8), (37, 8), (2, 6, 5), (teacher_vocab, 5), (2, 6)]
+    hidden, head, *teacher, weights = (random.normal(size=shape).astype(np.float32) for shape in shapes)
+    targets = random.integers(30, size=(2, 6))
+
+    def plain(hidden, head):
+        logits, theirs = 4 * jnp.tanh(hidden @ head.T / 4), 6 * jnp.tanh(teacher[0] @ teacher[1][:37].T / 6)
+        q, p = jax.nn.log_softmax(logits / 1.5), jax.nn.log_softmax(theirs / 1.5)
+        p = jnp.pad(p, [(0, 0), (0, 0), (0, 37 - p.shape[-1])], constant_values=-30)
+        kl = (jnp.exp(q) * (q - p) if is_reverse else jnp.exp(p) * (p - q)).sum(-1)
+        return (
+            (kl - 0.3 * jnp.take_along_axis(jax.nn.log_softmax(logits), targets[..., None], -1)[..., 0]) * weights
+        ).sum()
+
+    def chunked(hidden, head):
+        return weighted_divergence(hidden, head, tuple(teacher), targets, weights, how)[0]
+
+    mesh = mesh_of(fsdp=2, tensor=2)
+    found, expected = (jit_on(mesh, jax.value_and_grad(f, (0, 1)))(hidden, head) for f in (chunked, plain))
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-4, atol=1e-5), found, expected)
+
+
+def test_the_divergence_holds_neither_model_s_logits():
+    def loss(hidden, head, teacher, targets):
+        return weighted_divergence(hidden, head, teacher, targets, jnp.ones(targets.shape), Divergence())[0]
+
+    hidden, head = jax.ShapeDtypeStruct((8, 4096, 64), jnp.float32), jax.ShapeDtypeStruct((2**17, 64), jnp.float32)
+    step = jit_on(mesh_of(), jax.grad(loss, (0, 1)))
+    compiled = step.lower(hidden, head, (hidden, head), jax.ShapeDtypeStruct((8, 4096), jnp.int32)).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 4 * 8 * 4096 * 2**17 / 4

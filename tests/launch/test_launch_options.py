@@ -158,6 +158,7 @@ def test_on_slingshot_all_steps_use_the_jobs_network(
         (f"{TPU} --gcloud metadata=startup-script=true {ON_A_BUCKET}", "cannot take metadata=startup-script,"),
         (f"{TPU} {ON_A_BUCKET} --data.train text.jsonl", "text.jsonl, which the pod cannot see"),
         (f"{TPU} {ON_A_BUCKET} --data.tokenizer ./mine.model", "data.tokenizer names"),
+        (f"{TPU} {ON_A_BUCKET} --objective.name distill --objective.teacher ./big", "objective.teacher names"),
         (f"{TPU} --slices 2 {ON_A_BUCKET}", "train.batch_size (8) must be a multiple of mesh.data x mesh.fsdp (16)"),
         (f"{TPU} --accelerator v5p-8 {ON_A_BUCKET} --mesh.fsdp 8", "number of devices (4)"),
     ],

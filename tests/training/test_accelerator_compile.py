@@ -135,13 +135,14 @@ def test_mistral_7b_lora_fits_one_h100(flags):
 
 
 @pytest.mark.gpu_compiler
+@pytest.mark.parametrize("depth", ["--model.layers 2", pytest.param("", marks=pytest.mark.full_size, id="whole")])
 @pytest.mark.parametrize("name", ["dpo", "grpo"])
-def test_post_training_an_8b_model_with_lora_fits_one_h100(name):
+def test_post_training_an_8b_model_with_lora_fits_one_h100(name, depth):
     sizes = {
         "dpo": "--data.seq_len 4096 --train.batch_size 8",
         "grpo": "--data.seq_len 2048 --train.batch_size 64 --objective.max_tokens 1024 --objective.beta 0.04",
     }
-    candidate = candidate_of(f"smollm2_{name}", "h100-1", sizes[name], preset="llama3.1-8b")
+    candidate = candidate_of(f"smollm2_{name}", "h100-1", f"{sizes[name]} {depth}", preset="llama3.1-8b")
     step = compile_step(program := candidate.on_devices())
     assert "__cudnn$fmha" in step.as_text()
     print(candidate.step_settings)

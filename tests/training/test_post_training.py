@@ -1,5 +1,6 @@
 """Whole runs of DPO, GRPO and distillation. `test_trl_parity.py` checks their losses."""
 
+import io
 import json
 import math
 import runpy
@@ -13,15 +14,18 @@ import jaxlm
 from jaxlm import ModelConfig
 from jaxlm.cli import main
 from jaxlm.config.fields import override
+from jaxlm.config.user_code import collect_user_code
 from jaxlm.errors import InputError
+from jaxlm.formats.saved_model import open_model
 from jaxlm.inference.generation import Generator
 from jaxlm.monitor.report import render_report
 from jaxlm.training import autofit
+from jaxlm.training.run_folder import write_config
 from tests.data.chats import write_rows, write_tokenizer
 from tests.formats.support import logits_of, write_model
-from tests.support import ROOT, assert_trees_close, config_file, saved_arrays
+from tests.support import ROOT, assert_trees_close, config_file, published, saved_arrays
 from tests.training.post_training import CALLS, REWARDS, post_config, prompt_rows, write_base
-from tests.training.runs import assert_same_run, events, fit, history
+from tests.training.runs import assert_same_run, events, fit, history, wrap_step
 
 slow, exhaustive = pytest.mark.slow, [pytest.mark.slow, pytest.mark.exhaustive]
 LORA = {"lora.rank": 2, "lora.dropout": 0.1, "optim.lr": 0.01}
@@ -37,10 +41,10 @@ def one_device(use_devices):
 @pytest.mark.parametrize(
     ("name", "changes"),
     [
-        ("dpo", {}),
-        ("grpo", LORA | {"objective.beta": 0.1}),
+        pytest.param("dpo", {}, marks=slow),
+        pytest.param("grpo", LORA | {"objective.beta": 0.1}, marks=slow),
         pytest.param("distill", LORA, marks=slow),
-        pytest.param("dpo", LORA | {"lora.also_train": ("norms", "head")}, marks=slow),
+        pytest.param("dpo", LORA | {"lora.also_train": ("norms", "head")}, marks=exhaustive),
         pytest.param("grpo", {"objective.beta": 0.1, "init_from": None, "data.tokenizer": "bytes"}, marks=exhaustive),
         pytest.param("distill", {"train.precision": "fp16-mixed"}, marks=exhaustive),
     ],
@@ -97,11 +101,14 @@ def test_lora_s_reference_is_its_base_and_takes_no_memory(tmp_path, monkeypatch)
     fit(config)
     fit(config, {"out_dir": str(tmp_path / "named"), "objective.reference": config.init_from})
     assert history(config.out_dir) == [pytest.approx(row, abs=1e-5) for row in history(tmp_path / "named")]
+    with pytest.raises(InputError, match="reference or teacher fingerprint: was"):
+        fit(config, {"out_dir": str(tmp_path / "named")})
     weights = 4 * sum(x.size for x in write_model(tmp_path / "other").values())
     assert sizes[1].argument_size_in_bytes - sizes[0].argument_size_in_bytes == weights
 
 
-@slow
+@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_reference_that_trains_on_is_pinned_and_one_that_changed_is_refused(tmp_path):
     sft = post_config("distill", tmp_path, NO_VALIDATION | {"out_dir": str(tmp_path / "sft")})
     fit(sft, {"train.stop_at": 2})
@@ -111,6 +118,11 @@ def test_a_reference_that_trains_on_is_pinned_and_one_that_changed_is_refused(tm
     fit(sft)
     fit(config)
     assert_same_run(config.out_dir, tmp_path / "unbroken", 6)
+
+    shutil.move(tmp_path / "sft/checkpoints/2", tmp_path / "moved")
+    with pytest.raises(InputError, match=r"started with .*checkpoints/2.*give a copy of it in objective\.reference"):
+        fit(config)
+    assert fit(config, {"objective.reference": str(tmp_path / "moved")})["step"] == 6
 
     write_base(tmp_path / "teacher", layers=2)
     with pytest.raises(InputError, match="reference or teacher fingerprint: was"):
@@ -135,7 +147,9 @@ def test_a_teacher_with_another_vocabulary_is_refused(tmp_path):
     ("devices", "settings", "model"),
     [
         (1, {}, {}),
-        pytest.param(8, {"mesh.data": 2, "mesh.fsdp": 2, "mesh.tensor": 2, "train.batch_size": 12}, {}, marks=slow),
+        pytest.param(
+            8, {"mesh.data": 2, "mesh.fsdp": 2, "mesh.tensor": 2, "train.batch_size": 12}, {}, marks=exhaustive
+        ),
         pytest.param(1, {}, {"window": 4, "experts": 4, "experts_per_token": 2, "expert_width": 8}, marks=exhaustive),
     ],
 )
@@ -182,15 +196,14 @@ def test_a_prompt_is_read_once_and_sampling_ends_when_all_have_stopped(tmp_path,
 
 
 @slow
-def test_prompts_that_do_not_fit_together_are_sampled_in_turns(tmp_path, monkeypatch):
+def test_prompts_that_do_not_fit_together_are_sampled_in_turns(tmp_path):
     config = post_config("grpo", tmp_path, {"train.steps": 2, "train.batch_size": 16} | NO_VALIDATION)
     fit(config, {"out_dir": str(tmp_path / "together")})
-    monkeypatch.setattr(autofit, "sampling_peak", lambda each: 0 if each.prompts_at_once < 3 else math.inf)
-    fit(config, {"train.stop_at": 1})
-    monkeypatch.undo()
-    monkeypatch.setattr(jax, "devices", lambda *_, first=jax.devices()[:1]: first)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(autofit, "sampling_peak", lambda each: 0 if each.prompts_at_once < 3 else math.inf)
+        fit(config, {"train.stop_at": 1})
     fit(config)
-    assert jaxlm.formats.saved_model.open_model(config.out_dir).checkpoint.metadata["prompts_at_once"] == 2
+    assert open_model(config.out_dir).checkpoint.metadata["prompts_at_once"] == 2
     assert [call["completion_ids"] for call in CALLS[:2]] == [call["completion_ids"] for call in CALLS[2:]]
 
 
@@ -212,8 +225,6 @@ def test_a_reward_that_fails_names_its_row_and_loses_no_step(tmp_path):
 
 @slow
 def test_the_spike_guard_ignores_a_policy_loss_s_value(tmp_path, monkeypatch):
-    from tests.training.runs import wrap_step
-
     def jumping(step):
         losses = iter([0.0] * 20 + [50.0] * 8 + [math.nan] * 5 + [0.0] * 50)
 
@@ -255,6 +266,23 @@ def test_inspect_prepare_and_plan(tmp_path, capsys, name):
     )
 
 
+def test_a_reward_s_module_is_sent_to_workers_and_needs_permission_to_resume(tmp_path, capsys):
+    (tmp_path / "my_rewards.py").write_text("def one(completions):\n    return [1] * len(completions)\n")
+    config = post_config("grpo", tmp_path, {"objective.rewards": ("format", "my_rewards.one")})
+    path = str(config_file(config, tmp_path / "config.py"))
+    assert list(collect_user_code(lambda: jaxlm.config_from(path))[1].modules) == ["my_rewards"]
+    write_config(config, {})
+    assert main(["inspect", "--resume", config.out_dir]) == 2
+    assert "--objective.rewards format my_rewards.one" in capsys.readouterr().err
+
+
+def test_inspect_spells_out_what_the_locale_lacks(tmp_path, monkeypatch):
+    path = config_file(post_config("distill", tmp_path), tmp_path / "config.py")
+    monkeypatch.setattr("sys.stdout", out := io.TextIOWrapper(io.BytesIO(), "ascii", write_through=True))
+    assert main(["inspect", "--config", str(path)]) == 0
+    assert rb"caf\xe9" in out.buffer.getvalue()
+
+
 def test_pairs_under_lm_name_dpo(tmp_path):
     config = post_config("dpo", tmp_path, {"objective.name": "lm"})
     with pytest.raises(InputError, match=r"--objective\.name dpo"):
@@ -263,10 +291,8 @@ def test_pairs_under_lm_name_dpo(tmp_path):
 
 # They learn. `-s` prints how well.
 
-SEEDS = [pytest.param(0, marks=slow), *(pytest.param(seed, marks=exhaustive) for seed in (1, 2))]
 
-
-@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("seed", [pytest.param(0, marks=slow), *(pytest.param(at, marks=exhaustive) for at in (1, 2))])
 def test_grpo_learns_to_sort_digits(tmp_path, monkeypatch, seed):
     monkeypatch.chdir(tmp_path)
     runpy.run_path(example := str(ROOT / "examples/sort_digits.py"), run_name="__main__")
@@ -279,8 +305,6 @@ def test_grpo_learns_to_sort_digits(tmp_path, monkeypatch, seed):
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("seed", range(3))
 def test_dpo_teaches_smollm2_a_preference(tmp_path, seed):
-    from tests.support import published
-
     # Each sum is asked once, and the held-out ones are new. The right answer is preferred with its working shown.
     sums = np.random.default_rng(seed).permutation([(a, b) for a in range(10, 30) for b in range(10, 30)])[:100]
     rows = [
@@ -305,7 +329,8 @@ def text_and_teacher(tmp_path_factory):
         jaxlm.config_from("tiny", out_dir=folder), changes | NO_VALIDATION | {"eval.every": 0, "eval.at_end": True}
     )
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(jax, "devices", lambda *_, first=jax.devices()[:1]: first)
+        first = jax.devices()[:1]
+        patch.setattr(jax, "devices", lambda *_: first)
         jaxlm.fit(config)
     return config
 

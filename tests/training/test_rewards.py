@@ -1,12 +1,15 @@
+import asyncio
 import math
+import sys
 
 import numpy as np
 import pytest
 
 from jaxlm import ObjectiveConfig
 from jaxlm.errors import InputError
+from jaxlm.training.answers import answer_format, exact_answer
 from jaxlm.training.grpo import advantages
-from jaxlm.training.rewards import Rewards, answer_format, exact_answer
+from jaxlm.training.rewards import Rewards
 
 ARGUMENTS = {"prompts": ["a", "b", "c"], "completions": ["1", "x", "3"], "answer": ["1", "2", None]}
 
@@ -30,6 +33,23 @@ ARGUMENTS = {"prompts": ["a", "b", "c"], "completions": ["1", "x", "3"], "answer
         ("\\boxed{\\frac{1}{ 2}}", "\\frac{1}{2}", True),
         (" Paris.", "Paris", True),
         ("#### Step 1\nThe sum is 7", "7", True),
+        ("<answer>\\boxed{18}</answer>", "18", True),
+        ("\\boxed{18 \\text{ eggs}}", "18", True),
+        ("#### €18 (eggs)", "18", True),
+        ("\\boxed{70{,}000}", "70000", True),
+        ("\\boxed{70,\\!000}", "70,000", True),
+        ("\\boxed{\\frac{\\sqrt{3}}{2}}", "\\frac{\\sqrt{3}}{2}", True),
+        ("#### 1. Count the eggs\nThe answer is 18", "18", True),
+        ("#### 18\nQuestion: 5?", "18", True),
+        ("#### 5 million", "5", False),
+        ("It is \N{MINUS SIGN}3", "3", False),
+        ("It is 1/2", "2", False),
+        ("It is 1/2", "0.5", True),
+        ("It is 1/0", "1", False),
+        ("NO2", "CO2", False),
+        ("#### New York", "New York", True),
+        ("#### 18", ["17", 18], True),
+        ("#### 0.00001", 1e-05, True),
         ("no idea", "0", False),
     ],
 )
@@ -39,7 +59,7 @@ def test_exact_answer(completion, answer, is_right):
 
 def test_format_wants_one_marked_answer_at_the_end():
     good = ["So:\n#### 4\n", "It is $\\boxed{4}$.", "<think>2</think><answer>4</answer>"]
-    bad = ["4", "####", "#### 4\n#### 5", "\\boxed{4}, or 5", "<answer>4", "#### A heading"]
+    bad = ["4", "####", "#### 4\n#### 5", "\\boxed{4}, or 5", "<answer>4", "#### A heading\nand 4"]
     assert answer_format(good + bad) == [1] * 3 + [0] * 6
 
 
@@ -47,9 +67,25 @@ def number(completions):
     return [int(text) for text in completions]
 
 
+LIMIT = asyncio.Semaphore(1)
+
+
 async def later(prompts, **others):
+    async def request():
+        async with LIMIT:
+            await asyncio.sleep(0)
+
+    await asyncio.gather(request(), request())
     prompts.clear()  # its own copy
     return np.arange(len(others["answer"]))
+
+
+def exits(completions):
+    return [text == "x" and sys.exit() for text in completions]
+
+
+async def exits_later(completions):
+    return exits(completions)
 
 
 def too_few(**_):
@@ -71,7 +107,7 @@ def rewards_of(*names, **settings):
 
 def test_weights_apply_and_none_is_left_out():
     rewards = rewards_of("later", "exact_answer", reward_weights=(0.5, 2))
-    assert rewards.total(rewards(ARGUMENTS, str)).tolist() == [2, 0.5, 1]
+    assert [rewards.total(rewards(ARGUMENTS, str)).tolist() for _ in range(2)] == [[2, 0.5, 1]] * 2
     assert (rewards.names, ARGUMENTS["prompts"]) == (["later", "exact_answer"], ["a", "b", "c"])
 
 
@@ -85,6 +121,8 @@ def test_advantages_by_hand():
     ("name", "message"),
     [
         ("number", r"\.number failed at .*test_rewards\.py:\d+: ValueError: .*\nThe row is line 1, and .* was 'x'"),
+        ("exits", r"\.exits called exit\(None\)\nThe row is line 1"),
+        ("exits_later", r"\.exits_later failed.* called exit\(None\)\nThe row is line 1"),
         ("too_few", r"\.too_few must return a list of 3 numbers"),
         ("text", r"\.text returned '1', which is not a finite number\nThe row is line 0"),
         ("infinite", r"\.infinite returned -inf.*\nThe row is line 2"),

@@ -129,7 +129,7 @@ def is_conversation(row: Any, rename: Mapping[str, str], version: int = READER_V
         return False
     names, pairs = {rename.get(name, name): value for name, value in row.items()}, _PAIRS
     if version > 1:
-        names, pairs = _normalized_fields(names, _ROW_FIELDS), (*_PAIRS, ("chosen", "rejected"))
+        names, pairs = normalized_fields(names, _ROW_FIELDS), (*_PAIRS, ("chosen", "rejected"))
     has_messages = any(isinstance(names.get(name), list | dict | str) for name in MESSAGE_FIELDS)
     return has_messages or any(first in names and second in names for first, second in pairs)
 
@@ -143,7 +143,7 @@ def unused_fields(row: Any, rename: Mapping[str, str]) -> set[str]:
     """The field names of a row and of its messages that training ignores."""
     unused = {name for name in _message_field_names(row, rename) if name.strip().lower() not in _TURN_FIELDS}
     if isinstance(row, dict):
-        fields = _normalized_fields(
+        fields = normalized_fields(
             {rename.get(name, name): value for name, value in row.items() if value is not None}, _ROW_FIELDS
         )
         layout = next((names for names in _LAYOUTS if fields.keys() >= set(names[:2])), ())
@@ -158,7 +158,7 @@ def row_fields(row: Any, rename: Mapping[str, str], version: int) -> Fields:
         row = {"messages": row}
     if not isinstance(row, dict):
         raise InputError("this source holds conversations, but the row has no fields")
-    return _normalized_fields(_renamed(row, rename), _ROW_FIELDS) if version > 1 else _renamed(row, rename)
+    return normalized_fields(_renamed(row, rename), _ROW_FIELDS) if version > 1 else _renamed(row, rename)
 
 
 def _standard_row(row: Fields) -> Fields:
@@ -265,8 +265,8 @@ def as_messages(value: Any, name: str) -> str | list[Any]:
     return value if isinstance(value, str) else _listed(value, name)
 
 
-def is_assistant(message: Any, rename: Mapping[str, str]) -> bool:
-    return to_message(message, "a message", rename, READER_VERSION)["role"] == "assistant"
+def role_of(message: Any, rename: Mapping[str, str]) -> str:
+    return str(to_message(message, "a message", rename, READER_VERSION)["role"])
 
 
 def _check_order(messages: Sequence[Fields], has_inline_calls: bool) -> None:
@@ -370,7 +370,7 @@ def function_name(tool_or_call: Any) -> str | None:
 def _is_message(value: Any) -> bool:
     if not isinstance(value, dict):
         return False
-    fields = {_SHAREGPT_FIELDS.get(name, name): item for name, item in _normalized_fields(value, _TURN_FIELDS).items()}
+    fields = {_SHAREGPT_FIELDS.get(name, name): item for name, item in normalized_fields(value, _TURN_FIELDS).items()}
     return "content" in fields and str(fields.get("role")).strip().lower() in _ROLE_NAMES
 
 
@@ -383,7 +383,7 @@ def _renamed(fields: Fields, rename: Mapping[str, str]) -> Fields:
     return {name: value for name, value in present.items() if name not in rename} | dict(moved)
 
 
-def _normalized_fields(fields: Fields, known: Collection[str]) -> Fields:
+def normalized_fields(fields: Fields, known: Collection[str]) -> Fields:
     """Lowercases known names, unless both spellings are present. Drops NaN, which pandas uses for a missing field."""
     names = (name.strip().lower() for name in fields)
     return {
@@ -444,7 +444,7 @@ def _is_standard(message: Fields) -> bool:
 def _from_other_formats(message: Fields, label: str) -> Fields:
     """Translates other libraries' roles, content parts, calls and loss flags. The flags become a `weight` of 0 or 1."""
     message = {
-        _SHAREGPT_FIELDS.get(name, name): value for name, value in _normalized_fields(message, _TURN_FIELDS).items()
+        _SHAREGPT_FIELDS.get(name, name): value for name, value in normalized_fields(message, _TURN_FIELDS).items()
     }
     _refuse_media(message, label)
     for name in _SPAN_FIELDS:

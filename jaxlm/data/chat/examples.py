@@ -1,7 +1,7 @@
 """Parsing a record for post-training: a preference `Pair` for DPO, or a `Prompt` with its columns for GRPO.
 
-As in TRL, a `prompt` that is text is used as it is, and messages go through the chat template. A `question` or an
-`instruction` is a user's message. With `templates_text`, so is a `prompt`.
+As in TRL, a `prompt` that is text is used as it is, and messages go through the chat template. A `question`, an
+`instruction` or the like is a user's message. With `templates_text`, so is a `prompt`.
 """
 
 import json
@@ -16,14 +16,16 @@ from jaxlm.data.chat.conversation import (
     as_messages,
     conversation_of,
     from_json,
-    is_assistant,
+    normalized_fields,
     plain,
+    role_of,
     row_fields,
 )
 from jaxlm.data.records import BadRow, Record, empty_row, is_too_deep, text_problem
 from jaxlm.errors import InputError
 
 _ANSWERS = ("chosen", "rejected")
+_ANY_CASE = ("prompt", "answer", *QUESTION_FIELDS)
 _NEED_A_TEMPLATE = ("system", "tools", "functions", "chat_template_kwargs")
 _SETTINGS = (*_NEED_A_TEMPLATE, "documents", "only_last", *MEDIA_FIELDS)
 
@@ -70,14 +72,19 @@ def to_pair(record: Record, rename: Mapping[str, str], version: int, templates_t
         if refused := _refused(record.location, row, version, SWITCH_FIELDS):
             return refused
         answers: list[Any] = [as_messages(row[name], name) for name in _ANSWERS]
+        if sum(isinstance(each, str) for each in answers) == 1:  # an answer may be text that only looks like JSON
+            answers = [row[name] for name in _ANSWERS]
         if isinstance(answers[0], str) != isinstance(answers[1], str):
             raise InputError("'chosen' and 'rejected' must both be text, or both be messages")
-        is_whole = isinstance(answers[0], list) and not all(is_assistant(each[0], rename) for each in answers if each)
-        prompt = None if is_whole else _prompt_of(row, templates_text or isinstance(answers[0], list))
+        is_whole = isinstance(answers[0], list) and any(
+            role_of(each[0], rename) != "assistant" for each in answers if each
+        )
+        prompt = _prompt_of(row, templates_text or isinstance(answers[0], list))
+        if is_whole:  # they repeat the prompt, though perhaps not its system message
+            starts = [role_of(each[0], rename) for each in (prompt, answers[0]) if each]
+            prompt = prompt[:1] if prompt and starts == ["system", "user"] else None
         if isinstance(answers[0], str) and not isinstance(prompt, list):
-            if templates_text or _needs_template(row):
-                raise InputError("the row has no 'prompt' to give the chat template as the user's message")
-            return _text_pair(record.location, prompt, *answers)
+            return _text_pair(record.location, row, prompt, templates_text)
         sides = [_with_settings(row, prompt=prompt or [], completion=answer) for answer in answers]
         return _chat_pair([conversation_of(record.location, side, rename, version) for side in sides], is_whole)
     except (InputError, RecursionError) as error:
@@ -95,9 +102,11 @@ def to_prompt(record: Record, rename: Mapping[str, str], version: int, templates
         if refused := _refused(record.location, row, version):
             return refused
         parsed: Any = prompt
-        if isinstance(prompt, list):
+        if isinstance(prompt, str):
+            _check_plain_text(row)
+        else:
             # The answer is a stand-in, which makes the order of the messages that of a finished conversation.
-            if prompt and is_assistant(prompt[-1], rename):
+            if prompt and role_of(prompt[-1], rename) == "assistant":
                 raise InputError("the prompt ends with the assistant's message; put that in a column of its own")
             fields = _with_settings(row, prompt=prompt, completion="?")
             if isinstance(parsed := conversation_of(record.location, fields, rename, version), BadRow):
@@ -127,11 +136,11 @@ def _fields(record: Record, rename: Mapping[str, str], version: int, wanted: str
         raise InputError(f"the row has no fields, so it is not {wanted}; give JSON lines, CSV or Parquet")
     if is_too_deep(record.row):
         raise InputError(TOO_DEEP)
-    return row_fields(record.row, rename, version)
+    return normalized_fields(row_fields(record.row, rename, version), _ANY_CASE)
 
 
 def _prompt_fields(row: Fields) -> list[str]:
-    return [name for name in ("prompt", *MESSAGE_FIELDS, *QUESTION_FIELDS) if name in row]
+    return [name for name in ("prompt", *MESSAGE_FIELDS, *QUESTION_FIELDS, "input") if name in row]
 
 
 def _prompt_of(row: Fields, as_chat: bool) -> str | list[Any] | None:
@@ -139,7 +148,7 @@ def _prompt_of(row: Fields, as_chat: bool) -> str | list[Any] | None:
     if not (name := next(iter(_prompt_fields(row)), None)):
         return None
     prompt = as_messages(from_json(row[name], f"the field {name!r}") if name in MESSAGE_FIELDS else row[name], name)
-    if isinstance(prompt, list) or not (as_chat or name != "prompt" or _needs_template(row)):
+    if isinstance(prompt, list) or not (as_chat or name != "prompt"):
         return prompt
     if name == "instruction" and (row.get("input") or row.get("history")):
         alpaca = {field: row[field] for field in (name, "input", "history") if field in row}
@@ -149,8 +158,12 @@ def _prompt_of(row: Fields, as_chat: bool) -> str | list[Any] | None:
     return [{"role": "user", "content": prompt}]
 
 
-def _needs_template(row: Fields) -> bool:
-    return any(row.get(name) for name in _NEED_A_TEMPLATE)
+def _check_plain_text(row: Fields) -> None:
+    if name := next(filter(row.get, _NEED_A_TEMPLATE), None):
+        raise InputError(
+            f"the row has {name!r}, which needs a chat template, but its prompt is plain text; "
+            "make it a user's message with --data.rename prompt=question"
+        )
 
 
 def _with_settings(row: Fields, **content: Any) -> Fields:
@@ -164,16 +177,22 @@ def _refused(location: str, row: Fields, version: int, switches: Sequence[str] =
     return found if isinstance(found := conversation_of(location, fields, {}, version), BadRow) else None
 
 
-def _text_pair(location: str, prompt: str | None, chosen: str, rejected: str) -> Pair | BadRow:
+def _text_pair(location: str, row: Fields, prompt: str | None, templates_text: bool) -> Pair | BadRow:
+    chosen, rejected = row["chosen"], row["rejected"]
+    _check_plain_text(row)
     if problem := text_problem(f"{prompt}{chosen}{rejected}"):
         raise InputError(problem)
-    if not (chosen.strip() and rejected.strip()):
+    if not all(text.strip() for text in (chosen, rejected, prompt) if text is not None):
         return empty_row(location)
     if chosen == rejected:
         return _tie(location)
-    if prompt is None:  # a space belongs to the word after it
-        return Pair(location, chosen, rejected, chosen[: shared_length(chosen, rejected)].removesuffix(" "))
-    return Pair(location, prompt + chosen, prompt + rejected, prompt)
+    if prompt is not None:
+        return Pair(location, prompt + chosen, prompt + rejected, prompt)
+    shared = chosen[: shared_length(chosen, rejected)]
+    if templates_text or not shared.strip():
+        why = "to give the chat template" if templates_text else "and its two answers do not start with one"
+        raise InputError(f"the row has no 'prompt' or 'question' {why}; found {_listed(row)}. Map it with data.rename")
+    return Pair(location, chosen, rejected, shared.removesuffix(" "))  # a space belongs to the word after it
 
 
 def _chat_pair(parsed: Sequence[Any], is_whole: bool) -> Pair | BadRow:
@@ -196,8 +215,9 @@ def _chat_pair(parsed: Sequence[Any], is_whole: bool) -> Pair | BadRow:
 
 def _columns(row: Fields, rename: Mapping[str, str]) -> Fields:
     """The row's fields under their new names. A null stays, since a reward function may name that column."""
-    kept = {name: plain(value) for name, value in row.items() if name not in rename}
-    return kept | {rename[name]: plain(value) for name, value in row.items() if rename.get(name, IGNORE) != IGNORE}
+    kept = normalized_fields({name: x for name, x in row.items() if name and name not in rename}, _ANY_CASE)
+    moved = {rename[name]: x for name, x in row.items() if rename.get(name, IGNORE) != IGNORE}
+    return plain(kept | moved)
 
 
 def _tie(location: str) -> BadRow:
