@@ -236,9 +236,8 @@ def _divergence(
     logits = _logits(x, shard, how.soft_cap, order)
     student = log_softmax(logits, vocab)
     teacher = log_softmax(_logits(teacher_x, teacher_shard, how.teacher_soft_cap, order), teacher_vocab)
-    if teacher_vocab < vocab:
-        teacher = jnp.where(ids < teacher_vocab, teacher, _UNKNOWN_TOKEN)
     if how.is_reverse:
+        teacher = jnp.where(ids < teacher_vocab, teacher, _UNKNOWN_TOKEN)
         kl = total(jnp.exp(student) * (student - teacher))
         d_logits = jnp.exp(student) * (student - teacher - kl) / how.temperature
     else:

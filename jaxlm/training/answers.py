@@ -1,4 +1,4 @@
-"""The built-in rewards for GSM8K-like data: finding a completion's final answer, and comparing it with the right one."""
+"""The built-in rewards for GSM8K-like data: finding a completion's final answer, and comparing it."""
 
 import contextlib
 import re
