@@ -12,6 +12,8 @@ import numpy as np
 from jaxlm.config import Config
 from jaxlm.config.fields import LARGEST_NUMBER
 from jaxlm.data.rows import Batch
+from jaxlm.kernels.logprobs import token_logprobs
+from jaxlm.model.layers import scaled
 from jaxlm.training.objectives import BoundModel, Metrics, Objective
 
 _STD_EPS = 1e-4  # TRL's
@@ -39,16 +41,26 @@ class GRPO(Objective):
         return batch._replace(weights=batch.weights / jnp.maximum(batch.weights.sum(1, keepdims=True), 1))
 
     def loss(self, model: BoundModel, batch: Any) -> tuple[jax.Array, Metrics]:
-        beta, temperature = self._settings.beta, self._settings.temperature
-        logprobs = model.token_logprobs(batch, temperature)
+        settings = self._settings
+        # The output head is spared the prompt and most of the padding.
+        places = (batch.weights > 0).argmax(1, keepdims=True) + jnp.arange(settings.max_tokens)
+
+        def completions(x: jax.Array) -> jax.Array:  # from [batch, seq, ...] to [batch, max_tokens, ...]
+            return jax.vmap(lambda row, own: row[own])(x, places)
+
+        def logprobs_of(model: BoundModel) -> jax.Array:
+            hidden = scaled(completions(model.hidden_states(batch)), 1 / settings.temperature)
+            cap = model.soft_cap and model.soft_cap / settings.temperature
+            return token_logprobs(hidden, model.output_head, completions(batch.targets), cap)
+
+        logprobs, weights = logprobs_of(model), completions(batch.weights)
         ratio = jnp.exp(logprobs - jax.lax.stop_gradient(logprobs))
-        total = -(ratio * batch.advantages[:, None] * batch.weights).sum()
+        total = -(ratio * batch.advantages[:, None] * weights).sum()
         if not model.reference:
             return total, {}
-        # The prompt's tokens are masked first, since their exponentials could overflow.
-        gap = jnp.where(batch.weights > 0, model.reference.token_logprobs(batch, temperature) - logprobs, 0)
-        kl = (ratio * (jnp.expm1(gap) - gap) * batch.weights).sum()
-        return total + beta * kl, {"kl": kl}
+        gap = jnp.where(weights > 0, logprobs_of(model.reference) - logprobs, 0)  # padding's could overflow below
+        kl = (ratio * (jnp.expm1(gap) - gap) * weights).sum()
+        return total + settings.beta * kl, {"kl": kl}
 
 
 def advantages(rewards: np.ndarray) -> np.ndarray:

@@ -11,7 +11,6 @@ from jaxlm.config.user_code import import_object
 from jaxlm.data.rows import Batch
 from jaxlm.errors import InputError
 from jaxlm.kernels.logprobs import token_logprobs, weighted_loss
-from jaxlm.model.layers import scaled
 
 Metrics = dict[str, jax.Array]
 
@@ -40,10 +39,9 @@ class BoundModel:
             return self._hidden
         return self._forward(batch.tokens, batch.segments, batch.positions)[0]
 
-    def token_logprobs(self, batch: Batch, temperature: float = 1.0) -> jax.Array:
+    def token_logprobs(self, batch: Batch) -> jax.Array:
         """[batch, seq]: the log-probability of each target, in float32. The full logits are never held in memory."""
-        hidden, cap = scaled(self.hidden_states(batch), 1 / temperature), self.soft_cap and self.soft_cap / temperature
-        return token_logprobs(hidden, self.output_head, batch.targets, cap)
+        return token_logprobs(self.hidden_states(batch), self.output_head, batch.targets, self.soft_cap)
 
 
 class Objective:
