@@ -6,7 +6,8 @@
 
 The file has GSM8K's `question` and `answer`. For DPO, a question's own solution is chosen, and the next one's rejected.
 Both trainers get the same model, adapters and examples, in float32 and without gradient checkpointing. The first step
-is not timed. Other flags go to jaxlm's config, from which TRL's settings are taken.
+is not timed. TRL takes one pair at a time, so that it pads as little as it can.
+Other flags go to jaxlm's config, from which TRL's settings are taken.
 """
 
 import argparse
@@ -27,8 +28,8 @@ from jaxlm.data.prepare import find_sources
 from jaxlm.training.starting_point import starting_point
 
 FLAGS = {
-    "dpo": "--config smollm2_dpo",
-    "grpo": "--config smollm2_grpo --data.seq_len 192 --objective.max_tokens 64",
+    "dpo": "--config smollm2_dpo --train.micro_batch_size 1",
+    "grpo": "--config smollm2_grpo --data.seq_len 192 --objective.max_tokens 64 --train.micro_batch_size 4",
 }
 
 
@@ -63,7 +64,6 @@ def main() -> None:
     parser.add_argument("data", type=Path)
     parser.add_argument("--pairs", type=int, default=3, help="of trials")
     parser.add_argument("--steps", type=int, default=2, help="timed steps in each trial")
-    parser.add_argument("--trl-micro-batch", type=int, help="examples in one of TRL's passes; by default a whole step")
     parser.add_argument("--trl-python", default=str(HERE.parent / ".venvs/reference/bin/python"))
     options, flags = parser.parse_known_args()
 
@@ -79,7 +79,7 @@ def main() -> None:
             seconds = options.steps * config.train.batch_size * config.data.seq_len / ours["tokens_per_s"]
             trials["jaxlm"].append(ours | {"per_example": seconds / sum(map(len, timed))})
             examples = {"first": first, "timed": list(itertools.chain(*timed)), "steps": options.steps}
-            job.write_text(json.dumps(dataclasses.asdict(config) | examples | {"at_once": options.trl_micro_batch}))
+            job.write_text(json.dumps(dataclasses.asdict(config) | examples))
             trials["TRL"].append(result_of(options.trl_python, HERE / "trl_worker.py", job))
             print(f"pair {pair}:", {name: runs[-1] for name, runs in trials.items()}, file=sys.stderr)
 

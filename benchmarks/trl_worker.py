@@ -33,7 +33,7 @@ def main(job: dict, folder: str) -> dict:
     per_step = round(len(job["timed"]) / job["steps"])
     examples = [*(job["first"] * per_step)[:per_step], *(job["timed"] * 2)[: per_step * job["steps"]]]
     rows = per_step * (objective["samples"] or 1)
-    at_once = job["at_once"] or rows
+    at_once = job["train"]["micro_batch_size"]
     settings = {
         "output_dir": folder,
         "use_cpu": True,

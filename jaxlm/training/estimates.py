@@ -306,21 +306,21 @@ class SamplingMemory(NamedTuple):
     """The bytes on one device that GRPO's sampling needs beside the state. The step's activations are free by then."""
 
     weights: int  # a copy of the layers, in the form that decodes fastest
-    cache: int  # with the prompts' own, from which it is copied
-    scratch: int
+    cache: int
+    scratch: int  # with the prompts' own cache, from which that is copied
 
 
 def sampling_memory(candidate: Candidate) -> SamplingMemory:
     model, mesh, dtype, shape = candidate.model, candidate.mesh, candidate.execution.dtype, candidate.sampling_shape
     params, config, shards = abstract_params(model, mesh, dtype), model.config, parts("batch", mesh)
     weights = shard_bytes([params[name] for name, param in declared(model).items() if is_stacked(param)])
-    cache = jax.tree.leaves(cache_shapes(model, shape.rows + shape.prompts, shape.slots, dtype))
-    # Float32 logits, which every device has whole; attention's scores for a chunk of the prompts; the gathered head.
-    scores = 8 * shape.prompts * shape.chunk * config.heads * shape.slots // mesh.size
-    scratch = 16 * shape.rows * config.vocab_size + scores + candidate.itemsize * config.vocab_size * config.width
-    return SamplingMemory(
-        weights, sum(x.size * x.dtype.itemsize for x in cache) // (shards * parts("heads", mesh)), scratch
-    )
+    a_row = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(cache_shapes(model, 1, shape.slots, dtype)))
+    cache, prefilled = (rows * a_row // (shards * parts("heads", mesh)) for rows in (shape.rows, shape.prompts))
+    scores = 8 * shape.prompts * shape.chunk * config.heads * shape.slots // mesh.size  # before `cache` exists
+    logits = 16 * shape.rows * config.vocab_size  # which every device has whole
+    is_head_copied = parts("width", mesh) > 1 or not candidate.config.lora.rank  # gathered, or cast
+    head = is_head_copied * candidate.itemsize * config.vocab_size * config.width
+    return SamplingMemory(weights, cache, prefilled + max(scores - cache, 0) + logits + head)
 
 
 def sampling_seconds(candidate: Candidate) -> float:

@@ -86,9 +86,8 @@ class Rewards:
                 f"{name} must return a list of {count} numbers, one for each completion, not {results!r:.200}"
             )
         for row, result in enumerate(results):
-            if not (
-                result is None or (hasattr(result, "__float__") and np.ndim(result) == 0 and math.isfinite(result))
-            ):
+            is_number = hasattr(result, "__float__") and np.ndim(result) == 0 and not isinstance(result, str)
+            if result is not None and not (is_number and math.isfinite(result)):
                 raise blame(row, f"{name} returned {result!r:.200}, which is not a finite number")
         return [math.nan if result is None else float(result) for result in results]
 

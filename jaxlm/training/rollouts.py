@@ -21,7 +21,7 @@ from jaxlm.data.rows import Batch, stack_rows
 from jaxlm.inference.generation import Generator, Sampling, by_layer
 from jaxlm.model.weights import Params, Weights
 from jaxlm.monitor.records import Row
-from jaxlm.parallel.distributed import all_gather_object
+from jaxlm.parallel.distributed import all_gather_object, own_rank
 from jaxlm.parallel.sharding import jit_on, local_rows, shard_rows
 from jaxlm.training.batches import with_extra_arrays
 from jaxlm.training.grpo import advantages, spread
@@ -75,10 +75,8 @@ class Rollouts:
         ]
         batch: Any = with_extra_arrays(self._program.objective, stack_rows(rows))
         batch = batch._replace(advantages=advantages(rollout.rewards).ravel()[mine])
-        return shard_rows(mesh, batch, config.train.batch_size), (
-            self.metrics([rollout]),
-            self._shown(prompts, rollout),
-        )
+        to_log = self.metrics([rollout]), self._shown(prompts, rollout)
+        return shard_rows(mesh, batch, config.train.batch_size), to_log
 
     def sample(
         self, params: Params, prompts: Sequence[StoredPrompt], steps_done: int, seed: np.ndarray, first: int = 0
@@ -86,10 +84,8 @@ class Rollouts:
         """The prompts are numbered from `first`, for their random keys."""
         weights = by_layer(self._program.model, dict(params), self._program.execution.dtype)
         self._generator.check_custom_block(weights)
-        sampling, at_once = (
-            dataclasses.replace(self._sampling, seed=int(seed.view(np.uint64)[0])),
-            self._program.sampled_at_once,
-        )
+        sampling = dataclasses.replace(self._sampling, seed=int(seed.view(np.uint64)[0]))
+        at_once = self._program.sampled_at_once
         completions = [
             completion
             for at in range(0, len(prompts), at_once)
@@ -130,10 +126,8 @@ class Rollouts:
         tokenizer, samples = self._dataset.tokenizer, self._dataset.samples
         ids, count = [prompt.ids for prompt in prompts], len(prompts) * samples
         tokens, entropies, lengths, running = [], [], np.zeros(count, int), np.ones(count, bool)
-        shape = self._program.sampling_shape
-        for drawn, logits in self._generator.steps(
-            weights, ids, sampling, tokenizer.vocab_size, first * samples, shape
-        ):
+        shape, vocab = self._program.sampling_shape, tokenizer.vocab_size
+        for drawn, logits in self._generator.steps(weights, ids, sampling, vocab, first * samples, shape):
             tokens.append(drawn)
             entropies.append(self._entropy(logits))
             lengths += running
@@ -148,9 +142,8 @@ class Rollouts:
     ) -> np.ndarray:
         """Each process scores the whole groups of some prompts, so a slow or random function runs once for a row."""
         samples, tokenizer = self._dataset.samples, self._dataset.tokenizer
-        share = np.array_split(np.arange(len(completions)).reshape(-1, samples), jax.process_count())[
-            jax.process_index()
-        ]
+        groups = np.arange(len(completions)).reshape(-1, samples)
+        share = np.array_split(groups, jax.process_count())[own_rank()]
         rows = [(prompts[at // samples], completions[at].ids.tolist()) for at in share.ravel().tolist()]
         names = dict.fromkeys([*self._columns, *(name for prompt in prompts for name in prompt.columns)])
         arguments: dict[str, Any] = {name: [prompt.columns.get(name) for prompt, _ in rows] for name in names}
