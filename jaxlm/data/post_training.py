@@ -216,7 +216,10 @@ class StoredPrompt(NamedTuple):
         rows: Iterator[Any] = replace(source, skips_bad_rows=True).rows(source.files)
         with contextlib.suppress(JaxlmError, StopIteration):  # the files may have moved or changed
             return next(row.location for row in rows if isinstance(row, Prompt) and row.columns == stored)
-        return f"{source.name}, at the prompt {self.columns['prompt']!r:.200}"
+        return str(self)
+
+    def __str__(self) -> str:
+        return f"{self.source.name}, at the prompt {self.columns['prompt']!r:.200}"
 
 
 @dataclass(frozen=True, eq=False)

@@ -15,11 +15,18 @@ class FlopsPerToken(NamedTuple):
     palm: float  # with every query against every key, as the PaLM paper counts
 
 
-def flops_per_token(model: Transformer, seq_len: int, trained: Collection[str] | None = None) -> FlopsPerToken:
-    """For MFU, from the shapes, because XLA counts a scanned layer only once. By default every weight is `trained`."""
+def flops_per_token(
+    model: Transformer, seq_len: int, trained: Collection[str] | None = None, scored: float = 1
+) -> FlopsPerToken:
+    """For MFU, from the shapes, because XLA counts a scanned layer only once. By default every weight is `trained`.
+
+    The output head is applied to a `scored` share of the tokens.
+    """
     config = model.config
     matmuls = sum(  # three matmuls for each weight that a token uses, or two if it is frozen
-        (6 if trained is None or name in trained else 4) * param.share * math.prod(param.shape)
+        (6 if trained is None or name in trained else 4)
+        * (scored if name == model.head_name else param.share)
+        * math.prod(param.shape)
         for name, param in declared(model).items()
         if param.role in ("matrix", "adapter", "expert", "router") or name == model.head_name
     )

@@ -1,6 +1,7 @@
 """Calling GRPO's reward functions, as TRL does. The built-in ones are in `answers.py`."""
 
 import asyncio
+import contextlib
 import copy
 import functools
 import inspect
@@ -101,7 +102,7 @@ class Rewards:
             with reporting_errors(f"the reward function {path} failed", getattr(function, "__module__", "")):
                 result = function(**given)
                 if inspect.iscoroutine(result):
-                    result = asyncio.run_coroutine_threadsafe(_without_exit(result), _event_loop()).result()
+                    result = asyncio.run_coroutine_threadsafe(result, _event_loop()).result()
                 return result
         except SystemExit as error:  # as when it runs code that the model wrote
             return InputError(f"the reward function {path} called exit({error.code!r})")
@@ -113,13 +114,11 @@ class Rewards:
 def _event_loop() -> asyncio.AbstractEventLoop:
     """One for all calls, since a client or a semaphore belongs to the loop that first used it."""
     loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, daemon=True).start()
+
+    def serve() -> None:
+        while True:
+            with contextlib.suppress(SystemExit):  # a task's exit stops the loop. Its caller gets it too
+                loop.run_forever()
+
+    threading.Thread(target=serve, daemon=True).start()
     return loop
-
-
-async def _without_exit(coroutine: Any) -> Any:
-    """An exit would end the loop's thread, and leave the run waiting."""
-    try:
-        return await coroutine
-    except SystemExit as error:
-        raise RuntimeError(f"it called exit({error.code!r})") from None

@@ -94,8 +94,8 @@ class Rollouts:
         scores = self._scores(prompts, completions, steps_done)
         rewards = self._rewards.total(scores).reshape(len(prompts), -1)
         if not self._has_warned and (unscored := np.isnan(rewards).any(1)).any():
-            self._has_warned, location = True, prompts[int(unscored.argmax())].location()
-            log.warning(f"{location}: every reward function returned None, so such completions are not trained on")
+            self._has_warned, prompt = True, prompts[int(unscored.argmax())]
+            log.warning(f"{prompt}: every reward function returned None, so such completions are not trained on")
         return Rollout(completions, scores, rewards)
 
     def metrics(self, rollouts: Sequence[Rollout]) -> Row:

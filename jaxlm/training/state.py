@@ -81,8 +81,9 @@ class Program:
     def flops(self) -> FlopsPerToken:
         """Of a step, with the reference's forward pass: a third of its full step. Sampling is left out."""
         seq_len, reference = self.config.data.seq_len, self.reference
-        theirs = np.divide(flops_per_token(reference.model, seq_len), 3) if reference else 0
-        return FlopsPerToken(*np.add(flops_per_token(self.model, seq_len, self.trained), theirs).tolist())
+        scored = (self.config.objective.max_tokens or seq_len) / seq_len
+        theirs = np.divide(flops_per_token(reference.model, seq_len, scored=scored), 3) if reference else 0
+        return FlopsPerToken(*np.add(flops_per_token(self.model, seq_len, self.trained, scored), theirs).tolist())
 
     @property
     def sampled_at_once(self) -> int:

@@ -49,11 +49,11 @@ def write(path, rows):
     "row",
     [
         {"prompt": ASKED, "chosen": YES, "rejected": NO},
-        {"chosen": ASKED + YES, "rejected": ASKED + NO},
+        {"question": 17, "chosen": ASKED + YES, "rejected": ASKED + NO},
         {"prompt": "Q?", "chosen": ASKED + YES, "rejected": ASKED + NO, "messages": ASKED + YES, "score": 3},
         {"prompt": "Q?", "chosen": YES, "rejected": NO},
         {"prompt": ASKED, "chosen": "yes", "rejected": "no"},
-        {"system": "", "question": "Q?", "chosen": "yes", "rejected": "no"},
+        {"system": "", "prompt": "", "question": "Q?", "chosen": "yes", "rejected": "no"},
         {"Question": "Q?", "Chosen": "yes", "Rejected": "no"},
         {"system": "", "input": "Q?", "chosen": "yes", "rejected": "no"},
         {"instruction": "Q?", "input": "", "chosen": "yes", "rejected": "no"},
@@ -84,7 +84,7 @@ def test_every_layout_of_a_pair_gives_the_same_tokens(tmp_path, chat, row, suffi
 def test_text_is_used_as_it_is_and_only_what_differs_is_trained(tmp_path, chat, caplog):
     rows = [
         {"prompt": "The sky is", "chosen": " blue", "rejected": f" green{END}"},
-        {"chosen": "Grass is green", "rejected": "Grass is red"},
+        {"input": "", "chosen": "Grass is green", "rejected": "Grass is red"},
         {"chosen": turns("1", "2", "3", "yes"), "rejected": turns("1", "2", "3", "no")},
     ]
     dataset_of(write_rows(tmp_path / "pairs.jsonl", rows), changes=DPO, **chat)

@@ -23,7 +23,7 @@ from jaxlm.training import autofit
 from jaxlm.training.run_folder import write_config
 from tests.data.chats import write_rows, write_tokenizer
 from tests.formats.support import logits_of, write_model
-from tests.support import ROOT, assert_trees_close, config_file, published, saved_arrays
+from tests.support import ROOT, assert_trees_close, config_file, published, saved_arrays, small_program
 from tests.training.post_training import CALLS, REWARDS, post_config, prompt_rows, write_base
 from tests.training.runs import assert_same_run, events, fit, history, wrap_step
 
@@ -281,6 +281,24 @@ def test_inspect_spells_out_what_the_locale_lacks(tmp_path, monkeypatch):
     monkeypatch.setattr("sys.stdout", out := io.TextIOWrapper(io.BytesIO(), "ascii", write_through=True))
     assert main(["inspect", "--config", str(path)]) == 0
     assert rb"caf\xe9" in out.buffer.getvalue()
+
+
+def test_mfu_counts_the_reference_and_only_the_completions_head():
+    def flops(**settings):
+        return small_program({f"objective.{name}": value for name, value in settings.items()}).flops.masked
+
+    assert flops(name="dpo") == pytest.approx(flops() * 4 / 3)
+    assert flops() - flops(name="grpo", max_tokens=8) == 6 * 257 * 32 * 3 / 4
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(("name", "precision"), [("dpo", "bf16-mixed"), ("grpo", "fp16-mixed")])
+def test_half_precision_starts_near_its_reference(tmp_path, name, precision):
+    config = post_config(name, tmp_path, {"train.precision": precision, "objective.beta": 0.1} | NO_VALIDATION)
+    last, first = fit(config), history(config.out_dir)[0]
+    assert abs(first["reward_margin" if name == "dpo" else "kl"]) < 0.02
+    assert last["update_norm"] > 0
 
 
 def test_pairs_under_lm_name_dpo(tmp_path):

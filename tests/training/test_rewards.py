@@ -50,6 +50,12 @@ ARGUMENTS = {"prompts": ["a", "b", "c"], "completions": ["1", "x", "3"], "answer
         ("#### New York", "New York", True),
         ("#### 18", ["17", 18], True),
         ("#### 0.00001", 1e-05, True),
+        pytest.param("#### 42 " * 2000, "42", True, id="a loop"),
+        ("\\boxed{42}\n#### Explanation", "42", True),
+        ("#### Answer: 42!", "42", True),
+        ("#### 42 km/h", "42", True),
+        ("\\boxed{x = 42^\\circ}", "42", True),
+        ("<answer>42 eggs, in all</answer>", "42", True),
         ("no idea", "0", False),
     ],
 )
@@ -59,8 +65,8 @@ def test_exact_answer(completion, answer, is_right):
 
 def test_format_wants_one_marked_answer_at_the_end():
     good = ["So:\n#### 4\n", "It is $\\boxed{4}$.", "<think>2</think><answer>4</answer>"]
-    bad = ["4", "####", "#### 4\n#### 5", "\\boxed{4}, or 5", "<answer>4", "#### A heading\nand 4"]
-    assert answer_format(good + bad) == [1] * 3 + [0] * 6
+    bad = ["4", "####", "#### 4\n#### 5", "\\boxed{4}, or 5", "<answer>4", "#### Step 1: add the", "#### 1 #### 4"]
+    assert answer_format(good + bad) == [1] * 3 + [0] * 7
 
 
 def number(completions):
@@ -85,7 +91,10 @@ def exits(completions):
 
 
 async def exits_later(completions):
-    return exits(completions)
+    async def task():
+        return exits(completions)
+
+    return (await asyncio.gather(task()))[0]
 
 
 def too_few(**_):
@@ -122,7 +131,7 @@ def test_advantages_by_hand():
     [
         ("number", r"\.number failed at .*test_rewards\.py:\d+: ValueError: .*\nThe row is line 1, and .* was 'x'"),
         ("exits", r"\.exits called exit\(None\)\nThe row is line 1"),
-        ("exits_later", r"\.exits_later failed.* called exit\(None\)\nThe row is line 1"),
+        ("exits_later", r"\.exits_later called exit\(None\)\nThe row is line 1"),
         ("too_few", r"\.too_few must return a list of 3 numbers"),
         ("text", r"\.text returned '1', which is not a finite number\nThe row is line 0"),
         ("infinite", r"\.infinite returned -inf.*\nThe row is line 2"),

@@ -79,10 +79,12 @@ def to_pair(record: Record, rename: Mapping[str, str], version: int, templates_t
         is_whole = isinstance(answers[0], list) and any(
             role_of(each[0], rename) != "assistant" for each in answers if each
         )
-        prompt = _prompt_of(row, templates_text or isinstance(answers[0], list))
-        if is_whole:  # they repeat the prompt, though perhaps not its system message
-            starts = [role_of(each[0], rename) for each in (prompt, answers[0]) if each]
-            prompt = prompt[:1] if prompt and starts == ["system", "user"] else None
+        if is_whole:
+            prompt: Any = _system_message(row, answers[0], rename)
+        elif any(_is_blank(row[name]) for name in _prompt_fields(row)[:1]):
+            return empty_row(record.location)
+        else:
+            prompt = _prompt_of(row, templates_text or isinstance(answers[0], list))
         if isinstance(answers[0], str) and not isinstance(prompt, list):
             return _text_pair(record.location, row, prompt, templates_text)
         sides = [_with_settings(row, prompt=prompt or [], completion=answer) for answer in answers]
@@ -116,7 +118,9 @@ def to_prompt(record: Record, rename: Mapping[str, str], version: int, templates
             return empty_row(record.location)
         # Reward functions get a prompt in the form that the data has it in.
         given = as_messages(next(row[name] for name in _prompt_fields(row)), "prompt")
-        columns = _columns(record.row, rename) | {"prompt": given if isinstance(given, str) else parsed.messages}
+        if not isinstance(parsed, str):
+            given = parsed.messages[-1]["content"] if isinstance(given, str) else parsed.messages
+        columns = _columns(record.row, rename) | {"prompt": given}
         stored = json.dumps(columns, ensure_ascii=False, sort_keys=True, default=str)
         if problem := text_problem(stored):
             raise InputError(problem)
@@ -140,7 +144,20 @@ def _fields(record: Record, rename: Mapping[str, str], version: int, wanted: str
 
 
 def _prompt_fields(row: Fields) -> list[str]:
-    return [name for name in ("prompt", *MESSAGE_FIELDS, *QUESTION_FIELDS, "input") if name in row]
+    """Those that could hold the prompt, the likeliest first."""
+    names = [name for name in ("prompt", *MESSAGE_FIELDS, *QUESTION_FIELDS) if name in row]
+    return sorted(names + ["input"] * bool(row.get("input")), key=lambda name: _is_blank(row[name]))
+
+
+def _is_blank(value: Any) -> bool:
+    return isinstance(value, str) and not value.strip()
+
+
+def _system_message(row: Fields, whole: list[Any], rename: Mapping[str, str]) -> list[Any]:
+    """A whole conversation repeats the row's `prompt`, though perhaps not its system message."""
+    prompt = as_messages(row["prompt"], "prompt") if isinstance(row.get("prompt"), str | list) else ""
+    starts = [role_of(each[0], rename) for each in (prompt, whole) if each and isinstance(each, list)]
+    return list(prompt[:1]) if starts == ["system", "user"] else []
 
 
 def _prompt_of(row: Fields, as_chat: bool) -> str | list[Any] | None:
@@ -182,7 +199,7 @@ def _text_pair(location: str, row: Fields, prompt: str | None, templates_text: b
     _check_plain_text(row)
     if problem := text_problem(f"{prompt}{chosen}{rejected}"):
         raise InputError(problem)
-    if not all(text.strip() for text in (chosen, rejected, prompt) if text is not None):
+    if _is_blank(chosen) or _is_blank(rejected):
         return empty_row(location)
     if chosen == rejected:
         return _tie(location)
