@@ -1,8 +1,9 @@
-"""Everything that only a real GPU or TPU can show, in one offline command that ends within 8 minutes.
+"""Everything that only a real GPU or TPU can show, in one offline command that ends within 10 minutes.
 
     python benchmarks/accelerator_check.py [--out accelerator_check.json] [--small] [--only PART ...]
 
     training   `llama_1b` beside the PyTorch baseline, from mfu.py, and then other settings while time remains
+    fp8        `llama_1b` with FP8 matmuls, or int8 ones on a device without FP8, beside itself in bfloat16
     parity     each attention kernel, and the fused loss, agree with their references
     resume     a run that is resumed from a checkpoint ends as the unbroken one does
     experts    each grouped matmul of a mixture of experts agrees with its reference; its time beside a dense matmul
@@ -27,7 +28,7 @@ from workers import Failed, Worker
 HERE = Path(__file__).resolve().parent
 Report = dict[str, Any]
 
-_SECONDS = 465  # and a few to end a part that hangs
+_SECONDS = 555  # and a few to end a part that hangs
 _TO_REPORT = 15  # what a part that keeps its own time leaves for starting and printing
 _PACKAGES = ("jax", "torch", "transformers")
 _OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "NO_GCE_CHECK": "true"}
@@ -55,11 +56,16 @@ def parts(small: bool) -> list[Part]:
         limits = ["--limit", most - _TO_REPORT, "--sweep-limit", share - _TO_REPORT, "--patience", 0.8 * most]
         return [HERE / "mfu.py", "--stream", *flags, *limits]
 
+    def fp8(_: float, most: float) -> list[Any]:  # the compile cache has the other side's step by now
+        flags = (_SMALL_TRAINING if small else _TRAINING).replace("--sweep", "").split()
+        return [HERE / "mfu.py", "--stream", *flags, "--peer", "unquantized", "--limit", most - _TO_REPORT]
+
     def attention(share: float, _: float) -> list[Any]:  # so that one kernel that hangs leaves time for the others
         return [HERE / "attention.py", "--stream", *size, "--limit", share / 2]
 
     return [
         Part("training", 240, training, overrun=1.6),
+        Part("fp8", 130, fp8, overrun=1.6),
         Part("parity", 50, lambda *_: [HERE / "accelerator_parts.py", "parity", *size]),
         Part("resume", 75, lambda *_: [HERE / "accelerator_parts.py", "resume", *size]),
         Part("experts", 50, lambda *_: [HERE / "accelerator_parts.py", "experts", *size]),

@@ -57,8 +57,9 @@ def parity_checks(device: Any, small: bool) -> Iterator[Result]:
         names += candidates("pallas", device.platform)
     cases = [{"head_dim": 128, "packed": True, "deterministic": True}]
     cases += [] if small else [{"head_dim": 64, "packed": False, "deterministic": False}]
+    cases += [{"head_dim": 128, "packed": True, "context": 2, "windows": [0]}]
     for name, case in itertools.product(names, cases):
-        workload = Workload(length=512 if small else 1024, group=4, dtype=dtype, windows=[300], **case)
+        workload = Workload(length=512 if small else 1024, group=4, dtype=dtype, **{"windows": [300]} | case)
         try:
             yield case | {"kernel": choose_kernel([name], workload, device), "passed": True}
         except InputError as failure:

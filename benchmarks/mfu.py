@@ -4,7 +4,8 @@
     ./run python benchmarks/mfu.py --config tiny --peer litgpt          # after `.ci/env litgpt`
 
 The peer `pytorch` is the model of `transformers` with torch.compile, SDPA and fused AdamW, at several micro-batches.
-`litgpt` is LitGPT's model, eager and compiled. The ratio is of each side's fastest setting. A TPU has no peer.
+`litgpt` is LitGPT's model, eager and compiled. The ratio is of each side's fastest setting. A TPU has neither.
+`unquantized` is jaxlm as configured, and jaxlm's side then multiplies in FP8, or in int8 on a device without that.
 
 Each setting is a process, which compiles once. On a CPU they take turns, so that all meet the same noise.
 On an accelerator they run one after another, since each needs the memory; of several GPUs, the first is used.
@@ -124,7 +125,7 @@ def parse_arguments() -> tuple[argparse.Namespace, list[str], Config]:
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter, allow_abbrev=False
     )
     parser.add_argument("--config", required=True)
-    parser.add_argument("--peer", choices=("pytorch", "litgpt", "none"), default="pytorch")
+    parser.add_argument("--peer", choices=("pytorch", "litgpt", "unquantized", "none"), default="pytorch")
     parser.add_argument("--peer-python", help="by default this one if it has the peer, or else that of .ci/env")
     parser.add_argument("--sweep", action="store_true", help="also try other micro-batches, remat, kernels and matmuls")
     parser.add_argument("--pairs", type=int, default=5, help="timed turns for each setting")
@@ -170,10 +171,18 @@ def main() -> int:
     shape = {"batch_size": config.train.batch_size, "seq_len": config.data.seq_len}
     flops = flops_per_token(Transformer(config.model), config.data.seq_len)
 
+    if options.peer == "unquantized" and not machine["quantize"]:
+        print(json.dumps(machine | {"ratio": None, "skipped": "this device has no faster FP8 or int8 matmul"}))
+        return 0
+
     with tempfile.TemporaryDirectory() as folder:
+        peers = []
+        if options.peer == "unquantized":
+            plain = contenders.ours(flags, ["--train.quantize none"], f"{folder}/peer")[0]
+            peers, flags = [plain._replace(side="unquantized")], [*flags, "--train.quantize", machine["quantize"]]
+        elif options.peer != "none" and platform != "tpu":
+            peers = getattr(contenders, options.peer)(options.peer_python, config, platform)
         ours = contenders.ours(flags, ["", *(contenders.sweep(config, platform) if options.sweep else ())], folder)
-        has_peer = options.peer != "none" and platform != "tpu"
-        peers = getattr(contenders, options.peer)(options.peer_python, config, platform) if has_peer else []
         everyone = [ours[0], *peers, *ours[1:]]  # a time limit cuts our sweep before the peer's
         groups = [everyone] if platform == "cpu" else [[each] for each in everyone]
         for results in races(groups, options, deadline, sweep_deadline):
@@ -183,7 +192,7 @@ def main() -> int:
 
     if not options.stream:
         print(json.dumps(report) if options.json else table(report))
-    return 0 if report["jaxlm"] and (report["peer"] or not has_peer) else 1
+    return 0 if report["jaxlm"] and (report["peer"] or not peers) else 1
 
 
 if __name__ == "__main__":

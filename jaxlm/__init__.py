@@ -84,11 +84,13 @@ def load(
     *,
     precision: str = "auto",
     base: str | os.PathLike[str] | None = None,
+    quantize: str | None = None,
     **changes: Any,
 ) -> "LanguageModel":
     """Loads a run, a checkpoint, a Hugging Face or PEFT folder, or a Hub id, for scoring and generation.
 
     `base` is the base model of a LoRA adapter, if it has moved.
+    `quantize` is "none", "nf4" or "int8". By default, a QLoRA adapter gets its base as it was trained on it.
     `changes` are fields of `ModelConfig` that do not affect the weights, such as `context_length`.
     A checkpoint with a custom block needs `block="my_block.MyBlock"`, which allows importing that code.
     """
@@ -96,9 +98,8 @@ def load(
     from jaxlm.formats.saved_model import open_model
     from jaxlm.inference.language_model import LanguageModel
 
-    return LanguageModel(
-        open_model(os.fspath(model), ModelConfig(**changes), os.fspath(base) if base else None), precision
-    )
+    saved = open_model(os.fspath(model), ModelConfig(**changes), os.fspath(base) if base else None, quantize)
+    return LanguageModel(saved, precision)
 
 
 def export(
@@ -109,15 +110,16 @@ def export(
     dtype: str = "float32",
     overwrite: bool = False,
     base: str | os.PathLike[str] | None = None,
+    quantize: str | None = None,
     **changes: Any,
 ) -> Path:
     """Writes a model to the local folder `out`, as `jaxlm export` does. Returns the folder's absolute path.
 
     `format="hf"` writes a folder for `transformers`, and merges any LoRA adapter into the base weights.
     `format="peft"` writes only the adapter. `dtype` is "float32" or "bfloat16".
-    `overwrite` allows replacing an earlier export. `model`, `base` and `changes` are as in `load`.
+    `overwrite` allows replacing an earlier export. `model`, `base`, `quantize` and `changes` are as in `load`.
     """
     check_versions()
     from jaxlm.formats.export import export_model
 
-    return export_model(model, out, format, dtype, overwrite, base, ModelConfig(**changes))
+    return export_model(model, out, format, dtype, overwrite, base, ModelConfig(**changes), quantize)

@@ -230,6 +230,37 @@ def is_cudnn_forward(primitive: Any, *_: Any, **__: Any) -> bool:
     return bool(primitive.name == "dot_product_attention_fwd_wrapper")
 
 
+def cudnn_forward(q: Any, kv: Any, mask: Any, lengths: Any, scale: float) -> Any:
+    """cuDNN's output, and its log-sum-exp [batch, heads, seq] in float32, which JAX's public function would round.
+
+    It is causal, or else each row's first `lengths[0]` queries see its first `lengths[1]` keys.
+    """
+    from jax._src.cudnn import fused_attention_stablehlo as cudnn
+
+    kind = cudnn.MaskType.PADDING if lengths else cudnn.MaskType.CAUSAL
+    return cudnn.dot_product_attention(q, *kv, None, mask, *lengths, scale=scale, mask_type=kind, return_residual=True)
+
+
+def cudnn_backward(q: Any, kv: Any, mask: Any, lengths: Any, scale: float, *results: Any) -> Any:
+    """dq, dk and dv of `cudnn_forward`, from `results` of the caller's choice: `lse`, `out` and `d_out`."""
+    import jax.numpy as jnp
+    from jax._src.cudnn import fused_attention_stablehlo as cudnn
+
+    unused = jnp.zeros(0, q.dtype)
+    bias = unused if mask is None else cudnn.combine_bias_and_mask(None, mask, q.dtype)
+    return cudnn._dot_product_attention_bwd_p_wrapper.bind(
+        *(q, *kv, bias, *(lengths or [unused] * 2), *[unused] * 4, *results),
+        scale=scale,
+        seed=0,
+        dropout_rate=0.0,
+        variadic_args=(mask is not None, False),  # has a bias, and needs its gradient
+        mask_type=cudnn.MaskType.PADDING if lengths else cudnn.MaskType.CAUSAL,
+        layout=cudnn.AttentionLayout.BTNH.value,
+        sliding_window_length=None,
+        **({"score_mod": None} if jax_is_at_least(0, 12) else {}),
+    )
+
+
 @contextlib.contextmanager
 def cudnn_limits_of(device: Any) -> Iterator[None]:
     """JAX asks the first device which head sizes cuDNN takes. Compiling for an absent GPU, that is a CPU."""

@@ -249,6 +249,25 @@ def test_cudnn_takes_the_head_sizes_of_an_absent_gpu():
         check("a100")
 
 
+@pytest.mark.parametrize("is_causal", [True, False])
+def test_our_call_of_cudnns_backward_pass_is_jaxs_own(monkeypatch, is_causal):
+    monkeypatch.setattr("jax._src.cudnn.fused_attention_stablehlo.check_cudnn_version", lambda: 91_000)
+    x, counts = jax.numpy.zeros((1, 4, 2, 8), "bfloat16"), np.ones(1, np.int32)
+    options = (np.ones((1, 1, 4, 4), bool), ()) if is_causal else (None, (counts, counts))
+
+    def forward(x):
+        return _compat.cudnn_forward(x, (x, x), *options, 0.5)
+
+    def backward_call(function):
+        (call,) = (each for each in jax.make_jaxpr(function)(x).eqns if "bwd" in each.primitive.name)
+        has_bias, _ = call.params["variadic_args"]  # jax 0.10.2 also takes a mask's gradient
+        return [each.aval for each in call.invars], call.params | {"variadic_args": has_bias, "seed": None}
+
+    assert jax.eval_shape(forward, x)[1] == jax.ShapeDtypeStruct((1, 2, 4), np.float32)
+    ours = backward_call(lambda x: _compat.cudnn_backward(x, (x, x), *options, 0.5, *forward(x)[::-1], x))
+    assert ours == backward_call(lambda x: jax.vjp(lambda x: forward(x)[0], x)[1](x))
+
+
 def test_a_real_device_is_not_compile_only():
     assert not _compat.is_compile_only(jax.devices()[0])
 

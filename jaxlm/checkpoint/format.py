@@ -405,6 +405,7 @@ def _checksum_vector(arrays: list[jax.Array]) -> jax.Array:
 
 def _checksum(x: jax.Array) -> jax.Array:
     """The wrapping sum of a hash of each element's bits and global index: an integer sum is the same in any order."""
+    x = jax.device_put(x, jax.memory.Space.Device) if jax.typeof(x).memory_space == jax.memory.Space.Host else x
     bits = jax.lax.bitcast_convert_type(x, jnp.dtype(f"uint{8 * x.dtype.itemsize}")).astype(jnp.uint32)
     return hash_with_index(bits).sum(dtype=jnp.uint32)
 

@@ -256,11 +256,11 @@ class Snapshot:
             for shard in held[device].values():
                 shard.data.copy_to_host_async()
         for column, device in devices.items():
-            # On a CPU, NumPy would share the buffer that the next step overwrites.
-            copy = np.array if device.platform == "cpu" else np.asarray
             copies, shards = {}, {}
             for (name, shard), checksum in zip(held[device].items(), checksums.by_device[device].tolist(), strict=True):
-                copies[name] = copy(shard.data)
+                # In host memory, NumPy would share the buffer that the next step overwrites.
+                is_on_host = device.platform == "cpu" or shard.data.sharding.memory_kind == "pinned_host"
+                copies[name] = np.array(shard.data) if is_on_host else np.asarray(shard.data)
                 shards[name] = Shard(name, copies[name].dtype.name, _box(shard.index, arrays[name].shape), checksum)
             parts.append(Part(column, shards, copies))
         return cls(_IN_MEMORY, metadata, parts)

@@ -7,8 +7,7 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any, get_args
 
-import jaxlm
-from jaxlm.cli.options import add_precision, model_parser, parse_with_changes
+from jaxlm.cli.options import add_precision, load_model, model_parser, parse_with_changes
 from jaxlm.config.columns import TEXT_FIELDS, rename_problems
 from jaxlm.config.sections import Format
 from jaxlm.errors import InputError, printable, refuse
@@ -58,7 +57,7 @@ def main(arguments: Sequence[str]) -> None:
     if not options.tasks:
         source = find_source(options.data, fields, skips_bad_rows, options.rename, options.format, held_out=True)
         refuse(unused_renames("--rename", [source]))
-    model = jaxlm.load(options.model, precision=options.precision, base=options.base, **vars(changes))
+    model = load_model(options, changes)
     results: Mapping[str, Any]
     with messages_shown(is_leader()):
         if source:

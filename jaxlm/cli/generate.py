@@ -9,8 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import jaxlm
-from jaxlm.cli.options import add_precision, model_parser, parse_with_changes
+from jaxlm.cli.options import add_precision, load_model, model_parser, parse_with_changes
 from jaxlm.errors import InputError, printable
 from jaxlm.monitor.console import messages_shown
 
@@ -44,7 +43,7 @@ def main(arguments: Sequence[str]) -> None:
 
     from jaxlm.parallel.distributed import is_leader
 
-    model = jaxlm.load(options.model, precision=options.precision, base=options.base, **vars(changes))
+    model = load_model(options, changes)
     asked = [[{"role": "user", "content": prompt}] for prompt in prompts] if options.chat else prompts
     with messages_shown(is_leader()):
         pieces = _in_order(model.stream(asked, batch_size=options.batch_size, **sampling))

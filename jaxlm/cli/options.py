@@ -4,13 +4,19 @@ import argparse
 import dataclasses
 import re
 from collections.abc import Sequence
+from typing import TYPE_CHECKING, get_args
 
+import jaxlm
 from jaxlm.config import Config, ModelConfig
 from jaxlm.config.fields import flags_help, parse_flags
 from jaxlm.config.loading import load_config, read_config_file, read_json_config, shipped_configs, with_changes
+from jaxlm.config.sections import Quantize
 from jaxlm.config.user_code import import_not_allowed, import_paths
 from jaxlm.errors import InputError, printable, refuse
 from jaxlm.storage import exists, full_path
+
+if TYPE_CHECKING:
+    from jaxlm.inference.language_model import LanguageModel
 
 
 def config_parser(command: str, description: str | None) -> argparse.ArgumentParser:
@@ -71,6 +77,11 @@ def model_parser(command: str, description: str | None) -> argparse.ArgumentPars
         "model", metavar="MODEL", help="a run, a checkpoint, a Hugging Face or PEFT folder, or a Hub id[@revision]"
     )
     parser.add_argument("--base", metavar="MODEL", help="the base model of a LoRA adapter, if it has moved")
+    parser.add_argument(
+        "--quantize",
+        choices=get_args(Quantize),
+        help="the form of the frozen weights (default: as a QLoRA adapter was trained on them, or else as stored)",
+    )
     return parser
 
 
@@ -90,6 +101,11 @@ def parse_with_changes(
     values, problems = parse_flags(flags, Config)
     refuse(problems)
     return options, ModelConfig(**{name.removeprefix("model."): value for name, value in values.items()})
+
+
+def load_model(options: argparse.Namespace, changes: ModelConfig) -> "LanguageModel":
+    chosen = {name: getattr(options, name) for name in ("precision", "base", "quantize")}
+    return jaxlm.load(options.model, **chosen, **vars(changes))
 
 
 def _with_underscores(argument: str) -> str:

@@ -12,7 +12,8 @@ _FREE_TO_CHANGE = (
     *("out_dir", "resume", "allow_changes", "mesh.", "eval.", "checkpoint.", "log.", "recovery."),
     *("data.train", "data.valid", "data.tokenizer", "data.chat_template", "data.cache_dir", "data.reader_version"),
     *("train.stop_at", "train.max_time", "train.micro_batch_size", "train.remat", "train.scan_layers"),
-    *("train.attention", "train.deterministic", "model.context_length", "objective.reference", "objective.teacher"),
+    *("train.attention", "train.deterministic", "train.offload"),
+    *("model.context_length", "objective.reference", "objective.teacher"),
 )
 # Weights mean nothing in another model, on another base, or to another tokenizer; nor moments to another optimizer.
 NEVER_TO_CHANGE = ("model.", "lora.", "base", "tokenizer", "optim.name")

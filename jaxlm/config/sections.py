@@ -34,6 +34,7 @@ from jaxlm.storage import full_path, read_bytes
 
 Documents = Literal["isolated", "joined", "joined_no_eod_loss"]
 Format = Literal["auto", "text", "jsonl", "json", "csv", "tsv", "parquet"]
+Quantize = Literal["none", "nf4", "int8"]
 Remat = Literal["none", "matmuls", "qkv", "attention", "full"]
 Target = Literal["q", "k", "v", "o", "gate", "up", "down"]
 
@@ -161,6 +162,12 @@ class TrainConfig(Section):
     `none` recomputes nothing. `matmuls` keeps the outputs of matmuls and attention, `qkv` those of attention and its
     four projections, and `attention` only that of attention. `full` recomputes everything. `auto` is the fastest that
     fits in memory."""
+    offload: tuple[Literal["optimizer", "activations"], ...] | None = None
+    """CPU offloading: what to keep in host memory. `optimizer` is the optimizer's state, and `activations` is what
+    `train.remat` saves for the backward pass. It costs time, and does not change the result."""
+    quantize: Literal["none", "fp8", "int8"] = "none"
+    """Quantized training: the blocks' projections multiply in FP8 or int8, forward and backward. It is refused on an
+    accelerator that would be no faster. For a quantized base model (QLoRA), see `lora.quantize`."""
     scan_layers: bool | None = None
     """Compile one layer and loop over it, which compiles faster than unrolling the layers. By default, a GPU unrolls
     them if that fits without gradient checkpointing, and a CPU unrolls a small number."""
@@ -174,6 +181,11 @@ class TrainConfig(Section):
         given = [name for name in BUDGETS if getattr(self, name.removeprefix("train.")) is not None]
         if len(given) != 1:
             yield f"give exactly one of {', '.join(BUDGETS)}; found {' and '.join(given) or 'none'}"
+        if self.offloads("activations") and self.remat == "none":
+            yield "train.offload=activations moves what train.remat saves, so train.remat cannot be none"
+
+    def offloads(self, part: str) -> bool:
+        return part in (self.offload or ())
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -255,6 +267,9 @@ class MeshConfig(Section):
     expert: Count = 1
     """Expert parallelism: the devices that divide a layer's experts among them, and exchange tokens instead of those
     weights. They shard the batch and the other weights as `mesh.fsdp` does."""
+    context: Count = 1
+    """Context parallelism (sequence parallelism): the devices that split each sequence, for long contexts. They shard
+    the weights as `mesh.fsdp` does."""
     tensor: Count = 1
     """Tensor parallelism: the devices that split each matmul."""
 
@@ -275,6 +290,9 @@ class LoraConfig(Section):
     also_train: tuple[Literal["norms", "embeddings", "head"], ...] = ()
     """Weights to train in full beside the adapters, like PEFT's `modules_to_save`. With tied embeddings, `embeddings`
     and `head` are the same weight."""
+    quantize: Quantize = "none"
+    """QLoRA: stores the frozen projections and experts in 4-bit NF4 with double quantization, as bitsandbytes does, or
+    in int8. A base model that is already stored in NF4 stays so."""
 
     def __post_init__(self) -> None:
         """Translates PEFT's names. Targets of the wrong type are left for `checked` to report."""
@@ -286,7 +304,8 @@ class LoraConfig(Section):
             object.__setattr__(self, "targets", () if names == ["all-linear"] else ours)
 
     def problems(self) -> Iterator[str]:
-        if not self.rank and (given := [f"lora.{name}" for name, value in vars(self).items() if value]):
+        given = [f"lora.{name}" for name, value in vars(self).items() if value and value != "none"]
+        if given and not self.rank:
             yield f"without lora.rank, every weight would train and {', '.join(given)} would do nothing"
 
     @property
@@ -449,6 +468,8 @@ class Config(Section):
             yield f"optim.z_loss works only with objective.name=lm, not with {name}; set it to 0"
         if self.log.noise_scale and name in ("dpo", "grpo"):
             yield f"log.noise_scale needs a loss whose tokens are independent, and {name}'s are not"
+        if name == "grpo" and self.mesh.context > 1:
+            yield "grpo samples with a KV cache, which mesh.context cannot split; use mesh.tensor, which can"
         if samples and batch_size % samples:
             yield f"train.batch_size ({batch_size}) counts completions, so objective.samples ({samples}) must divide it"
         if (objective.max_tokens or 0) >= seq_len:

@@ -8,6 +8,7 @@ from jaxlm.config.fields import Count, typed
 from jaxlm.config.model import ModelConfig
 from jaxlm.config.sections import READER_VERSION
 from jaxlm.errors import InputError, refuse
+from jaxlm.formats.bitsandbytes import is_4bit
 from jaxlm.formats.conversions import number
 from jaxlm.formats.families import FAMILIES
 from jaxlm.formats.family import Family, Json
@@ -33,7 +34,7 @@ _ROPE_SCALINGS: dict[str, dict[str, str]] = {  # for each `rope_type`, its keys 
     "longrope": _RAMP | {"short_factor": "rope_short_factors", "long_factor": "rope_long_factors"},
 }
 _UNSUPPORTED = {
-    "quantization_config": "use the model's unquantized weights",
+    "quantization_config": "use the model's unquantized weights, or those in bitsandbytes' 4-bit format",
     "auto_map": "jaxlm never runs a model's own code; remove auto_map if the architecture is a standard one",
     "rope_interleaved": "jaxlm has only the RoPE layout of `transformers`",
     "per_layer_config": "layers can differ only in their sliding window",
@@ -295,7 +296,8 @@ def _problems(family: Family, file: Json) -> Iterator[str]:
             yield f"{key} must be an integer, not {file[key]!r}" if key in file else f"{key} is missing"
     allowed = {*family.ignored}
     quantization = file.get("quantization_config")
-    if family.reads_mxfp4 and isinstance(quantization, dict) and quantization.get("quant_method") == "mxfp4":
+    is_mxfp4 = family.reads_mxfp4 and isinstance(quantization, dict) and quantization.get("quant_method") == "mxfp4"
+    if is_mxfp4 or is_4bit(quantization):
         allowed.add("quantization_config")
     for key, fix in _UNSUPPORTED.items():
         if file.get(key) and key not in allowed:

@@ -34,10 +34,21 @@ _EXPORTED_FILE = re.compile(
     r"(adapter_|generation_|tokenizer_)?config\.json|tokenizer\.json"
     r"|(adapter_)?model(-\d+-of-\d+)?\.safetensors(\.index\.json)?"
 )
+_BITSANDBYTES = {
+    "nf4": 'load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True',
+    "int8": "load_in_8bit=True",
+}
 
 
 def export_model(
-    model: _Name, out: _Name, format: str, dtype: str, overwrite: bool, base: _Name | None, changes: ModelConfig
+    model: _Name,
+    out: _Name,
+    format: str,
+    dtype: str,
+    overwrite: bool,
+    base: _Name | None,
+    changes: ModelConfig,
+    quantize: str | None = None,
 ) -> Path:
     """See `jaxlm.export`. It changes no setting of JAX, so the caller chooses which platforms JAX starts."""
     refuse(_argument_problems(model, out, format, dtype, overwrite, base))
@@ -47,7 +58,9 @@ def export_model(
             f"cannot export {model} as {format}: it uses a custom block (model.block={block}), which `transformers` "
             "does not have; use it with `jaxlm generate`, `jaxlm eval` or `jaxlm.load`"
         )
-    saved.apply(changes)
+    saved.apply(changes, quantize)
+    if quantize not in (None, "none") and not isinstance(saved, AdaptedModel):
+        raise InputError(f"--quantize chooses the base that a LoRA adapter is merged into, and {model} has no adapter")
     if any(Path(source.location).resolve() == folder.resolve() for source in saved.sources):
         raise InputError(f"{out} holds weights that this export reads; choose another folder")
     if jax.process_count() > 1:
@@ -85,8 +98,12 @@ def _export_adapter(saved: SavedModel, folder: Path, dtype: str, overwrite: bool
     family = saved.family
     with _atomic_folder(folder, overwrite) as draft:
         adapter = {name: values.astype(jnp.dtype(dtype)) for name, values in saved.adapter.items()}
-        write_adapter(draft, family, saved.config, adapter, saved.scale, saved.dropout, saved.base.location)
+        base = saved.base.location
+        write_adapter(draft, family, saved.config, adapter, saved.scale, saved.dropout, base, saved.quantize)
         _write_tokenizer(draft, family, saved.config, saved.tokenizer)
+    if saved.quantize != saved.base.quantize and saved.quantize in _BITSANDBYTES:
+        settings = f"BitsAndBytesConfig({_BITSANDBYTES[saved.quantize]})"
+        log.info(f"This adapter was trained on {saved.base.name} in {saved.quantize}; load that with {settings}")
 
 
 def load_on_host(saved: SavedModel, dtype: str) -> Params:

@@ -70,6 +70,11 @@ class Family:
         """Its published models."""
         return FAMILY_PRESETS.get(self.model_type, {})
 
+    @property
+    def has_conv1d(self) -> bool:
+        """Whether its projections are GPT-2's `Conv1D`, which stores a kernel as [inputs, outputs]."""
+        return self.rule_for("blocks.attention.q").layout == "plain"
+
     def rule_for(self, module: str) -> TensorRule:
         """The rule that holds a jaxlm module, such as `blocks.attention.q`."""
         return {held: rule for rule in self.tensors for held in rule.holds}[module]

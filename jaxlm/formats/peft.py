@@ -17,12 +17,14 @@ import numpy as np
 
 from jaxlm.config import ModelConfig
 from jaxlm.config.fields import LARGEST_NUMBER
+from jaxlm.config.sections import Quantize
 from jaxlm.data.model_folder import ModelFolder
 from jaxlm.errors import InputError, refuse
 from jaxlm.formats.family import Family
 from jaxlm.formats.safetensors_files import Arrays, TensorFiles, write_json, write_tensors
 from jaxlm.formats.tensor_groups import TensorGroup, tensor_groups
 from jaxlm.model.lora import A, B
+from jaxlm.model.quantization import FORMATS
 
 log = logging.getLogger(__name__)
 
@@ -33,6 +35,7 @@ _PREFIX = "base_model.model."
 # PEFT uses the names of modules. `transformers` 5 calls every head this, even where the family's files do not.
 _HEAD = "lm_head"
 _HEAD_WEIGHT = f"{_HEAD}.weight"
+_QUANTIZE = "jaxlm.lora.quantize"  # in the weights' metadata, since PEFT warns of other keys in its config
 _MERGE_FIRST = "merge the adapter into its base with PEFT's `merge_and_unload` first"
 
 _SUPPORTED: dict[str, Any] = {  # with their types
@@ -71,10 +74,19 @@ def adapter_base(folder: ModelFolder) -> str | None:
     return f"{name}@{revision}" if revision and not os.path.isdir(name) else name
 
 
+def adapter_quantize(folder: ModelFolder, family: Family) -> Any:
+    """The `lora.quantize` of an adapter that jaxlm exported from a QLoRA run, or else None."""
+    quantize = _open_tensors(folder, family).metadata.get(_QUANTIZE)
+    if quantize not in (None, *FORMATS):
+        raise InputError(f"{folder.name} was trained on a base in {quantize!r:.40}, from a newer jaxlm; upgrade")
+    return quantize
+
+
 def read_adapter(folder: ModelFolder, family: Family, config: ModelConfig) -> Arrays:
     """The adapter in float32, with each module's scale multiplied into its `lora_b`."""
     settings, groups = _AdapterConfig(folder, family), _peft_groups(family, config)
-    unread = _read_tensors(folder, family)
+    file = _open_tensors(folder, family)
+    unread = {_peft_name(family, name): file.read(name).astype(np.float32) for name in file.shapes}
     if config.tie_embeddings and settings.ties_weights:  # either copy stands for both
         tied = f"{family.rule_for('embedding').module}.weight", _HEAD_WEIGHT
         unread |= {name: unread[other] for name, other in (tied, tied[::-1]) if other in unread and name not in unread}
@@ -99,7 +111,14 @@ def read_adapter(folder: ModelFolder, family: Family, config: ModelConfig) -> Ar
 
 
 def write_adapter(
-    folder: Path, family: Family, config: ModelConfig, adapter: Arrays, scale: float, dropout: float, base: str
+    folder: Path,
+    family: Family,
+    config: ModelConfig,
+    adapter: Arrays,
+    scale: float,
+    dropout: float,
+    base: str,
+    quantize: Quantize = "none",
 ) -> None:
     """Writes the two files that `peft` loads. `base` is an absolute path, or a Hub id with any @revision."""
     tensors: Arrays = {}
@@ -144,10 +163,11 @@ def write_adapter(
     }
     if family.is_multimodal:  # the image encoder's projections have the same names
         settings["exclude_modules"] = ".*vision_tower.*"
-    if any(rule.layout == "plain" and rule.holds[0].endswith(".q") for rule in family.tensors):
+    if family.has_conv1d:
         settings["fan_in_fan_out"] = True
     write_json(folder / ADAPTER_CONFIG, settings)
-    write_tensors(folder / ADAPTER_WEIGHTS, {_PREFIX + name: tensor for name, tensor in tensors.items()})
+    metadata = {} if quantize == "none" else {_QUANTIZE: quantize}
+    write_tensors(folder / ADAPTER_WEIGHTS, {_PREFIX + name: tensor for name, tensor in tensors.items()}, metadata)
 
 
 class _AdapterConfig:
@@ -234,12 +254,11 @@ def _regex_problems(name: str, patterns: list[str], used_as: str = "{}") -> Iter
             yield f"{pattern} in {name} is not a regular expression: {error}"
 
 
-def _read_tensors(folder: ModelFolder, family: Family) -> Arrays:
+def _open_tensors(folder: ModelFolder, family: Family) -> TensorFiles:
     folder.fetch([ADAPTER_WEIGHTS])
     if not (folder.path / ADAPTER_WEIGHTS).exists():
         raise InputError(f"{folder.name} has no {ADAPTER_WEIGHTS}, and jaxlm never opens pickled weights")
-    file = TensorFiles([folder.path / ADAPTER_WEIGHTS], family, _PREFIX)
-    return {_peft_name(family, name): file.read(name).astype(np.float32) for name in file.shapes}
+    return TensorFiles([folder.path / ADAPTER_WEIGHTS], family, _PREFIX)
 
 
 def _mismatches(settings: _AdapterConfig, groups: list[TensorGroup], tensors: Arrays) -> Iterator[str]:

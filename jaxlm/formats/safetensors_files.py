@@ -1,4 +1,4 @@
-"""Weights in the safetensors files of `transformers`: reading them, also from MXFP4, and writing them.
+"""Weights in the safetensors files of `transformers`: reading them, also from 4 bits, and writing them.
 
 Both directions go one tensor at a time, and each host keeps only the shards of its own devices.
 """
@@ -21,8 +21,10 @@ import safetensors.numpy
 from jaxlm.config import ModelConfig
 from jaxlm.data.model_folder import ModelFolder
 from jaxlm.errors import InputError, StorageError
+from jaxlm.formats.bitsandbytes import STATE, FourBitTensor
 from jaxlm.formats.family import Family
 from jaxlm.formats.tensor_groups import TensorGroup, tensor_groups
+from jaxlm.model.quantization import NF4, Quantized
 from jaxlm.model.weights import Params
 from jaxlm.parallel.distributed import all_gather_object
 from jaxlm.parallel.rendezvous import name_processes
@@ -49,10 +51,14 @@ class TensorFiles:
         self.files = files
         self.shapes: dict[str, tuple[int, ...]] = {}
         self.dtypes: dict[str, str] = {}
+        self.metadata: dict[str, str] = {}
         self._sources: dict[str, tuple[Path, str]] = {}
+        self._four_bit: dict[str, FourBitTensor] = {}
+        self._has_conv1d = family.has_conv1d  # whose kernels bitsandbytes transposes
         for path in files:
             try:
                 with safetensors.safe_open(path, "numpy") as file:
+                    self.metadata |= file.metadata() or {}
                     for stored in file.keys():  # noqa: SIM118
                         name, header = stored.removeprefix(prefix), file.get_slice(stored)
                         for pattern, replacement in family.renames.items():
@@ -65,10 +71,22 @@ class TensorFiles:
                 raise InputError(f"{path} is truncated or damaged; download it again ({error})") from None
         if family.reads_mxfp4:
             self._list_mxfp4_as_bfloat16()
+        self._list_four_bit_as_float32()
 
     def read(self, name: str) -> np.ndarray:
+        if name in self._four_bit:
+            return self._four_bit[name].dequantized().T if self._has_conv1d else self._four_bit[name].dequantized()
         if name not in self._sources:
             return _from_mxfp4(self.read(f"{name}_blocks"), self.read(f"{name}_scales"))
+        return self._read_as_stored(name)
+
+    def read_quantized(self, name: str, kind: type[Quantized], is_transposed: bool) -> Quantized:
+        """A kernel as [..., inputs, outputs]. One that is stored in NF4 keeps its bytes, and is not rounded again."""
+        if kind is NF4 and (stored := self._four_bit.get(name)) and (packed := stored.as_nf4()):
+            return NF4.from_packed(packed, *stored.shape[::-1])
+        return kind.of(self.read(name).swapaxes(-1, -2) if is_transposed else self.read(name))
+
+    def _read_as_stored(self, name: str) -> np.ndarray:
         path, stored = self._sources[name]
         # Opened each time, since an open file keeps every page that was read in this process's memory.
         with safetensors.safe_open(path, "numpy") as file:
@@ -82,6 +100,14 @@ class TensorFiles:
             if fits and self.dtypes[blocks] == self.dtypes[scales] == "U8":
                 del self.shapes[blocks], self.shapes[scales], self.dtypes[blocks], self.dtypes[scales]
                 self.shapes[name], self.dtypes[name] = (shape[0], shape[2] * _MXFP4_BLOCK, shape[1]), "BF16"
+
+    def _list_four_bit_as_float32(self) -> None:
+        for state in [name for name in self.shapes if (found := STATE.fullmatch(name)) and found[1] in self.shapes]:
+            tensor = FourBitTensor(state, self._read_as_stored, self.shapes)
+            for part in tensor.parts:
+                del self.shapes[part], self.dtypes[part]
+            self._four_bit[tensor.name], self.dtypes[tensor.name] = tensor, "F32"
+            self.shapes[tensor.name] = tensor.shape[::-1] if self._has_conv1d else tensor.shape
 
     @functools.cached_property
     def digest(self) -> str:
@@ -151,11 +177,11 @@ def write_weights(
     write_json(folder / INDEX_FILE, {"metadata": {"total_size": total_bytes}, "weight_map": weight_map})
 
 
-def write_tensors(path: Path, tensors: Arrays) -> None:
+def write_tensors(path: Path, tensors: Arrays, metadata: Mapping[str, str] = {}) -> None:
     # safetensors silently writes the wrong values for a transposed view.
     contiguous = {name: np.ascontiguousarray(tensor) for name, tensor in tensors.items()}
     try:
-        safetensors.numpy.save_file(contiguous, path, metadata={"format": "pt"})
+        safetensors.numpy.save_file(contiguous, path, metadata={"format": "pt", **metadata})
     except safetensors.SafetensorError as error:
         raise StorageError(f"cannot write the weights: {error}") from None
     path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors makes it private, and servers run as other users
@@ -220,27 +246,45 @@ def _mismatches(files: TensorFiles, family: Family, config: ModelConfig) -> Iter
 
 def _read_group(files: TensorFiles, group: TensorGroup, abstract: Mapping[str, Any]) -> Params:
     """Gathers the shards of this host's devices in host memory, layer by layer, and then moves them to the devices."""
-    shards = {name: _empty_shards(abstract[name]) for name in group.weights}
+    shards, like = {name: HostShards(abstract[name]) for name in group.weights}, abstract[group.weights[0]]
     for place, tensor in zip(group.places, group.tensors, strict=True):
-        for name, values in zip(group.weights, group.split(files.read(tensor)), strict=True):
-            for index, shard in shards[name].values():
-                # The experts may be sharded, so this tensor may be another device's.
-                held = [range(size)[part] for size, part in zip(abstract[name].shape, index, strict=True)]
+        if isinstance(like, Quantized):
+            weights: list[Any] = group.split_quantized(
+                files.read_quantized(tensor, type(like), group.layout == "transposed")
+            )
+        else:
+            weights = group.split(files.read(tensor))
+        for name, values in zip(group.weights, weights, strict=True):
+            shards[name].put(place, values)
+    return {name: shards.pop(name).to_devices() for name in group.weights}  # each is freed before the next is copied
+
+
+class HostShards:
+    """The shards of a weight that this host's devices hold, to be filled in a layer at a time."""
+
+    def __init__(self, abstract: Any) -> None:
+        self._likes, self._structure = jax.tree.flatten(abstract)  # a quantized weight has several arrays
+        self._shards = [  # each with its index. The key is that index as text, so replicas share one entry
+            {
+                str(index): (index, np.empty(like.sharding.shard_shape(like.shape), like.dtype))
+                for index in like.sharding.addressable_devices_indices_map(like.shape).values()
+            }
+            for like in self._likes
+        ]
+
+    def put(self, place: tuple[int, ...], weight: Any) -> None:
+        for like, shards, values in zip(self._likes, self._shards, jax.tree.leaves(weight), strict=True):
+            for index, shard in shards.values():
+                # The experts may be sharded, so this place may be another device's.
+                held = [range(size)[part] for size, part in zip(like.shape, index, strict=True)]
                 if all(number in own for number, own in zip(place, held, strict=False)):
                     shard[tuple(map(range.index, held, place))] = values[index[len(place) :]]
 
-    def to_devices(name: str) -> jax.Array:
-        like, own = abstract[name], shards.pop(name)  # freed before the next weight is copied
-        array = jax.make_array_from_callback(like.shape, like.sharding, lambda index: own[str(index)][1])
-        return jax.block_until_ready(array)
+    def to_devices(self) -> Any:
+        def array(like: Any, shards: dict[str, Any]) -> jax.Array:
+            return jax.make_array_from_callback(like.shape, like.sharding, lambda index: shards[str(index)][1])
 
-    return {name: to_devices(name) for name in group.weights}
-
-
-def _empty_shards(like: Any) -> dict[str, tuple[Any, np.ndarray]]:
-    """Each local shard, with its index. The key is that index as text, so replicas share one entry."""
-    indices, shape = like.sharding.addressable_devices_indices_map(like.shape), like.sharding.shard_shape(like.shape)
-    return {str(index): (index, np.empty(shape, like.dtype)) for index in indices.values()}
+        return jax.block_until_ready(jax.tree.unflatten(self._structure, map(array, self._likes, self._shards)))
 
 
 def _pop_tensors(family: Family, config: ModelConfig, params: Params) -> Iterator[tuple[str, np.ndarray]]:

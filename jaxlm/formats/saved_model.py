@@ -11,7 +11,7 @@ import math
 import shlex
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, get_args
 
 import jax
 import jax.numpy as jnp
@@ -19,9 +19,9 @@ import numpy as np
 
 from jaxlm.checkpoint.format import Checkpoint, CheckpointSeries, is_checkpoint
 from jaxlm.config import ModelConfig
-from jaxlm.config.fields import typed
+from jaxlm.config.fields import describe, typed
 from jaxlm.config.loading import config_from_json
-from jaxlm.config.sections import READER_VERSION
+from jaxlm.config.sections import READER_VERSION, Quantize
 from jaxlm.data.chat.templates import for_chat
 from jaxlm.data.model_folder import ModelFolder
 from jaxlm.data.tokenizer import JsonTokenizer, Tokenizer, folder_tokenizer, tokenizer_from_files
@@ -34,13 +34,25 @@ from jaxlm.data.tokenizer_files import (
     template_setting,
 )
 from jaxlm.errors import InputError
+from jaxlm.formats.bitsandbytes import is_4bit, is_all_nf4
 from jaxlm.formats.config_json import family_for, family_named, read_config
 from jaxlm.formats.family import Family
-from jaxlm.formats.peft import ADAPTER_CONFIG, adapter_base, read_adapter
-from jaxlm.formats.safetensors_files import INDEX_FILE, Arrays, TensorFiles, in_batches, open_weights, read_weights
+from jaxlm.formats.peft import ADAPTER_CONFIG, adapter_base, adapter_quantize, read_adapter
+from jaxlm.formats.safetensors_files import (
+    INDEX_FILE,
+    Arrays,
+    HostShards,
+    TensorFiles,
+    in_batches,
+    open_weights,
+    read_weights,
+)
+from jaxlm.formats.tensor_groups import tensor_groups
 from jaxlm.model.lora import A, adapted_kernels, is_adapter, merge, model_to_train, trained_names, with_adapters
+from jaxlm.model.quantization import Quantized
 from jaxlm.model.transformer import Transformer
-from jaxlm.model.weights import Params, declared
+from jaxlm.model.weights import Params, abstract_params, declared
+from jaxlm.parallel.sharding import jit_on
 from jaxlm.storage import exists, full_path
 
 log = logging.getLogger(__name__)
@@ -51,13 +63,15 @@ BASE_FINGERPRINT = "base model fingerprint"
 _ELEMENTS_AT_ONCE = 2**24  # how much of a checkpoint is read at a time, unless one weight is larger
 
 
-def open_model(name: str, changes: ModelConfig | None = None, base: str | None = None) -> "SavedModel":
+def open_model(
+    name: str, changes: ModelConfig | None = None, base: str | None = None, quantize: Any = None
+) -> "SavedModel":
     """Opens a model for use. A run stands for its newest checkpoint.
 
     The fields that `changes` sets replace the model's own. `base` replaces the base model that a LoRA adapter names.
     """
     saved = open_as_stored(name, base)
-    saved.apply(changes or ModelConfig())
+    saved.apply(changes or ModelConfig(), quantize)
     return saved
 
 
@@ -83,9 +97,22 @@ class SavedModel(ABC):
     location: str  # a name that finds these same weights from any working directory
     config: ModelConfig  # resolved
 
-    def apply(self, changes: ModelConfig) -> None:
+    def apply(self, changes: ModelConfig, quantize: Any = None) -> None:
         """Changes the config. Refuses what the weights depend on, and a custom block that `changes` does not name."""
         self.config = typed(changes, "model.").over(self.config)
+        if quantize not in (None, *get_args(Quantize)):
+            raise InputError(f"quantize must be {describe(Quantize)}, not {quantize!r}")
+        if quantize:
+            self.quantize = quantize
+
+    @functools.cached_property
+    def quantize(self) -> Quantize:
+        """The form in which its projections are used: as they are stored, or as its adapter was trained on them."""
+        return "none"
+
+    def quantize_for(self, asked: Quantize) -> Quantize:
+        """The `lora.quantize` of a run that starts from it."""
+        return self.quantize if asked == "none" else asked
 
     def transformer(self) -> Transformer:
         return Transformer(self.config)
@@ -154,11 +181,19 @@ class CheckpointModel(SavedModel):
 
     def load(self, abstract: Mapping[str, Any]) -> Params:
         """Reads a few weights at a time, since each is read as it was saved, perhaps in float32, and then cast."""
-        params: Params = {}
-        largest_first = sorted(abstract.items(), key=lambda item: (-item[1].size, item[0]))  # while most memory is free
+        params = {name: self._quantized(name, like) for name, like in abstract.items() if isinstance(like, Quantized)}
+        plain = [(name, like) for name, like in abstract.items() if name not in params]
+        largest_first = sorted(plain, key=lambda item: (-item[1].size, item[0]))  # while most memory is free
         for batch in in_batches(largest_first, lambda like: like.size, _ELEMENTS_AT_ONCE):
             params |= self.checkpoint.load(params=batch)["params"]
         return params
+
+    def _quantized(self, name: str, like: Quantized) -> Quantized:
+        stack = self.checkpoint.load(params={name: like.dense_like(jnp.float32)})["params"][name]
+        shards, matrix_at = HostShards(like), jit_on(like.values.sharding.mesh, lambda stack, place: stack[*place])
+        for place in np.ndindex(like.shape[:-2]):
+            shards.put(place, like.of(np.asarray(matrix_at(stack, np.array(place)))))
+        return shards.to_devices()
 
     def identity(self) -> str:
         return self.checkpoint.digest("params")
@@ -172,11 +207,20 @@ class HuggingFaceModel(SavedModel):
         file = folder.json("config.json")
         if not file:
             raise InputError(f"{folder.name} holds no model: it has no config.json, and no checkpoint")
+        self._quantization: Any = file.get("quantization_config")
         try:
             self.family = family_named(file.get("model_type"))
             self.config = read_config(self.family, file, folder.version)
         except InputError as error:
             raise InputError(*(f"{folder.name}/config.json: {problem}" for problem in error.args)) from None
+
+    @functools.cached_property
+    def quantize(self) -> Quantize:
+        """Some releases of `transformers` quantize experts and some do not, and config.json does not say which."""
+        if self.config.experts or not is_4bit(self._quantization):
+            return "none"
+        groups = (group for group in tensor_groups(self.family, self.config) if group.role == "matrix")
+        return "nf4" if is_all_nf4(self._quantization, (name for group in groups for name in group.tensors)) else "none"
 
     @property
     def is_bfloat16(self) -> bool:
@@ -220,6 +264,19 @@ class AdaptedModel(SavedModel):
         ranks = {name.rpartition(".")[0]: a.shape[-1] for name, a in self.adapter.items() if name.endswith(A)}
         return with_adapters(self.config, ranks, self.scale)
 
+    def quantize_for(self, asked: Quantize) -> Quantize:
+        if asked != "none":
+            raise self._cannot_quantize()
+        return asked
+
+    def _cannot_quantize(self) -> InputError:
+        """Merged into weights that were quantized before, most of an adapter would round away again."""
+        command = f"jaxlm export {shlex.quote(self.name)} merged --quantize none"
+        return InputError(
+            f"cannot quantize {self.name}, which is a LoRA adapter. Merge it into the unquantized base first, "
+            f"with `{command}`, and use `merged` instead"
+        )
+
     @functools.cached_property
     def family(self) -> Family:
         return self.base.family
@@ -242,13 +299,21 @@ class AdaptedModel(SavedModel):
                 f"cannot merge the LoRA adapter {self.name}, because {split[0]} is stored as several weights; "
                 "start from its base model, or resume the LoRA run"
             )
+        if any(isinstance(wanted[name], Quantized) for name, _, _ in to_merge):
+            raise self._cannot_quantize()
         if not self.base.is_bfloat16:  # so that the sum is rounded only once
             wanted |= {name: wanted[name].update(dtype=jnp.float32) for name, _, _ in to_merge}
-        params = self.base.load(wanted)
+        mesh = abstract["embedding"].sharding.mesh
+        as_trained = abstract_params(Transformer(self.config), mesh, jnp.float32, self.quantize)
+        params = self.base.load(wanted | {name: x for name, x in as_trained.items() if isinstance(x, Quantized)})
         for name in sorted(self.adapter.keys() & abstract.keys()):
-            like, values = abstract[name], self.adapter[name].astype(abstract[name].dtype)
+            like = abstract[name].dense_like(jnp.float32) if isinstance(abstract[name], Quantized) else abstract[name]
+            values = self.adapter[name].astype(like.dtype)
             params[name] = jax.make_array_from_callback(like.shape, like.sharding, values.__getitem__)
 
+        if to_merge:
+            form = "as it is stored" if self.quantize == "none" else f"dequantized from {self.quantize}"
+            log.info(f"Merging the LoRA adapter {self.name} into {self.base.name}, {form}")
         squared_error = squared_norm = 0.0
         for name, a, b in to_merge:
             like = abstract[name]
@@ -256,6 +321,10 @@ class AdaptedModel(SavedModel):
             params[name], error, norm = merge_into(params.pop(name), a, self.scale * b, like.dtype)
             if like.dtype == jnp.bfloat16:
                 squared_error, squared_norm = squared_error + float(error), squared_norm + float(norm)
+        for name, like in wanted.items():  # those that have no adapter
+            if isinstance(params[name], Quantized) and not isinstance(like, Quantized):
+                dequantize = jax.jit(type(params[name]).astype, static_argnums=1, out_shardings=like.sharding)
+                params[name] = dequantize(params[name], like.dtype)
         if squared_norm:
             log.warning(
                 f"merging in bfloat16 loses {math.sqrt(squared_error / squared_norm):.1%} of the adapter to rounding, "
@@ -265,6 +334,7 @@ class AdaptedModel(SavedModel):
 
     def identity(self) -> str:
         digest = hashlib.sha256(f"{self.base.identity()} {self.scale}".encode())
+        digest.update(b"" if self.quantize == "none" else self.quantize.encode())
         for name in sorted(self.adapter):
             digest.update(name.encode() + self.adapter[name].tobytes())
         return digest.hexdigest()
@@ -278,6 +348,7 @@ class LoraCheckpointModel(AdaptedModel):
         self.name = self.location = str(checkpoint.path)
         self.config, self.base, self.scale, self.dropout = run.model, base, run.lora.scale, run.lora.dropout
         self._checkpoint, self._lora, self._advice = checkpoint, run.lora, advice
+        self.quantize = run.lora.quantize
         # The user allows only this model's block. A base that is an adapter too would import its own.
         if base.config.block not in (None, run.model.block):
             raise InputError(
@@ -311,6 +382,10 @@ class PeftModel(AdaptedModel):
         self.name, self.location, self.config, self.base = folder.name, folder.location, base.config, base
         self._folder = folder
 
+    @functools.cached_property
+    def quantize(self) -> Quantize:
+        return adapter_quantize(self._folder, self._peft_family) or self.base.quantize
+
     def _read_tokenizer(self) -> Tokenizer:
         """The adapter's own tokenizer files override those of its base."""
         folder = self._folder
@@ -324,11 +399,14 @@ class PeftModel(AdaptedModel):
 
     @functools.cached_property
     def adapter(self) -> Arrays:
+        return read_adapter(self._folder, self._peft_family, self.config)
+
+    @property
+    def _peft_family(self) -> Family:
         try:
-            family = self.family
+            return self.family
         except InputError as error:
             raise InputError(f"{self.base.name} cannot be the base of the PEFT adapter {self.name}: {error}") from None
-        return read_adapter(self._folder, family, self.config)
 
 
 def _open(name: str, version: int, base: str | None, advice: str, adapters: tuple[str, ...] = ()) -> SavedModel:

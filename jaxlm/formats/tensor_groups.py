@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxlm.config import ModelConfig
 from jaxlm.formats.family import Family, Layout, TensorRule
+from jaxlm.model.quantization import Quantized
 from jaxlm.model.transformer import Transformer
 from jaxlm.model.weights import Role, declared, is_stacked
 
@@ -35,6 +36,11 @@ class TensorGroup(NamedTuple):
             tensor = tensor[:, 0].T if self.layout == "conv" else tensor.swapaxes(-1, -2)
         rest, starts = tensor.shape[:-1], np.cumsum(self.outputs[:-1], dtype=int) // self.pieces
         return [part.reshape(*rest, -1) for part in np.split(tensor.reshape(*rest, self.pieces, -1), starts, -1)]
+
+    def split_quantized(self, kernel: Quantized) -> list[Quantized]:
+        """`split` of a tensor that was quantized whole, as bitsandbytes does."""
+        arrays = [self._replace(layout="plain").split(array) for array in vars(kernel).values()]
+        return [type(kernel)(*each) for each in zip(*arrays, strict=True)]
 
     def join(self, weights: Sequence[np.ndarray]) -> np.ndarray:
         """The inverse of `split`. The result is contiguous."""

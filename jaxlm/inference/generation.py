@@ -20,6 +20,7 @@ from jaxlm.kernels.attention import CACHE_AXES, KVCache
 from jaxlm.kernels.ops import matmul, soft_capped
 from jaxlm.model.custom_block import attention_options
 from jaxlm.model.delta_net import DeltaCache
+from jaxlm.model.quantization import Quantized
 from jaxlm.model.stack import LayerKind
 from jaxlm.model.transformer import Execution, Transformer
 from jaxlm.model.weights import Params, Weights, bind, declared, dtype_of, is_matrix, is_stacked
@@ -262,18 +263,20 @@ def _next_logits(
 
 
 @functools.partial(jax.jit, static_argnums=1)
-def _split(stacked: jax.Array, dtype: Any) -> list[jax.Array]:
+def _split(stacked: Any, dtype: Any) -> list[Any]:
+    if isinstance(stacked, Quantized):
+        return [stacked[layer] for layer in range(stacked.shape[0])]
     return [_transposed(layer).astype(dtype) for layer in stacked]
 
 
 @jax.jit
-def _join(layers: list[jax.Array]) -> jax.Array:
-    return jnp.stack([_transposed(layer) for layer in layers])
+def _join(layers: list[Any]) -> Any:
+    return jax.tree.map(lambda *each: jnp.stack(each), *map(_transposed, layers))
 
 
-def _transposed(weight: jax.Array) -> jax.Array:
-    """Experts stay as they are, since a grouped matmul would copy them all back for every token."""
-    return weight.T if weight.ndim < 3 else weight
+def _transposed(weight: Any) -> Any:
+    """Experts and quantized kernels stay as they are, since they would be copied back for every token."""
+    return weight if isinstance(weight, Quantized) or weight.ndim > 2 else weight.T
 
 
 class _Continuation:

@@ -122,7 +122,8 @@ class LanguageModel:
     def _weights_for(self, decoding: bool) -> dict[str, Any]:
         """Scoring and decoding want the weights in different forms. Only one is kept."""
         if not self._weights:
-            self._weights = self._saved.load(abstract_params(self._model, self._mesh, self._dtype))
+            abstract = abstract_params(self._model, self._mesh, self._dtype, self._saved.quantize)
+            self._weights = self._saved.load(abstract)
             self._is_by_layer = False
         if decoding != self._is_by_layer:
             self._weights = by_layer(self._model, self._weights, self._dtype) if decoding else restacked(self._weights)

@@ -6,6 +6,8 @@ A kernel takes one device's share of
     segments  [batch, seq], one value for each document's run of tokens, or None when a row is one stream
 and an `AttentionSpec`, and returns an array like q. A model that has attention sinks also gives it
     sinks     [heads], a logit for each query head that joins the softmax's denominator, and has no value
+Under context parallelism, q is one of the row's equal chunks, while the rest are whole, and a kernel also gets
+    start     the place of the chunk's first token in the row, a traced integer
 Generation goes through `KVCache.attend` in place of a kernel.
 """
 
@@ -52,33 +54,50 @@ class AttentionSpec(NamedTuple):
 
 
 Kernel = Callable[..., jax.Array]
-"""`kernel(q, k, v, segments, spec)`, with `sinks` last if the model has them. It honours or refuses every option."""
+"""`kernel(q, k, v, segments, spec)`, and perhaps `sinks` and `start`. It honours or refuses every option."""
 
 
 def attend(
     kernel: Kernel, q: jax.Array, k: jax.Array, v: jax.Array, segments: Any, spec: AttentionSpec, sinks: Any = None
 ) -> jax.Array:
     """Runs `kernel` on each device's rows and heads, because the compiler cannot partition a custom kernel."""
-    rows, by_head = sharding.spec("batch"), sharding.spec("batch", None, "heads")  # a kernel takes whole rows
+    rows, by_head = sharding.spec("batch"), sharding.spec("batch", "seq", "heads")
     if spec.window >= q.shape[1]:
         spec = spec._replace(window=0)
     in_specs = (by_head, by_head, by_head, rows, sharding.spec("heads"))
 
     @functools.partial(jax.shard_map, in_specs=in_specs, out_specs=by_head, check_vma=False)
     def on_each_device(q: jax.Array, k: jax.Array, v: jax.Array, segments: Any, sinks: Any) -> jax.Array:
+        if sharding.parts("seq") > 1:
+            k, v = jax.lax.all_gather((k, v), sharding.mesh_axes("seq"), axis=1, tiled=True)
+            return _load_balanced(lambda chunk, start: kernel(chunk, k, v, segments, spec, sinks, start), q)
         return kernel(q, k, v, segments, spec) if sinks is None else kernel(q, k, v, segments, spec, sinks)
 
     return on_each_device(q, k, v, segments, sinks)
 
 
+def _load_balanced(attend_from: Callable[[jax.Array, jax.Array], jax.Array], q: jax.Array) -> jax.Array:
+    """Context parallelism: attention for this device's part of each row, with the same work on every device.
+
+    Later queries see more keys. So the devices at opposite ends of a row trade the second halves of their queries,
+    and then trade the results back. Tokens stay in order everywhere else, so no block or objective need know of this.
+    """
+    axes, count, size = sharding.mesh_axes("seq"), sharding.parts("seq"), q.shape[1] // 2
+    trade = functools.partial(jax.lax.ppermute, axis_name=axes, perm=[(at, count - 1 - at) for at in range(count)])
+    first, second = jnp.split(q, 2, axis=1)
+    start = 2 * size * jax.lax.axis_index(axes)
+    theirs = attend_from(trade(second), (2 * count - 1) * size - start)
+    return jnp.concatenate([attend_from(first, start), trade(theirs)], axis=1)
+
+
 def reference(
-    q: jax.Array, k: jax.Array, v: jax.Array, segments: jax.Array | None, spec: AttentionSpec, sinks: Any = None
+    q: jax.Array, k: jax.Array, v: jax.Array, segments: Any, spec: AttentionSpec, sinks: Any = None, start: Any = 0
 ) -> jax.Array:
     """The kernel that the others are checked against: float32, with the whole score matrix."""
     _, length, heads, size = q.shape
-    mask = spec.visible(jnp.arange(length), jnp.arange(length))[None, None]
+    mask = spec.visible(start + jnp.arange(length), jnp.arange(k.shape[1]))[None, None]
     if segments is not None:
-        mask &= same_document(segments)
+        mask &= jax.lax.dynamic_slice_in_dim(same_document(segments), start, length, axis=2)
     k, v = (jnp.repeat(x.astype(jnp.float32), heads // x.shape[2], axis=2) for x in (k, v))
     scores = spec.logits(jnp.einsum("bqhd,bkhd->bhqk", q.astype(jnp.float32), k, precision="highest"), size)
     weights = _softmax(jnp.where(mask, scores, MASKED), None if sinks is None else sinks[:, None, None])
@@ -123,6 +142,11 @@ class KVCache:
         return sharding.constrain(updated, *CACHE_AXES)
 
 
+def refuse_soft_cap_and_sinks(kernel: str, spec: AttentionSpec, sinks: Any) -> None:
+    if spec.soft_cap or sinks is not None:
+        raise NotImplementedError(f"{kernel} attention has neither a soft cap nor sinks")
+
+
 def same_document(segments: jax.Array) -> jax.Array:
     """[batch, 1, seq, seq]: whether two tokens are of one document."""
     return segments[:, None, :, None] == segments[:, None, None, :]
@@ -131,3 +155,14 @@ def same_document(segments: jax.Array) -> jax.Array:
 def pad_rows(x: jax.Array, multiple: int) -> jax.Array:
     """Pads [batch, seq, ...] to a `multiple` of tokens. The causal mask hides that padding from every real query."""
     return jnp.pad(x, [(0, 0), (0, -x.shape[1] % multiple)] + [(0, 0)] * (x.ndim - 2))
+
+
+def pad_to_blocks(block: int, q: jax.Array, *whole_rows: Any) -> Any:
+    """Pads each array to whole blocks. The `whole_rows` also cover the padding of a `q` that is their last chunk."""
+    length = block * math.ceil((whole_rows[0].shape[1] + -q.shape[1] % block) / block)
+    return pad_rows(q, block), *jax.tree.map(lambda x: pad_rows(x, length), whole_rows)
+
+
+def chunk_of(x: Any, start: Any, size: int) -> Any:
+    """The tokens from `start` on of [batch, seq, ...] arrays. Without a `start`, the queries are the whole row."""
+    return x if start is None else jax.tree.map(lambda x: jax.lax.dynamic_slice_in_dim(x, start, size, axis=1), x)

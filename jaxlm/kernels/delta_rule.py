@@ -19,7 +19,7 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
 from jaxlm.kernels.attention import RESULTS, pad_rows
-from jaxlm.parallel.sharding import spec
+from jaxlm.parallel.sharding import mesh_axes, parts, spec
 
 _CHUNK = 64  # tokens that one step of the state covers
 _BLOCK = 2048  # tokens whose chunks are prepared together, and recomputed together in the backward pass
@@ -32,8 +32,14 @@ _exact_dot = functools.partial(jnp.matmul, precision="highest")
 def gated_delta_rule(
     q: jax.Array, k: jax.Array, v: jax.Array, log_decay: jax.Array, beta: jax.Array, state: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
-    """The outputs and the final state. Each device computes its own rows and heads, with no communication."""
-    by_head, states = spec("batch", None, "heads"), spec("batch", "heads")
+    """The outputs and the final state. Each device computes its own rows and heads, with no communication.
+
+    The recurrence needs whole rows, so under `mesh.context` the devices first trade their tokens for heads.
+    """
+    rows, heads = spec("batch")[0], mesh_axes("heads")
+    if q.shape[2] % (parts("heads") * parts("seq")) == 0:  # or else each of them computes the same heads
+        heads += mesh_axes("seq")
+    by_head, states = jax.P(rows, None, heads), jax.P(rows, heads)
     rule = recurrent if q.shape[1] == 1 else chunked
     sharded = jax.shard_map(rule, in_specs=(*[by_head] * 5, states), out_specs=(by_head, states), check_vma=False)
     return sharded(q, k, v, log_decay, beta, state)

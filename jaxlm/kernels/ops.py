@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxlm.parallel.cpu import tracing_for_cpu
+from jaxlm.parallel.sharding import parts
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(3,))
@@ -79,7 +80,7 @@ def _matmul_backward(saved: Any, d_out: jax.Array) -> tuple[jax.Array, jax.Array
     """In the kernel's layout and dtype: nothing is transposed, and 16-bit activations can give a float32 gradient."""
     x, kernel = saved
     d_x = jnp.einsum("bso,io->bsi", d_out, kernel.astype(x.dtype))
-    if tracing_for_cpu():
+    if tracing_for_cpu() and parts("seq") == 1:
         x, d_out = _cpu_tokens(x), _cpu_tokens(d_out)
     tokens = tuple(range(x.ndim - 1))
     return d_x, jax.lax.dot_general(x, d_out, ((tokens, tokens), ((), ())), preferred_element_type=kernel.dtype)

@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import math
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -12,12 +13,8 @@ from jax.sharding import Mesh, NamedSharding
 
 from jaxlm.errors import InputError, in_a_line
 from jaxlm.kernels.attention import AttentionSpec, Kernel, reference
-from jaxlm.kernels.attention_accelerators import (
-    check_hopper_support,
-    cudnn_attention,
-    hopper_attention,
-    splash_attention,
-)
+from jaxlm.kernels.attention_cudnn import cudnn_attention
+from jaxlm.kernels.attention_pallas import check_hopper_support, hopper_attention, splash_attention
 from jaxlm.kernels.attention_xla import xla_attention
 from jaxlm.parallel.compiling import compile_with, deterministic_options
 from jaxlm.parallel.devices import is_out_of_memory, memory_limit
@@ -52,6 +49,7 @@ class Workload(NamedTuple):
     deterministic: bool = False
     kv_heads: int = 1  # on one device
     options: Mapping[str, Any] = {}  # the keywords that the block gives `attend`; only the presence of `sinks` counts
+    context: int = 1  # devices that split a row
 
 
 def candidates(asked: str, platform: str, options: Collection[str] = ()) -> tuple[str, ...]:
@@ -85,11 +83,11 @@ def choose_kernel(names: Sequence[str], workload: Workload, device: Any, used: s
         check_hopper_support(workload.head_dim, workload.dtype, device)
     if len(names) > 1 and _hopper_is_fastest(workload, device):
         names = ["pallas-hopper", *names]
-    last_resort = sorted(names, key=lambda name: name != used)[-1]
+    last_resort = [name for name in names if name != used][-1:]
 
     def check(name: str) -> str | None:
         fault = _fault(KERNELS[name], workload, device)
-        if name == "cudnn" and workload.deterministic and name not in (used, last_resort):
+        if name == "cudnn" and workload.deterministic and name not in (used, *last_resort):
             return fault or _workspace_fault(KERNELS[name], workload, device)
         return fault
 
@@ -113,12 +111,15 @@ def _hopper_is_fastest(workload: Workload, device: Any) -> bool:
     windows = (window if window < workload.length else 0 for window in workload.windows)
     shape = (device.device_kind, workload.length, workload.group, workload.head_dim)
     is_measured = all((*shape, window, workload.packed) in HOPPER_IS_FASTEST for window in windows)
+    is_measured &= workload.context == 1
     return is_measured and workload.dtype == jnp.bfloat16 and not _lacking("pallas-hopper", workload.options)
 
 
 def _fault(kernel: Kernel, workload: Workload, device: Any) -> str | None:
     """How the kernel's output or gradients differ from the reference's, if they do."""
     length = min(workload.length, _LONGEST_CHECK - workload.length % 2)  # cuDNN refuses some odd lengths
+    if workload.context > 1:
+        kernel = functools.partial(_in_chunks, kernel, math.gcd(length, 2 * workload.context, 4))
     rows = 1 if device.platform == "cpu" else 2  # an accelerator's kernels find each row's documents for themselves
     random = np.random.default_rng(0)
     q, k, v, d_out = (
@@ -154,6 +155,13 @@ def _fault(kernel: Kernel, workload: Workload, device: Any) -> str | None:
     return None
 
 
+def _in_chunks(kernel: Kernel, count: int, q: jax.Array, *others: Any) -> jax.Array:
+    """Calls `kernel` as context parallelism does, for one chunk of the queries at a time."""
+    chunks, starts = jnp.stack(jnp.split(q, count, axis=1)), jnp.arange(0, q.shape[1], q.shape[1] // count)
+    outputs = jax.lax.map(lambda each: kernel(each[0], *others, start=each[1]), (chunks, starts))
+    return jnp.concatenate(outputs, axis=1)
+
+
 def _workspace_fault(kernel: Kernel, workload: Workload, device: Any) -> str | None:
     """cuDNN's deterministic backward pass can hold every head's whole score matrix, and the check's rows are short."""
     row = functools.partial(jax.ShapeDtypeStruct, sharding=NamedSharding(_mesh_of(device), jax.P()))
@@ -161,6 +169,8 @@ def _workspace_fault(kernel: Kernel, workload: Workload, device: Any) -> str | N
         row((1, workload.length, heads * workload.kv_heads, workload.head_dim), workload.dtype)
         for heads in (workload.group, 1)
     )
+    if workload.context > 1:
+        kernel = functools.partial(_in_chunks, kernel, 2 * workload.context)
     segments = row((1, workload.length), jnp.int32) if workload.packed else None
     try:
         sizes: Any = _compile([kernel], AttentionSpec(), (q, k, k, q, segments), workload, device).memory_analysis()

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import math
 import os
 import signal
 import time
@@ -56,6 +57,7 @@ class Layout(NamedTuple):
     fsdp: int
     tensor: int
     expert: int = 1
+    context: int = 1
 
 
 class Supervisor:
@@ -75,9 +77,10 @@ class Supervisor:
         self._logs = logs or logs_folder(job.config)
         self._slots = list(slots)  # those not yet dropped; the layout uses the first ones
         mesh = job.config.mesh  # assume one device for each worker, until a worker reports its mesh
-        left = len(slots) // (mesh.tensor * mesh.expert)
+        inner = (mesh.tensor, mesh.expert, mesh.context)
+        left = len(slots) // math.prod(inner)
         fsdp = mesh.fsdp or left // (mesh.data or 1) or 1
-        self._layout = Layout(len(slots), mesh.data or left // fsdp or 1, fsdp, mesh.tensor, mesh.expert)
+        self._layout = Layout(len(slots), mesh.data or left // fsdp or 1, fsdp, *inner)
         self._group_size = 1  # of the objective's rows, which no layout may separate
         self._slot_failures: dict[str, int] = {}  # consecutive, by the slot's name
         self._overrides: dict[str, object] = {}  # config fields that a restart changes
@@ -219,7 +222,7 @@ def smaller_layout(layout: Layout, max_workers: int, batch_size: int) -> Layout 
 
     It drops replicas first. Only the last replica is sharded over fewer devices, which then need more memory each.
     """
-    inner = layout.tensor * layout.expert  # these axes keep their sizes
+    inner = layout.tensor * layout.expert * layout.context  # these axes keep their sizes
     devices_each = layout.data * layout.fsdp * inner // layout.workers
     for workers in range(min(max_workers, layout.workers), 0, -1):
         outer, spare = divmod(workers * devices_each, inner)

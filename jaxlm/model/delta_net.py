@@ -27,6 +27,7 @@ from jaxlm.config import ModelConfig
 from jaxlm.kernels.delta_rule import gated_delta_rule
 from jaxlm.kernels.ops import normalize, swiglu
 from jaxlm.model.layers import Linear, input_std, output_std
+from jaxlm.model.remat import PROJECTIONS
 from jaxlm.model.weights import weight
 
 _L2_EPS = 1e-6  # fixed in `transformers`, whatever the norms' epsilon
@@ -68,7 +69,7 @@ class GatedDeltaNet(nnx.Module):
     def __call__(self, x: jax.Array, positions: jax.Array, cache: DeltaCache | None = None) -> jax.Array:
         """`x` is [batch, seq, width], and `positions` [batch, seq]. A `cache` is continued, and updated in place."""
         cache = cache or DeltaCache(*(jnp.zeros_like(like) for like in self.cache_shapes(len(x), x.dtype)))
-        qkv = checkpoint_name(self._by_key_head(self.q(x), self.k(x), self.v(x)), "qkv")  # for `train.remat=qkv`
+        qkv = checkpoint_name(self._by_key_head(self.q(x), self.k(x), self.v(x)), PROJECTIONS)
         qkv = jnp.concatenate([cache.tail.swapaxes(1, 2), qkv], axis=1)
         cache.tail = qkv[:, x.shape[1] :].swapaxes(1, 2)
         filters = self._by_key_head(self.q_conv[...], self.k_conv[...], self.v_conv[...])
@@ -80,7 +81,7 @@ class GatedDeltaNet(nnx.Module):
         beta = jax.nn.sigmoid(self.b(x).astype(jnp.float32))
         out, cache.state = gated_delta_rule(q, k, v, log_decay, beta, cache.state)
         out = normalize(out, self.norm_scale[...], None, self.eps).reshape(*x.shape[:2], -1)
-        return checkpoint_name(self.o(swiglu(self.z(x), out)), "qkv")
+        return checkpoint_name(self.o(swiglu(self.z(x), out)), PROJECTIONS)
 
     def cache_shapes(self, rows: int, dtype: Any) -> tuple[jax.ShapeDtypeStruct, jax.ShapeDtypeStruct]:
         """Of a `DeltaCache`'s tail and state, for activations of `dtype`."""

@@ -15,9 +15,11 @@ from jax.ad_checkpoint import checkpoint_name
 
 from jaxlm.config import ModelConfig
 from jaxlm.kernels.grouped_matmul import BACKENDS, Workload, grouped_matmul
-from jaxlm.model.layers import ACTIVATIONS, GROUPED, MLP, ROUTING, Aux, activate, input_std, output_std
+from jaxlm.model.layers import ACTIVATIONS, MLP, Aux, activate, input_std, output_std
+from jaxlm.model.quantization import Quantized
+from jaxlm.model.remat import GROUPED, ROUTING
 from jaxlm.model.weights import Axis, ModuleT, weight
-from jaxlm.parallel.sharding import constrain, mesh_axes, parts, spec
+from jaxlm.parallel.sharding import constrain, mesh_axes, parts, spec, token_axes
 
 _INWARD, _OUTWARD = ("experts", "width", "mlp"), ("experts", "mlp", "width")  # the axes of the kernels
 
@@ -49,13 +51,15 @@ class Experts(nnx.Module):
         inward = [each for each in (self.gate, self.up) if each]
         kernels = [each.kernel[...] for each in inward]
         biases = [None if each.bias is None else each.bias[...] for each in inward]
-        tokens = spec("batch", "seq")
-        y = _per_device(
+        tokens = spec(*token_axes(x))
+        routed = _per_device(
             self._on_each_device,
             in_specs=(tokens, tokens, tokens, spec(*_INWARD), spec("experts", "mlp"), spec(*_OUTWARD)),
-            out_specs=spec("mlp", "batch", "seq"),  # a partial sum for each part of the hidden features
-        )(x, choices, probs, kernels, biases, self.down.kernel[...])
-        y = constrain(y.sum(0), "batch", "seq", None)
+            out_specs=spec("mlp", *token_axes(x)),  # a partial sum for each part of the hidden features
+        )
+        if isinstance(down := self.down.kernel[...], Quantized):
+            routed = _dequantizing(routed)
+        y = constrain(routed(x, choices, probs, kernels, biases, down).sum(0), "batch", "seq", None)
 
         if self.down.bias is not None:
             y += (probs[..., None] * is_chosen).sum(2).astype(x.dtype) @ self.down.bias[...].astype(x.dtype)
@@ -81,7 +85,8 @@ class Experts(nnx.Module):
         @functools.partial(jax.checkpoint, prevent_cse=False, static_argnums=2)  # saves the shard, and gathers it again
         def project(rows: jax.Array, shard: jax.Array, axes: tuple[str, ...]) -> jax.Array:
             if parts("width") > parts("experts"):
-                shard = jax.lax.all_gather(shard, "fsdp", axis=axes.index("width"), tiled=True)
+                holders = tuple(name for name in mesh_axes("width") if name not in peers)
+                shard = jax.lax.all_gather(shard, holders, axis=axes.index("width"), tiled=True)
             return grouped_matmul(rows, shard, sizes, BACKENDS[self.backend])
 
         rows = _dispatch(x.reshape(-1, x.shape[-1]), order, places, self.top_k)
@@ -133,9 +138,19 @@ def _per_device(function: Callable[..., jax.Array], **specs: Any) -> Callable[..
     return function if is_alone else jax.shard_map(function, check_vma=False, **specs)
 
 
+def _dequantizing(routed: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
+    """For quantized kernels. The backward pass saves the grouped matmuls' outputs, and dequantizes them again."""
+
+    def run(x: jax.Array, choices: jax.Array, probs: jax.Array, kernels: Any, biases: Any, down: Any) -> jax.Array:
+        choices, kernels, down = jax.lax.optimization_barrier((choices, kernels, down))  # not ahead of time
+        return routed(x, choices, probs, [each.astype(x.dtype) for each in kernels], biases, down.astype(x.dtype))
+
+    return jax.checkpoint(run, policy=jax.checkpoint_policies.save_only_these_names(GROUPED))
+
+
 def _top_k(logits: jax.Array, k: int) -> jax.Array:
     """On each device's own tokens. Left to partition it, a compiler may gather them all."""
-    tokens = spec("batch", "seq")
+    tokens = spec(*token_axes(logits))
     choose = _per_device(lambda own: jax.lax.top_k(own, k)[1], in_specs=tokens, out_specs=tokens)
     return choose(jax.lax.stop_gradient(logits))
 

@@ -10,13 +10,14 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 
-from jaxlm._compat import is_cudnn_forward
 from jaxlm.config import ModelConfig
-from jaxlm.kernels.attention import RESULTS
 from jaxlm.kernels.ops import matmul, normalize, swiglu
+from jaxlm.kernels.quantized_matmul import MATMULS
+from jaxlm.model.quantization import Quantized, dequantizing
+from jaxlm.model.remat import PROJECTIONS
 from jaxlm.model.rope import Rotate
-from jaxlm.model.weights import Axis, weight
-from jaxlm.parallel.sharding import constrain, parts, spec
+from jaxlm.model.weights import Axis, ModuleT, weight
+from jaxlm.parallel.sharding import constrain, mesh_axes, parts, spec, token_axes
 
 
 def _clamped_swiglu(gate: jax.Array, up: jax.Array) -> jax.Array:
@@ -41,22 +42,6 @@ and returns an array like q. It applies the masks and the KV cache. Keywords: `s
 
 Aux = dict[str, jax.Array]
 """A block's extra results, [batch, seq] each. `loss` is added to each token's training loss. The rest are metrics."""
-
-_PROJECTIONS = "qkv"  # the `checkpoint_name` of the outputs of attention's four projections
-GROUPED = "grouped"  # and of the outputs of the experts' grouped matmuls
-ROUTING = "routing"  # and of the router's choices, which a recomputation must not change
-_policies = jax.checkpoint_policies
-_ATTENTION = _policies.save_from_both_policies(_policies.save_only_these_names(RESULTS, ROUTING), is_cudnn_forward)
-_MATMULS = _policies.save_from_both_policies(
-    _policies.dots_with_no_batch_dims_saveable, _policies.save_only_these_names(GROUPED)
-)
-REMAT_POLICIES = {
-    "matmuls": _policies.save_from_both_policies(_MATMULS, _ATTENTION),
-    "qkv": _policies.save_from_both_policies(_policies.save_only_these_names(_PROJECTIONS), _ATTENTION),
-    "attention": _ATTENTION,
-    "full": _policies.save_only_these_names(ROUTING),
-}
-"""What a block saves for the backward pass under each `train.remat`. It recomputes the rest."""
 
 
 class Block(nnx.Module):
@@ -107,13 +92,13 @@ class Attention(nnx.Module):
     def __call__(self, x: jax.Array, rotate: Rotate, attend: Attend) -> jax.Array:
         projections = (self.q, self.k, self.v, self.output_gate)
         outputs = self.fused.project(x) if self.fused else [project(x) for project in projections if project]
-        q, k, v, *gate = (checkpoint_name(y, _PROJECTIONS).reshape(*x.shape[:2], -1, self.head_dim) for y in outputs)
+        q, k, v, *gate = (checkpoint_name(y, PROJECTIONS).reshape(*x.shape[:2], -1, self.head_dim) for y in outputs)
         q, k = self._qk_normed(self.q_norm, q), self._qk_normed(self.k_norm, k)
         options = dict(self.options) | ({} if self.sinks is None else {"sinks": self.sinks[...]})
         y = attend(rotate(q), rotate(k), v, **options)
         if gate:
             y *= jax.nn.sigmoid(gate[0])
-        return checkpoint_name(self.o(y.reshape(*x.shape[:2], -1)), _PROJECTIONS)
+        return checkpoint_name(self.o(y.reshape(*x.shape[:2], -1)), PROJECTIONS)
 
     def _qk_normed(self, norm: "Norm | None", x: jax.Array) -> jax.Array:
         return _normed(norm, jax.lax.collapse(x, 2)).reshape(x.shape) if self.norms_all_heads else _normed(norm, x)
@@ -145,23 +130,38 @@ class Linear(nnx.Module):
     """A projection, made of parts that can each be replaced: a stored kernel, a matmul and an optional adapter.
 
     `inputs` and `outputs` are each a logical axis and a size. The kernel starts as normal noise of size `std`.
-    A quantized kernel is a module of several weights, whose `kernel[...]` gives what `matmul` takes.
+    A custom block may replace the kernel with a module, whose `kernel[...]` gives what `matmul` takes.
     """
 
     def __init__(self, inputs: Axis, outputs: Axis, std: float, bias: bool = False) -> None:
         self.kernel = weight(inputs, outputs, role="matrix", std=std)
         self.bias = weight(outputs, role="bias") if bias else None
-        self.matmul = matmul
+        self.matmul: Callable[..., jax.Array] = matmul
         self.adapter: Any = nnx.data(None)  # its output is added to the projection's: see `lora.py`
         self.inputs, self.outputs = inputs, outputs
         self.output_axis = None if outputs[0] == "width" else outputs[0]
 
     def __call__(self, x: jax.Array) -> jax.Array:
         change = None if self.adapter is None else self.adapter(x)
-        y = constrain(self.matmul(x, self.kernel[...]), "batch", "seq", self.output_axis)
+        if isinstance(kernel := self.kernel[...], Quantized):
+            gathered = (None if self.inputs[0] == "width" else self.inputs[0], self.output_axis)
+            y = dequantizing(self.matmul, gathered, x, kernel)
+        else:
+            y = self.matmul(x, kernel)
+        y = constrain(y, "batch", "seq", self.output_axis)
         if self.bias is not None:
             y += self.bias[...].astype(x.dtype)
         return y if change is None else y + change
+
+
+def with_quantized_matmuls(model: ModuleT, kind: str) -> ModuleT:
+    """`model` for `train.quantize`: a copy whose projections multiply in that type, unless they have their own way."""
+    if kind == "none":
+        return model
+    for _, module in nnx.iter_modules(model := nnx.clone(model)):
+        if isinstance(module, Linear) and module.matmul is matmul:
+            module.matmul = MATMULS[kind]
+    return model
 
 
 class Norm(nnx.Module):
@@ -198,13 +198,18 @@ def scaled(x: jax.Array, scale: float) -> jax.Array:
 def embed(table: jax.Array, tokens: jax.Array, dtype: Any) -> jax.Array:
     """The rows of the embedding table [vocab, width] for `tokens` [batch, seq]."""
 
+    context = mesh_axes(token_axes(tokens)[1])
+
     def look_up(table: jax.Array, tokens: jax.Array) -> jax.Array:
-        return table[tokens].astype(dtype)
+        rows = table[tokens].astype(dtype)
+        # XLA can trade columns for the batch by itself, but not for the sequence as well.
+        return jax.lax.all_to_all(rows, context, split_axis=1, concat_axis=2, tiled=True) if context else rows
 
     # Each device looks up all the tokens in its own columns. Left to partition this, XLA aborts within a
     # `shard_map`, and elsewhere gathers the tokens twice.
     if parts("width") > 1 or jax.sharding.get_abstract_mesh().manual_axes:
-        columns, rows = spec(None, "width"), spec(None, None, "width")
+        left = tuple(name for name in mesh_axes("width") if name not in context)
+        columns, rows = spec(None, "width"), jax.P(None, context or None, left)
         look_up = jax.shard_map(look_up, in_specs=(columns, spec()), out_specs=rows, check_vma=False)
     return constrain(look_up(table, tokens), "batch", "seq", None)
 

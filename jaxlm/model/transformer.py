@@ -19,7 +19,8 @@ from jaxlm.kernels.attention_xla import xla_attention
 from jaxlm.model.custom_block import custom_block
 from jaxlm.model.delta_net import GatedDeltaNet
 from jaxlm.model.experts import Experts
-from jaxlm.model.layers import REMAT_POLICIES, Aux, Block, Norm, embed, input_std, scaled
+from jaxlm.model.layers import Aux, Block, Norm, embed, input_std, scaled
+from jaxlm.model.remat import rematerialized
 from jaxlm.model.rope import rotations
 from jaxlm.model.stack import LayerKind, layer_kinds, run_stack
 from jaxlm.model.weights import stacked, weight
@@ -35,6 +36,7 @@ class Execution:
     remat: Remat = "none"
     scan_layers: bool = True
     matrices_in_place: bool = False  # see `run_stack`. It is slow if they have gradients
+    offloads_activations: bool = False
 
 
 def block_groups(config: ModelConfig) -> dict[str, tuple[Block, Sequence[int]]]:
@@ -99,9 +101,7 @@ class Transformer(nnx.Module):
         if cache:  # so that it is traced once, and not once for each layer
             layer = jax.jit(layer, static_argnums=3)
         elif how.remat != "none":
-            # Outside a scan, the compiler would merge the recomputation with the forward pass, unless x has a barrier.
-            barriers = not how.scan_layers and (True, False, False)
-            layer = jax.checkpoint(layer, policy=REMAT_POLICIES[how.remat], prevent_cse=barriers, static_argnums=3)
+            layer = rematerialized(layer, how.remat, how.scan_layers, how.offloads_activations)
 
         def numbered(number: int, x: jax.Array, block: Block) -> tuple[jax.Array, Aux]:
             x, aux, caches[number] = layer(x, block, caches[number], self.kinds[number])

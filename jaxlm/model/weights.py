@@ -13,10 +13,12 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.sharding import Mesh
 
+from jaxlm.config.sections import Quantize
+from jaxlm.model.quantization import FORMATS
 from jaxlm.parallel.sharding import sharding
 
-Params = dict[str, jax.Array]
-"""Arrays by dotted name, such as `blocks.attention.q.kernel`."""
+Params = dict[str, Any]
+"""Arrays by dotted name, such as `blocks.attention.q.kernel`. Under QLoRA, a frozen kernel is a `Quantized`."""
 Weights = dict[str, Any]
 """`Params` rearranged for speed: perhaps fused, and perhaps with each stacked weight as a sequence of its layers."""
 Axis = tuple[str | None, int]
@@ -85,13 +87,21 @@ def is_stacked(param: Any) -> bool:
     return param.axes[0] == "layers"
 
 
-def abstract_params(module: nnx.Module, mesh: Mesh, dtype: Any) -> dict[str, jax.ShapeDtypeStruct]:
-    return {
-        name: jax.ShapeDtypeStruct(
-            param.shape, dtype_of(param, dtype), sharding=sharding(mesh, param.shape, param.axes)
-        )
-        for name, param in declared(module).items()
-    }
+def abstract_params(module: nnx.Module, mesh: Mesh, dtype: Any, quantize: Quantize = "none") -> dict[str, Any]:
+    """The shapes, dtypes and shardings of `Params`. `quantize` is for the kernels of projections and experts."""
+
+    def abstract(name: str, param: Any) -> Any:
+        def like(shape: Sequence[int], dtype: Any) -> jax.ShapeDtypeStruct:
+            return jax.ShapeDtypeStruct(shape, dtype, sharding=sharding(mesh, shape, param.axes))
+
+        is_kernel = name.endswith(".kernel") and param.role in ("matrix", "expert") and not param.has_own_dtype
+        if quantize == "none" or not is_kernel:
+            return like(param.shape, dtype_of(param, dtype))
+        *stack, inputs, outputs = param.shape
+        arrays = FORMATS[quantize].rows(inputs).items()
+        return FORMATS[quantize](**{field: like((*stack, rows, outputs), kind) for field, (rows, kind) in arrays})
+
+    return {name: abstract(name, param) for name, param in declared(module).items()}
 
 
 def initial_params(module: nnx.Module, key: jax.Array) -> Params:

@@ -15,14 +15,14 @@ import numpy as np
 from jax.experimental import mesh_utils
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 
-from jaxlm.config import Config, MeshConfig
+from jaxlm.config import Config, MeshConfig, ModelConfig
 from jaxlm.errors import InputError
 from jaxlm.parallel.compiling import with_compile_cache
 
 MESH_AXES: dict[str | None, tuple[str, ...]] = {
     "batch": ("data", "fsdp", "expert"),
-    "seq": (),
-    "width": ("fsdp", "expert"),  # of a weight; an activation's width is not sharded
+    "seq": ("context",),
+    "width": ("fsdp", "expert", "context"),  # of a weight; an activation's width is not sharded
     "heads": ("tensor",),
     "mlp": ("tensor",),
     "vocab": ("tensor",),
@@ -30,12 +30,13 @@ MESH_AXES: dict[str | None, tuple[str, ...]] = {
     "layers": (),
     None: (),
 }
+_OPTIONAL_AXES = ("expert", "context")  # left out when 1, so that runs keep the mesh that their checkpoints describe
 
 
 def mesh_axes(axis: str | None, mesh: Any = None) -> tuple[str, ...]:
-    """The mesh axes that split a logical axis, by default on the mesh that is being traced. Most have no `expert`."""
+    """The mesh axes that split a logical axis, by default on the mesh that is being traced."""
     present = (mesh or jax.sharding.get_abstract_mesh()).axis_names
-    return tuple(name for name in MESH_AXES[axis] if name != "expert" or name in present)
+    return tuple(name for name in MESH_AXES[axis] if name not in _OPTIONAL_AXES or name in present)
 
 
 def spec(*axes: str | None, mesh: Any = None) -> PartitionSpec:
@@ -58,10 +59,21 @@ def parts(axis: str | None, mesh: Any = None) -> int:
     return math.prod(mesh.shape[name] for name in mesh_axes(axis, mesh))
 
 
+def local_parts(axis: str) -> int:
+    """`parts` of an array as it is being traced. Inside a `shard_map`, the mapped axes have already split it."""
+    mesh = jax.sharding.get_abstract_mesh()
+    return math.prod(mesh.shape[name] for name in mesh_axes(axis) if name not in mesh.manual_axes)
+
+
 def sharding(mesh: Mesh, shape: Sequence[int] = (), axes: Sequence[str | None] = ()) -> NamedSharding:
     """The sharding of an array. An axis that does not divide evenly, such as an odd vocabulary, is replicated."""
     even = [axis if size % parts(axis, mesh) == 0 else None for size, axis in zip(shape, axes, strict=True)]
     return NamedSharding(mesh, spec(*even, mesh=mesh))
+
+
+def token_axes(x: jax.Array) -> tuple[str | None, ...]:
+    """The logical axes of [batch, seq, ...] for a `shard_map`. Decoding has too few tokens to split along `seq`."""
+    return "batch", None if x.shape[1] % parts("seq") else "seq"
 
 
 def constrain(x: jax.Array, *axes: str | None) -> jax.Array:
@@ -112,8 +124,7 @@ def build_mesh(config: MeshConfig, devices: Sequence[Any]) -> Mesh:
     """A mesh whose slow links, between TPU slices or GPU nodes, run along `data` as far as they can."""
     slices = count_slices(devices)
     sizes = mesh_sizes(config, len(devices), slices)
-    data_across = math.gcd(sizes["data"], slices)
-    across = dict.fromkeys(sizes, 1) | {"data": data_across, "fsdp": slices // data_across}
+    across = _across_slices(sizes, slices)
     within = tuple(sizes[axis] // across[axis] for axis in sizes)
     # In plain device order, a pod's all-gathers compile to all-reduces.
     if slices == 1:
@@ -133,17 +144,28 @@ def abstract_mesh(config: MeshConfig, devices: int, slices: int = 1) -> Any:
 def mesh_sizes(config: MeshConfig, devices: int, slices: int) -> dict[str, int]:
     """The size of each mesh axis, slowest links first. An unset `data` or `fsdp` takes the devices that are left."""
     given = {axis: getattr(config, axis) for axes in MESH_AXES.values() for axis in axes}
-    if config.expert == 1:  # so that other runs keep the mesh that their checkpoints describe
-        del given["expert"]
-    inner = {axis: size for axis, size in given.items() if axis not in ("data", "fsdp")}
+    inner = {
+        axis: size
+        for axis, size in given.items()
+        if axis not in ("data", "fsdp") and (size > 1 or axis not in _OPTIONAL_AXES)
+    }
     left = devices // math.prod(inner.values())
-    data = config.data or (left // config.fsdp if config.fsdp else slices) or 1
+    data = config.data or (left // config.fsdp if config.fsdp else math.gcd(left, slices)) or 1
     sizes = {"data": data, "fsdp": config.fsdp or left // data or 1, **inner}
     if math.prod(sizes.values()) != devices:
         raise InputError(f"{_product(sizes)} must equal the number of devices ({devices})")
-    if sizes["data"] * sizes["fsdp"] % slices:
+    if math.prod(_across_slices(sizes, slices).values()) != slices:
+        inner.pop("context", None)
         raise InputError(f"{_product(inner)} must fit within each of the {slices} slices or nodes")
     return sizes
+
+
+def _across_slices(sizes: dict[str, int], slices: int) -> dict[str, int]:
+    """How many slices each axis spans. `expert` and `tensor` exchange too much to span any."""
+    across = dict.fromkeys(sizes, 1)
+    for axis in [axis for axis in ("data", "fsdp", "context") if axis in sizes]:
+        across[axis] = math.gcd(sizes[axis], slices // math.prod(across.values()))
+    return across
 
 
 def count_slices(devices: Sequence[Any]) -> int:
@@ -157,9 +179,14 @@ def division_problems(config: Config, mesh: Mesh) -> Iterator[str]:
     model = config.model
     if parts("experts", mesh) > 1 and not model.experts:
         yield f"model.experts is 0, so mesh.expert ({parts('experts', mesh)}) has nothing to split; use mesh.fsdp"
-    for name, size, axis in [
-        ("train.batch_size", config.train.batch_size, "batch"),
-        ("data.seq_len", config.data.seq_len, "seq"),
+    if parts("seq", mesh) > 1 and config.data.seq_len % (chunks := 2 * parts("seq", mesh)):
+        yield f"data.seq_len ({config.data.seq_len}) must be a multiple of 2 x mesh.context ({chunks})"
+    yield from _uneven_sizes(mesh, [("train.batch_size", config.train.batch_size, "batch")])
+    yield from model_division_problems(model, mesh)
+
+
+def model_division_problems(model: ModelConfig, mesh: Mesh) -> Iterator[str]:
+    sizes = [
         ("model.width", model.width, "width"),
         ("model.heads", model.heads, "heads"),
         ("model.kv_heads", model.kv_heads, "heads"),
@@ -168,7 +195,12 @@ def division_problems(config: Config, mesh: Mesh) -> Iterator[str]:
         ("model.experts", model.experts, "experts"),
         ("model.expert_width", model.expert_width or 0, "mlp"),
         ("model.shared_expert_width", model.shared_expert_width or 0, "mlp"),
-    ]:
+    ]
+    return _uneven_sizes(mesh, sizes)
+
+
+def _uneven_sizes(mesh: Mesh, sizes: Sequence[tuple[str, int, str]]) -> Iterator[str]:
+    for name, size, axis in sizes:
         if parts(axis, mesh) > 1 and size % parts(axis, mesh):
             fields = " x ".join(f"mesh.{each}" for each in mesh_axes(axis, mesh))
             yield f"{name} ({size}) must be a multiple of {fields} ({parts(axis, mesh)})"

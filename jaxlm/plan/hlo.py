@@ -10,6 +10,8 @@ from jaxlm.parallel.compiling import Options
 
 COST_OPTIONS: Options = {"xla_gpu_collect_cost_model_stats": True}
 """With these, the GPU compiler writes its cost model's estimate for each fusion into the text."""
+HAS_COST_MODEL = ("9.0", "10.0")
+"""The compute capabilities for which it can. On others, those options make it fail."""
 
 _KINDS = "all-gather|reduce-scatter|all-reduce|all-to-all|collective-permute"
 # An asynchronous collective is counted where it ends, since only that line has its result's shape alone.

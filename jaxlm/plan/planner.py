@@ -16,20 +16,23 @@ from jaxlm.config.fields import override
 from jaxlm.data.prepare import TRAINED_VOCAB_SIZE
 from jaxlm.data.tokenizer import open_tokenizer
 from jaxlm.errors import InputError, gibibytes, refuse
-from jaxlm.kernels.attention_accelerators import check_hopper_support
+from jaxlm.kernels.attention_pallas import check_hopper_support
 from jaxlm.kernels.selection import candidates
 from jaxlm.monitor.console import duration
+from jaxlm.parallel.compiling import Options
 from jaxlm.parallel.devices import is_out_of_memory, peak_flops
 from jaxlm.parallel.sharding import abstract_mesh, build_mesh, division_problems
-from jaxlm.plan.hlo import COST_OPTIONS, Collectives, collectives, seconds_outside_matmuls
+from jaxlm.plan.hlo import COST_OPTIONS, HAS_COST_MODEL, Collectives, collectives, seconds_outside_matmuls
 from jaxlm.plan.targets import OfflineTarget
 from jaxlm.training.autofit import (
     Trial,
     as_flags,
     compile_step,
+    context_sizes,
     divisors,
     fastest_that_fits,
     fit_sampling,
+    memory_savings,
     peak_bytes,
     sampling_peak,
     step_candidates,
@@ -42,6 +45,7 @@ from jaxlm.training.estimates import (
     Target,
     estimate_memory,
     estimate_time,
+    host_bytes,
     sampling_seconds,
 )
 from jaxlm.training.reference import other_model
@@ -63,6 +67,13 @@ class Plan(Trial):
     collectives: dict[str, Collectives] | None = None
     not_compiled: str | None = None  # why the memory is only an estimate
     outside_matmuls: dict[str, float] | None = None  # see `seconds_outside_matmuls`
+
+    @property
+    def would_fit_with(self) -> str | None:
+        """If it does not fit: the flags of the first of `memory_savings` that is estimated to."""
+        limit, excess = self.candidate.target.limit, max(self.memory.peak - estimate_memory(self.candidate).peak, 0)
+        savings = () if self.fits or self.memory.peak <= limit else memory_savings(self.candidate)
+        return next((as_flags(flags) for flags, each in savings if estimate_memory(each).peak + excess <= limit), None)
 
 
 def make_plan(config: Config, target: Target, search: bool = False) -> Plan:
@@ -116,9 +127,10 @@ def _all_candidates(config: Config, target: Target, group_size: int, other: Othe
     candidates(config.train.attention, target.chip.platform)  # raises here, where the error is not suppressed
     meshes = []
     sizes = divisors(target.count)
-    for tensor, expert, fsdp in itertools.product(sizes, sizes if config.model.experts else [1], sizes):
+    experts, contexts = sizes if config.model.experts else [1], context_sizes(config, target.count)
+    for tensor, context, expert, fsdp in itertools.product(sizes, contexts, experts, sizes):
         with contextlib.suppress(InputError):
-            mesh = MeshConfig(fsdp=fsdp, expert=expert, tensor=tensor)
+            mesh = MeshConfig(fsdp=fsdp, expert=expert, context=context, tensor=tensor)
             meshes.append(make_candidate(override(config, {"mesh": mesh}), target, other))
     if not meshes:
         raise InputError(
@@ -137,13 +149,13 @@ def _compiled_plan(candidate: Candidate) -> Plan:
         return estimated_plan(candidate, "the weights and optimizer state alone do not fit")
 
     log.info(f"Compiling for {target.name}, estimated at {gibibytes(estimate.peak)}: {as_flags(candidate.settings)}")
-    program = candidate.on_devices()
+    program, has_costs = candidate.on_devices(), getattr(target.device, "compute_capability", None) in HAS_COST_MODEL
     if program.config.train.deterministic and target.chip.platform == "gpu" and not target.present:
         log.warning("train.deterministic needs cuBLAS, which needs a GPU; compiling without it")
         program = replace(program, config=override(program.config, {"train.deterministic": False}))
     try:
         with contextlib.nullcontext() if target.present else cudnn_limits_of(target.chip):
-            step = _compile(program)
+            step = _compile(program, COST_OPTIONS if has_costs else {})
     except jax.errors.JaxRuntimeError as error:
         cause = " ".join(str(error).partition("\n")[0].split())[:300]
         if is_out_of_memory(error):
@@ -152,13 +164,12 @@ def _compiled_plan(candidate: Candidate) -> Plan:
             raise
         return estimated_plan(candidate, f"jax {jax.__version__} failed to compile it without the devices: {cause}")
     memory, text = estimate.with_peak(peak_bytes(step)), step.as_text() or ""
-    outside = seconds_outside_matmuls(text, target.chip.memory_rate) if target.chip.platform == "gpu" else None
+    outside = seconds_outside_matmuls(text, target.chip.memory_rate) if has_costs else None
     return Plan(candidate, memory, memory.peak <= target.limit, collectives(text), outside_matmuls=outside)
 
 
-def _compile(program: Program) -> jax.stages.Compiled:
+def _compile(program: Program, options: Options) -> jax.stages.Compiled:
     """As in a run, `train.attention=auto` falls back on XLA's attention if a kernel refuses a dtype or a shape."""
-    options = COST_OPTIONS if program.device.platform == "gpu" else None
     try:
         return compile_step(program, options)
     except NotImplementedError as error:
@@ -180,11 +191,13 @@ def as_json(plan: Plan) -> dict[str, Any]:
         "settings": candidate.settings,
         "flags": as_flags(candidate.settings),
         "fits": plan.fits,
+        "would_fit_with": plan.would_fit_with,
         "compiled": not plan.not_compiled,
         "not_compiled_because": plan.not_compiled,
         "limit_bytes": target.limit,
         "peak_bytes": plan.memory.peak,
         **{f"{part}_bytes": size for part, size in plan.memory._asdict().items()},
+        "host_bytes": host_bytes(candidate),
         "arithmetic_peak_bytes": estimate_memory(candidate).peak,
         "collectives": plan.collectives and {kind: found._asdict() for kind, found in plan.collectives.items()},
         "estimate": _time_estimate(candidate),
@@ -208,6 +221,10 @@ def as_text(plan: Plan) -> str:
         or ["not compiled" if plan.not_compiled else "none"],
         "estimate": ["none: this device's speed is not known"],
     }
+    if flags := plan.would_fit_with:
+        lines["fits"].append(f"estimated to fit with: {flags}")
+    if size := host_bytes(candidate):
+        lines["memory"].append(f"{'on the host':<12}{gibibytes(size):>12}, for each device")
     if estimate := _time_estimate(candidate):
         budget = f", {duration(estimate['total_seconds'])} in all" if estimate["total_seconds"] else ""
         lines["estimate"] = [

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 
 import jax
 
-from jaxlm.config import TrainConfig
+from jaxlm.config import Config
 from jaxlm.config.fields import override
 from jaxlm.config.loading import config_from_json
 from jaxlm.config.sections import Remat
@@ -21,6 +21,7 @@ from jaxlm.errors import OutOfMemoryError, gibibytes
 from jaxlm.parallel.compiling import Options, compile_with, step_options
 from jaxlm.parallel.devices import is_out_of_memory
 from jaxlm.parallel.distributed import all_gather_object
+from jaxlm.parallel.sharding import parts
 from jaxlm.training.estimates import (
     Candidate,
     StepMemory,
@@ -37,6 +38,7 @@ log = logging.getLogger(__name__)
 _COMPILED_SHARE = 0.95  # of the memory. The rest is for the next batch, validation, saving and fragmentation
 _ESTIMATED_SHARE = 0.85  # which also leaves room for the estimate's error
 _TIME_TOLERANCE = 1.01  # the estimate cannot tell settings apart that are this close
+_SHORTEST_SHARE = 1024  # tokens of a row on one device. Splitting it further would save next to nothing
 
 
 def autofit(program: Program, limit: int, saved: Mapping[str, Any]) -> tuple[Program, jax.stages.Compiled]:
@@ -54,12 +56,12 @@ def autofit(program: Program, limit: int, saved: Mapping[str, Any]) -> tuple[Pro
                 "is free: shard the model (mesh.tensor or mesh.fsdp), or lower objective.samples or data.seq_len"
             )
         program = replace(program, prompts_at_once=sampler.prompts_at_once)
-    tried: dict[TrainConfig, _Compilation] = {}
+    tried: dict[Config, _Compilation] = {}
 
     def attempt(candidate: Candidate) -> _Compilation:
-        if (train := candidate.config.train) not in tried:
-            tried[train] = _compile_if_fits(replace(program, config=candidate.config), candidate)
-        return tried[train]
+        if (config := candidate.config) not in tried:
+            tried[config] = _compile_if_fits(replace(program, config=config, mesh=candidate.mesh), candidate)
+        return tried[config]
 
     options, previous = step_candidates(given), _previous_choice(given, saved)
     if previous and previous in options and attempt(previous).fits:
@@ -108,6 +110,8 @@ def step_candidates(given: Candidate) -> list[Candidate]:
     if given.config.log.noise_scale and len(sizes) > 1:  # the gradient noise scale needs two micro-batches
         sizes.remove(most)
     policies = typing.get_args(Remat) if train.remat == "auto" else [train.remat]
+    if train.offloads("activations"):
+        policies = [remat for remat in policies if remat != "none"]
     steps = [(remat, train.scan_layers) for remat in policies]
     if train.scan_layers is None and "train.scan_layers" in given.step_settings:
         steps = [(remat, True) for remat in policies]
@@ -143,11 +147,18 @@ def fastest_that_fits(options: Sequence[Candidate], attempt: Callable[[Candidate
 
 
 def as_flags(settings: Mapping[str, Any]) -> str:
-    return " ".join(f"--{name} {str(value).lower()}" for name, value in settings.items())
+    words = {name: " ".join(value) if isinstance(value, tuple) else str(value) for name, value in settings.items()}
+    return " ".join(f"--{name} {value.lower()}" for name, value in words.items())
 
 
 def divisors(number: int) -> list[int]:
     return [divisor for divisor in range(1, number + 1) if number % divisor == 0]
+
+
+def context_sizes(config: Config, devices: int) -> list[int]:
+    """The values of `mesh.context` that are worth trying with that many devices, from 1 up."""
+    length, most = config.data.seq_len, 1 if config.objective.name == "grpo" else config.data.seq_len // _SHORTEST_SHARE
+    return [size for size in divisors(devices) if size == 1 or (size <= most and length % (2 * size) == 0)]
 
 
 def _fastest_within(options: Sequence[Candidate], budget: float) -> Candidate | None:
@@ -210,31 +221,56 @@ def _out_of_memory(given: Candidate, attempt: Callable[[Candidate], _Compilation
 
     shortage = f"this run needs {need(trial)} on each device, and {gibibytes(limit)} is free"
     log.info("The step does not fit in memory; looking for settings that do")
-    for changes in _memory_savings(given):
-        if (trial := attempt(replace(given, config=override(given.config, changes)))).fits:
+    changes: dict[str, Any] = {}
+    for changes, smaller in memory_savings(given):
+        if (trial := attempt(smaller)).fits:
             return OutOfMemoryError(f"{shortage}. It would fit, in {need(trial)}, with: {as_flags(changes)}")
+    even_so = f" With {as_flags(changes)} it still needs {need(trial)}." if changes else ""
+    qlora = (
+        "fine-tune it with QLoRA (lora.rank, lora.quantize), "
+        if given.config.init_from and not given.config.lora.rank
+        else ""
+    )
     return OutOfMemoryError(
-        f"{shortage}. With a micro-batch of one row, full remat and bf16-true it still needs {need(trial)}: "
-        "shard it over more devices (mesh.fsdp), shorten data.seq_len, or use a smaller model"
+        f"{shortage}.{even_so} Shard it over more devices (mesh.fsdp, or mesh.context for long sequences), "
+        f"{qlora}shorten data.seq_len, or use a smaller model"
     )
 
 
-def _memory_savings(program: Program) -> Iterator[dict[str, Any]]:
-    """Growing sets of config changes that save memory, the least costly first."""
-    rows, remat, group = program.micro_batch_size, program.execution.remat, program.group_size
-    smallest_batch = group * program.global_micro_batch_size // rows
-    savings: list[tuple[str, Any, bool]] = [
-        ("train.micro_batch_size", rows // 4, rows >= 8 * group),
-        ("train.micro_batch_size", group, rows > group),
-        ("train.remat", "matmuls", remat == "none"),
-        ("train.remat", "qkv", remat in ("none", "matmuls")),
-        ("train.remat", "attention", remat in ("none", "matmuls", "qkv")),
-        ("train.remat", "full", remat != "full"),
-        ("train.precision", "bf16-true", program.precision != "bf16-true"),
-        ("train.batch_size", smallest_batch, program.config.train.batch_size > smallest_batch),
+def memory_savings(given: Candidate) -> Iterator[tuple[dict[str, Any], Candidate]]:
+    """Growing sets of config changes that save memory, the least costly first, each with its result.
+
+    Those that change what the run computes come last. A run applies none of them by itself.
+    """
+    config, rows, remat, group = given.config, given.micro_batch_size, given.execution.remat, given.group_size
+    offloaded, has_host = config.train.offload or (), given.device.platform != "cpu"
+    mesh = _mesh_for_long_rows(given)
+    smallest_batch = (
+        group * parts("batch", given.mesh) // (given.mesh.shape["fsdp"] // mesh["mesh.fsdp"] if mesh else 1)
+    )
+    savings: list[tuple[dict[str, Any], Any]] = [
+        ({"train.micro_batch_size": rows // 4}, rows >= 8 * group),
+        ({"train.micro_batch_size": group}, rows > group),
+        ({"train.remat": "matmuls"}, remat == "none"),
+        ({"train.remat": "qkv"}, remat in ("none", "matmuls")),
+        ({"train.remat": "attention"}, remat in ("none", "matmuls", "qkv")),
+        ({"train.remat": "full"}, remat != "full"),
+        (mesh, mesh),
+        ({"train.offload": tuple(sorted({*offloaded, "optimizer"}))}, has_host and "optimizer" not in offloaded),
+        ({"train.offload": ("activations", "optimizer")}, has_host and "activations" not in offloaded),
+        ({"lora.quantize": "nf4"}, config.lora.rank and config.lora.quantize != "nf4"),
+        ({"train.precision": "bf16-true"}, given.precision != "bf16-true"),
+        ({"train.batch_size": smallest_batch}, config.train.batch_size > smallest_batch),
     ]
     changes: dict[str, Any] = {}
-    for name, value, applies in savings:
-        if applies:
-            changes = changes | {name: value}
-            yield changes
+    for change in (change for change, applies in savings if applies):
+        changes = changes | change
+        yield changes, given.with_config(override(config, changes))
+
+
+def _mesh_for_long_rows(given: Candidate) -> dict[str, int]:
+    """Turns FSDP's devices into context parallelism, which shards the weights alike, and each row as well."""
+    data, fsdp, context = given.mesh.shape["data"], given.mesh.shape["fsdp"], parts("seq", given.mesh)
+    if (most := context_sizes(given.config, fsdp * context)[-1]) <= context:
+        return {}
+    return {"mesh.data": data, "mesh.fsdp": fsdp * context // most, "mesh.context": most}

@@ -38,7 +38,7 @@ def measure(program: Program, grads: Params, params: Params, updates: Params) ->
     whole arrays, as in `"grad_max": optax.tree.max(jax.tree.map(jnp.abs, grads))`.
     """
     return {
-        "norm_table": _norm_table(program, grads, params, updates),  # `to_metrics` expands this one into columns
+        "norm_table": norm_table(program, grads, params, updates),  # `to_metrics` expands this one into columns
     }
 
 
@@ -93,14 +93,15 @@ def _only_if(wanted: jax.Array, compute: Callable[[], Any]) -> Any:
     )
 
 
-def _norm_table(program: Program, grads: Params, params: Params, updates: Params) -> jax.Array:
+def norm_table(program: Program, grads: Params, params: Params, updates: Params) -> jax.Array:
     """[1 + layers, 4]: the three squared norms of `_NORMS`, and the share of the whole gradient that is 0.
 
     The first row is the whole model's. Each layer has a row only with `log.per_layer`.
+    It covers the weights that `updates` has, so the tables of several such parts add up to the whole one.
     """
     per_layer = program.config.log.per_layer
     weights, size = declared(program.model), float(sum(x.size for x in grads.values()))
-    specs = {name: sharding(program.mesh, weights[name].shape, weights[name].axes).spec for name in grads}
+    specs = {name: sharding(program.mesh, weights[name].shape, weights[name].axes).spec for name in updates}
 
     # Each device sums its own shards, so that one all-reduce of the table is all that they exchange.
     @functools.partial(jax.shard_map, in_specs=(specs,) * 3, out_specs=spec(), check_vma=False)
@@ -120,7 +121,7 @@ def _norm_table(program: Program, grads: Params, params: Params, updates: Params
             table = table[np.argsort([-1, *numbers])]
         return jax.lax.psum(table, program.mesh.axis_names) / jnp.array([1, 1, 1, size])
 
-    return on_each_device(grads, params, updates)
+    return on_each_device(*({name: tree[name] for name in updates} for tree in (grads, params, updates)))
 
 
 def _sums_along_first_axis(terms: Sequence[jax.Array]) -> jax.Array:

@@ -13,13 +13,14 @@ from typing import Any, NamedTuple, Self
 import jax
 import jax.numpy as jnp
 
-from jaxlm.config import ModelConfig
+from jaxlm.config import Config, ModelConfig
 from jaxlm.inference.generation import cache_shapes
 from jaxlm.kernels.logprobs import MAX_CHUNK_LOGITS, MIN_CHUNKS
 from jaxlm.model.flops import FlopsPerToken
 from jaxlm.model.weights import abstract_params, declared, is_stacked
 from jaxlm.parallel.devices import memory_limit, peak_flops
-from jaxlm.parallel.sharding import build_mesh, count_slices, parts
+from jaxlm.parallel.sharding import abstract_mesh, build_mesh, count_slices, parts
+from jaxlm.training.offload import is_on_host
 from jaxlm.training.state import Program, abstract_frozen, abstract_state
 
 # Assumptions. None of them has been compared with an accelerator.
@@ -39,6 +40,11 @@ class Chip:
     link_rate: float  # one way, along one axis of a TPU's grid, or through NVLink or PCIe
     network_rate: float  # its share of the links between slices or nodes
     compute_capability: str | None = None
+
+    @property
+    def host_rate(self) -> float:
+        """One way over PCIe: 5.0 from Hopper on, 4.0 on other GPUs, and about half of that for a TPU chip."""
+        return 16e9 if self.platform == "tpu" else 64e9 if self.compute_capability in ("9.0", "10.0") else 32e9
 
 
 CHIPS = {
@@ -112,8 +118,9 @@ def local_target() -> Target:
 class Sizes(NamedTuple):
     """The model's sizes, from its declared weights. No micro-batch size or remat policy changes them."""
 
-    weight_bytes: int  # on one device, as are the next three
+    weight_bytes: int  # on one device, as are the next four
     optimizer_bytes: int
+    offloaded_bytes: int  # the optimizer state that its host holds instead
     trained: int  # parameters
     trained_in_layers: int
     in_a_layer: int  # parameters, over all devices. Where layers differ, this and the rest are means
@@ -153,7 +160,7 @@ class Candidate(Program):
     @property
     def tokens_at_once(self) -> int:
         """Tokens in a micro-batch, on one device."""
-        return self.micro_batch_size * self.config.data.seq_len
+        return self.micro_batch_size * self.config.data.seq_len // parts("seq", self.mesh)
 
     @property
     def itemsize(self) -> int:
@@ -172,9 +179,11 @@ class Candidate(Program):
             for param in stacked.values()
             if param.role in ("expert", "router") or (param.role == "matrix" and "heads" not in param.axes)
         ]
+        offloaded = shard_bytes([like for like in jax.tree.leaves(state.optimizer) if is_on_host(like)])
         return Sizes(
             weight_bytes=shard_bytes((state.params, abstract_frozen(self))),
-            optimizer_bytes=shard_bytes((state.optimizer, state.counters)),
+            optimizer_bytes=shard_bytes((state.optimizer, state.counters)) - offloaded,
+            offloaded_bytes=offloaded,
             trained=sum(shards.values()),
             trained_in_layers=sum(size for name, size in shards.items() if name in stacked),
             in_a_layer=sum(math.prod(param.shape) for param in stacked.values()) // layers,
@@ -197,6 +206,18 @@ class Candidate(Program):
         other = replace(self, config=replace(self.config, train=train))
         vars(other).update(sizes=self.sizes, kernels=self.kernels, group_size=self.group_size, reference=self.reference)
         return other
+
+    def with_config(self, config: Config) -> Self:
+        """A copy with another config, and its mesh."""
+        if config.mesh == self.config.mesh:
+            return replace(self, config=config)
+        target = self.target
+        mesh = (
+            build_mesh(config.mesh, target.present)
+            if target.present
+            else abstract_mesh(config.mesh, target.count, target.slices)
+        )
+        return replace(self, config=config, mesh=mesh)
 
     def on_devices(self) -> Program:
         """The program to compile. This needs the target's compiler."""
@@ -242,11 +263,14 @@ def estimate_memory(candidate: Candidate) -> StepMemory:
     accumulators = 4 * sizes.trained if candidate.micro_batches > 1 else 0
 
     layer_weights = itemsize * candidate.gathered_in_a_layer
-    saved = model.layers * _saved_activations(candidate, how.remat)
+    saved = (2 if how.offloads_activations else model.layers) * _saved_activations(candidate, how.remat)
     if parts("width", mesh) > 1 and not how.scan_layers:  # unrolled layers keep the weights they gather
         saved += model.layers * layer_weights
     # One layer's recomputed activations and its gathered weights, each with their gradients.
     layer_scratch = (1 if how.remat == "none" else 2) * _saved_activations(candidate, "matmuls") + 2 * layer_weights
+    # The whole row's keys and values, with their gradients for each half of the queries. Remat gathers them again.
+    layer_scratch += 4 * _gathered_keys(candidate)
+    saved += model.layers * _gathered_keys(candidate) if how.remat == "none" else 0
     if model.experts:  # every layer's router logits, their softmax and their gradient
         saved += 3 * 4 * model.layers * candidate.tokens_at_once * model.experts
     if model.experts and candidate.backends[0] == "tiles":  # a matrix for each tile, and its float32 gradient
@@ -274,6 +298,23 @@ def _saved_activations(candidate: Candidate, remat: str) -> float:
     return candidate.tokens_at_once * per_token[remat]
 
 
+def _gathered_keys(candidate: Candidate) -> float:
+    """Bytes of the keys and values that a layer gathers along `mesh.context`."""
+    model, context = candidate.config.model, parts("seq", candidate.mesh)
+    features = 2 * model.kv_heads * model.head_dim / candidate.mesh.shape["tensor"]
+    return candidate.itemsize * candidate.tokens_at_once * context * features if context > 1 else 0
+
+
+def host_bytes(candidate: Candidate) -> int:
+    """What `train.offload` keeps in host memory, for each device."""
+    return candidate.sizes.offloaded_bytes + round(_offloaded_activations(candidate))
+
+
+def _offloaded_activations(candidate: Candidate) -> float:
+    how = candidate.execution
+    return candidate.config.model.layers * _saved_activations(candidate, how.remat) if how.offloads_activations else 0
+
+
 def _attention_features(model: ModelConfig) -> tuple[float, ...]:
     """Features a token in attention's output, in its projections, and in what lies between, as means over layers."""
     queries, keys = model.heads * model.head_dim, model.kv_heads * model.head_dim
@@ -294,6 +335,8 @@ def _loss_scratch(candidate: Candidate) -> float:
     vocab = model.vocab_size / mesh["tensor"]
     logits = min(candidate.tokens_at_once * vocab / MIN_CHUNKS, MAX_CHUNK_LOGITS)
     head = vocab * model.width
+    if candidate.model.head_name not in candidate.trained:  # it has no gradient, and is copied only to gather it
+        head *= candidate.itemsize / (candidate.itemsize + 8) if parts("width", candidate.mesh) > 1 else 0
     # A copy of the gradient, laid out for its collective.
     exchanged = 4 * head if parts("width", candidate.mesh) > 1 else 0
     teacher = 0.0
@@ -312,7 +355,8 @@ class SamplingMemory(NamedTuple):
 
 def sampling_memory(candidate: Candidate) -> SamplingMemory:
     model, mesh, dtype, shape = candidate.model, candidate.mesh, candidate.execution.dtype, candidate.sampling_shape
-    params, config, shards = abstract_params(model, mesh, dtype), model.config, parts("batch", mesh)
+    params = abstract_params(model, mesh, dtype, candidate.config.lora.quantize)
+    config, shards = model.config, parts("batch", mesh)
     weights = shard_bytes([params[name] for name, param in declared(model).items() if is_stacked(param)])
     a_row = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(cache_shapes(model, 1, shape.slots, dtype)))
     cache, prefilled = (rows * a_row // (shards * parts("heads", mesh)) for rows in (shape.rows, shape.prompts))
@@ -338,33 +382,39 @@ class StepTime(NamedTuple):
 
     products: float  # matmuls
     memory: float
-    fsdp: float  # this and the rest: the collectives along that mesh axis
+    fsdp: float  # this and the next four: the collectives along that mesh axis
     tensor: float
     data: float
     expert: float
+    context: float
+    offload: float  # copies to and from the host
 
     @property
     def step(self) -> float:
         """FSDP's collectives overlap with the matmuls. Nothing else overlaps."""
-        return max(self.products, self.fsdp) + self.memory + self.tensor + self.data + self.expert
+        return sum(self) - min(self.products, self.fsdp)
 
 
 def estimate_time(candidate: Candidate) -> StepTime:
     model, target, remat = candidate.config.model, candidate.target, candidate.execution.remat
     sizes, itemsize, micro_batches = candidate.sizes, candidate.itemsize, candidate.micro_batches
     data, fsdp, tensor = (candidate.mesh.shape[axis] for axis in ("data", "fsdp", "tensor"))
-    expert = parts("experts", candidate.mesh)
+    expert, context = parts("experts", candidate.mesh), parts("seq", candidate.mesh)
     peak = peak_flops(target.chip) or peak_flops(CHIPS["h100"])
     assert peak
-    flops = (_flops_with_remat(candidate) + _padding_flops(candidate)) * candidate.tokens_per_step / target.count
+    flops = _flops_with_remat(candidate) + _padding_flops(candidate) - _quantized_flops(candidate) / 2
 
     # A micro-batch reads the weights twice and writes their gradients once, whole but for the split along `tensor`.
     weights = itemsize * (model.layers * candidate.gathered_in_a_layer + model.vocab_size * model.width / tensor)
-    weight_traffic = micro_batches * (2 * weights + itemsize * sizes.trained * fsdp)
+    weight_traffic = micro_batches * (2 * weights + itemsize * sizes.trained * fsdp * context)
     accumulation = (8 + itemsize) * sizes.trained * micro_batches if micro_batches > 1 else 0
-    update = 2 * (4 * sizes.trained + sizes.optimizer_bytes)
+    update = 2 * (4 * sizes.trained + sizes.optimizer_bytes + sizes.offloaded_bytes)
     # Activations are written and read back, whether they are saved or recomputed.
     activations = 2 * micro_batches * model.layers * _saved_activations(candidate, "none")
+    if candidate.config.train.quantize != "none":  # each operand is read for its scale, then cast and transposed
+        activations *= 2
+    if candidate.config.lora.quantize != "none":  # each matmul's kernel is first written out
+        activations += micro_batches * weights * (2 if remat in ("none", "matmuls") else 3)
     if candidate.execution.scan_layers:  # a scan zeroes its stacked arrays, and copies into and out of them
         activations += 5 * micro_batches * model.layers * _saved_activations(candidate, remat) + 2 * weight_traffic
     # A layer all-reduces its activations along `tensor` twice in each pass, and once more if it recomputes its matmuls.
@@ -373,14 +423,30 @@ def estimate_time(candidate: Candidate) -> StepTime:
     # As often, it all-gathers or reduce-scatters them along `expert`. The other weights are gathered along it too.
     others = model.layers * (sizes.in_a_layer - sizes.in_experts) + model.vocab_size * model.width
     expert_traffic = expert * tensor_traffic / 2 + 3 * micro_batches * itemsize * others / tensor
-    return StepTime(
-        products=flops / (MATMUL_EFFICIENCY * peak),
-        memory=(weight_traffic + accumulation + update + activations) / target.chip.memory_rate,
-        fsdp=_collective_seconds(target, weight_traffic, fsdp, stride=expert * tensor),
-        tensor=_collective_seconds(target, tensor_traffic, tensor, stride=1),
-        data=_collective_seconds(target, 2 * 4 * sizes.trained, data, stride=fsdp * expert * tensor),
-        expert=_collective_seconds(target, expert_traffic, expert, stride=tensor),
+    # Keys and values are gathered in each pass, and their gradients scattered. Half the queries go there and back.
+    queries = candidate.tokens_at_once * model.heads * model.head_dim * itemsize / tensor
+    context_traffic = (
+        micro_batches * model.layers * (2 if remat == "none" else 3) * (_gathered_keys(candidate) + queries)
     )
+    offloaded = sizes.offloaded_bytes + micro_batches * _offloaded_activations(candidate)
+    return StepTime(
+        products=flops * candidate.tokens_per_step / target.count / (MATMUL_EFFICIENCY * peak),
+        memory=(weight_traffic + accumulation + update + activations) / target.chip.memory_rate,
+        fsdp=_collective_seconds(target, weight_traffic, fsdp * context, stride=expert * tensor),
+        tensor=_collective_seconds(target, tensor_traffic, tensor, stride=1),
+        data=_collective_seconds(target, 2 * 4 * sizes.trained, data, stride=fsdp * expert * context * tensor),
+        expert=_collective_seconds(target, expert_traffic, expert, stride=context * tensor),
+        context=_collective_seconds(target, context_traffic, context, stride=tensor),
+        offload=2 * offloaded / (LINK_EFFICIENCY * target.chip.host_rate),
+    )
+
+
+def _quantized_flops(candidate: Candidate) -> float:
+    """FLOPs a token that `train.quantize` runs at twice the rate: those of the projections, recomputation apart."""
+    if candidate.config.train.quantize == "none":
+        return 0
+    sizes, matmuls = candidate.sizes, 2 if candidate.config.lora.rank else 3
+    return 2 * matmuls * candidate.config.model.layers * (sizes.in_a_layer - sizes.in_experts)
 
 
 def _padding_flops(candidate: Candidate) -> float:

@@ -89,7 +89,7 @@ class Trainer:
             except RewardError:  # every process has it, between two steps
                 self.vote |= Vote(save=not (self.check_losses(up_to=self.state.step) or self.compare_replicas()))
                 self.save_if_due()
-                self.checkpoints.finish_saving()
+                self.checkpoints.finish_saving(keeps_snapshots=bool(self.spikes.abnormal_since))
                 self.leave_cluster()
                 raise
             with self.timers("checkpoint"):

@@ -10,6 +10,7 @@ import optax
 
 from jaxlm.checkpoint.format import hash_with_index
 from jaxlm.model.fusion import fused_model, fused_params
+from jaxlm.model.layers import with_quantized_matmuls
 from jaxlm.model.transformer import Transformer
 from jaxlm.model.weights import Params, Weights, declared, dtype_of, is_stacked
 from jaxlm.parallel.sharding import sharding
@@ -25,6 +26,7 @@ def working_copy(program: Program, params: Params) -> tuple[Transformer, Weights
     The matrices are cast to the compute dtype here, once a step, before the devices all-gather each other's shards.
     """
     model = program.with_backend(fused_model(program.config.model)) if program.fuses_matmuls else program.model
+    model = with_quantized_matmuls(model, program.config.train.quantize)
     declarations = declared(model)
 
     def arrange(params: Params) -> Weights:

@@ -6,7 +6,6 @@ again, and compares their fingerprint. Under LoRA the reference is by default th
 
 import dataclasses
 import functools
-from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -16,8 +15,7 @@ from jaxlm.data.rows import Batch
 from jaxlm.data.tokenizer import Tokenizer
 from jaxlm.errors import InputError
 from jaxlm.formats.saved_model import SavedModel
-from jaxlm.kernels.grouped_matmul import choose_backend
-from jaxlm.kernels.selection import choose_kernel
+from jaxlm.model.layers import with_quantized_matmuls
 from jaxlm.model.weights import Params, bind, initial_params
 from jaxlm.parallel.sharding import jit_on
 from jaxlm.training.objectives import BoundModel
@@ -37,7 +35,8 @@ def bound_reference(program: Program, frozen: Params, batch: Batch) -> BoundMode
     if not (reference := program.reference):
         return None
     own = {name.removeprefix(REFERENCE): x for name, x in frozen.items() if name.startswith(REFERENCE)}
-    model = bind(reference.model, frozen | own)
+    # Its matmuls round as the model's do, so that the two start out equal.
+    model = bind(with_quantized_matmuls(reference.model, program.config.train.quantize), frozen | own)
     # With no backward pass there is nothing to recompute, and unrolling would only add to the compile time.
     how = dataclasses.replace(reference.execution, remat="none", scan_layers=True, matrices_in_place=True)
     return BoundModel(functools.partial(model, how=how), model.output_head, batch, model.config.logit_soft_cap)
@@ -93,15 +92,3 @@ def metadata(program: Program, saved: SavedModel | None) -> dict[str, Any]:
     """What a checkpoint records of the reference. The keys are part of the format."""
     kernels = {"reference_kernels": [program.other.kernel, program.other.backend]} if program.other else {}
     return {"reference": saved.location, **kernels} if saved else {}
-
-
-def with_checked_kernels(program: Program, saved: Mapping[str, Any]) -> Program:
-    """Another architecture may need other kernels. `saved` is the metadata of the checkpoint that the run resumes."""
-    if not (program.other and (reference := program.reference)):
-        return program
-    used = saved.get("reference_kernels", [None, None])
-    kernel = choose_kernel(reference.kernels, reference.attention_workload, jax.local_devices()[0], used[0])
-    backend = None
-    if reference.config.model.experts:
-        backend = choose_backend(reference.backends, reference.expert_workload, jax.local_devices()[0], used[1])
-    return dataclasses.replace(program, other=program.other._replace(kernel=kernel, backend=backend))

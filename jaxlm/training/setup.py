@@ -1,7 +1,6 @@
 """From a config to a run that is ready for its first step: the cluster, the data, the mesh and the compiled step."""
 
 import contextlib
-import dataclasses
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -19,8 +18,6 @@ from jaxlm.data.dataset import Dataset, open_dataset
 from jaxlm.data.prepare import ProcessGroup, find_sources
 from jaxlm.errors import InputError, OutOfMemoryError, refuse
 from jaxlm.formats.saved_model import BASE_FINGERPRINT, CheckpointModel, SavedModel
-from jaxlm.kernels.grouped_matmul import choose_backend
-from jaxlm.kernels.selection import choose_kernel
 from jaxlm.model.lora import is_adapter
 from jaxlm.model.weights import Params
 from jaxlm.monitor.console import messages_shown
@@ -114,7 +111,6 @@ def prepare_run(config: Config, on_data_ready: Callable[[], None] = lambda: None
     reference = open_reference(config, resumed)
     other = references.other_model(config, reference)
     check_step(Program(config, mesh, other=other))
-    kernels = Program(config, mesh).kernels
 
     # Each fingerprint is compared with the earlier run's as soon as it is known.
     sources = find_sources(config)
@@ -145,17 +141,13 @@ def prepare_run(config: Config, on_data_ready: Callable[[], None] = lambda: None
     # `autofit` chooses the micro-batch size and remat, and compiles `step.train_step` with them.
     on_data_ready()
     check_links(mesh)
-    kernel = choose_kernel(kernels, program.attention_workload, device, saved.get("attention"))
-    if config.model.experts:
-        backend = choose_backend(program.backends, program.expert_workload, device, saved.get("grouped_matmul"))
-        program = dataclasses.replace(program, backend=backend)
-    program = references.with_checked_kernels(dataclasses.replace(program, kernel=kernel), saved)
-    program, train_step = autofit(program, memory_limit(mesh.local_devices), saved)
+    program, train_step = autofit(program.with_checked_kernels(saved), memory_limit(mesh.local_devices), saved)
 
     state_bytes, every = shard_bytes(abstract_state(program)), config.recovery.snapshot_every
     checkpoints.snapshots = SnapshotBuffer(every, mesh, state_bytes, peak_bytes(train_step))
-    metadata: dict[str, Any] = {"config": config_to_json(program.config), "data": fingerprints, "attention": kernel}
-    metadata |= {"devices": program.device_summary} | ({"base": base.location} if base and config.lora.rank else {})
+    metadata: dict[str, Any] = {"config": config_to_json(program.config), "data": fingerprints}
+    metadata |= {"attention": program.kernel, "devices": program.device_summary}
+    metadata |= {"base": base.location} if base and config.lora.rank else {}
     metadata |= {"grouped_matmul": program.backend} if program.backend else {}
     metadata |= {"prompts_at_once": program.prompts_at_once} if program.prompts_at_once else {}
     metadata |= references.metadata(program, reference)

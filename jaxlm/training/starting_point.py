@@ -42,6 +42,7 @@ def starting_point(config: Config, resumed: "CheckpointModel | None" = None) -> 
     config = override(config, {"objective": config.objective.resolved(seq_len)})
     if config.lora.rank:  # spelt out, so that a checkpoint does not depend on the defaults
         config = override(config, {"lora": config.lora.resolved(model)})
+        config = override(config, {"lora.quantize": base.quantize_for(config.lora.quantize)}) if base else config
     inherited = None if config.data.tokenizer else resumed or base or open_reference(config)
     return Start(config, base, inherited.tokenizer if inherited else None)
 

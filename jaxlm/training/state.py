@@ -4,7 +4,7 @@ The state is created sharded, so no device or host ever holds all of it.
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
@@ -17,7 +17,7 @@ from jax.sharding import Mesh
 from jaxlm.config import Config, LoraConfig, ModelConfig, ObjectiveConfig
 from jaxlm.inference.generation import BatchShape, group_shape
 from jaxlm.kernels import grouped_matmul
-from jaxlm.kernels.selection import KERNELS, Workload, candidates
+from jaxlm.kernels.selection import KERNELS, Workload, candidates, choose_kernel
 from jaxlm.model.custom_block import attention_options
 from jaxlm.model.experts import expert_workload, with_backend
 from jaxlm.model.flops import FlopsPerToken, flops_per_token
@@ -28,6 +28,7 @@ from jaxlm.parallel.devices import default_precision
 from jaxlm.parallel.sharding import jit_on, parts, row_shards, sharding
 from jaxlm.training.balancing import initial_counters
 from jaxlm.training.objectives import Objective, objective_class
+from jaxlm.training.offload import on_host
 from jaxlm.training.optimizers import build_optimizer
 
 REFERENCE = "reference/"
@@ -96,6 +97,22 @@ class Program:
         longest = self.config.data.seq_len + 1 - max_tokens
         return group_shape(self.sampled_at_once, samples, longest, max_tokens, row_shards(self.mesh))
 
+    def with_checked_kernels(self, saved: Mapping[str, Any]) -> Self:
+        """With the kernels that pass their checks here. Those in the resumed checkpoint's metadata are tried first."""
+
+        def checked(program: Program, kernel: str | None, backend: str | None) -> dict[str, Any]:
+            device = jax.local_devices()[0]
+            kernel = choose_kernel(program.kernels, program.attention_workload, device, kernel)
+            if not program.config.model.experts:
+                return {"kernel": kernel, "backend": None}
+            backend = grouped_matmul.choose_backend(program.backends, program.expert_workload, device, backend)
+            return {"kernel": kernel, "backend": backend}
+
+        own, other = checked(self, saved.get("attention"), saved.get("grouped_matmul")), self.other
+        if other and self.reference:  # another architecture may need other kernels
+            other = other._replace(**checked(self.reference, *saved.get("reference_kernels", [None, None])))
+        return replace(self, other=other, **own)
+
     def with_backend(self, model: Transformer) -> Transformer:
         return with_backend(model, self.backend or self.backends[0]) if self.config.model.experts else model
 
@@ -160,6 +177,7 @@ class Program:
             remat="none" if train.remat == "auto" else train.remat,  # until `autofit` has chosen
             scan_layers=not unrolled_is_faster if train.scan_layers is None else train.scan_layers,
             matrices_in_place=bool(self.config.lora.rank) and train.remat not in ("auto", "none"),
+            offloads_activations=train.offloads("activations"),
         )
 
     @functools.cached_property
@@ -173,7 +191,8 @@ class Program:
         model, how = self.config.model, self.execution
         shape = (self.config.data.seq_len, model.heads // model.kv_heads, model.head_dim)
         kv_heads, deterministic = model.kv_heads // self.mesh.shape["tensor"], self.config.train.deterministic
-        return Workload(*shape, how.dtype, model.windows, how.packed, deterministic, kv_heads, attention_options(model))
+        options, context = attention_options(model), parts("seq", self.mesh)
+        return Workload(*shape, how.dtype, model.windows, how.packed, deterministic, kv_heads, options, context)
 
     @property
     def fuses_matmuls(self) -> bool:
@@ -256,13 +275,15 @@ def abstract_state(program: Program) -> State:
         return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=layout)
 
     state = jax.tree.map_with_path(with_sharding, jax.eval_shape(lambda params: _new_state(program, params), params))
+    if program.config.train.offloads("optimizer"):
+        state = state._replace(optimizer=on_host(state.optimizer))
     whole = sharding(program.mesh)
     return state._replace(counters={name: like.update(sharding=whole) for name, like in state.counters.items()})
 
 
-def abstract_frozen(program: Program) -> dict[str, jax.ShapeDtypeStruct]:
-    """The frozen weights, which are held only in the compute dtype, or in one that they declare."""
-    all_params = abstract_params(program.model, program.mesh, program.execution.dtype)
+def abstract_frozen(program: Program) -> dict[str, Any]:
+    """The frozen weights, which are held only in the compute dtype, in one that they declare, or quantized."""
+    all_params = abstract_params(program.model, program.mesh, program.execution.dtype, program.config.lora.quantize)
     frozen = {name: like for name, like in all_params.items() if name not in program.trained}
     return frozen | {REFERENCE + name: like for name, like in abstract_reference(program).items()}
 

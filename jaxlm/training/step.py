@@ -16,11 +16,11 @@ from jaxlm.training import balancing, diagnostics
 from jaxlm.training.balancing import Balance
 from jaxlm.training.batches import abstract_batch
 from jaxlm.training.objectives import BoundModel, Metrics
-from jaxlm.training.optimizers import is_elementwise
-from jaxlm.training.precision import cast_like, constrain_weights, to_float32, update_loss_scale, working_copy
+from jaxlm.training.precision import constrain_weights, to_float32, update_loss_scale, working_copy
 from jaxlm.training.reference import bound_reference
 from jaxlm.training.state import Program, State, abstract_frozen, abstract_state, random_key, shardings_of
 from jaxlm.training.step_checks import check_step
+from jaxlm.training.update import apply_gradients
 
 
 def lower_step(program: Program) -> jax.stages.Lowered:
@@ -45,30 +45,8 @@ def train_step(
     inputs = (batch, seed, state.counters.get("loss_scale", 1.0), diagnose, Balance.of(state.counters, batch))
     loss, grads, metrics, noise = loss_and_gradients(program, state.params, frozen, *inputs)
     grad_norm = optax.tree.norm(to_float32(grads))
-    old = (state.params, state.optimizer)
-
-    def clip_and_update(grads: Params, old: Any) -> tuple[Any, Any]:
-        # In float32 even where the state is stored in bfloat16, so that each value is rounded once.
-        grads, (params, moments) = to_float32((grads, old))
-        if limit := program.config.optim.clip_norm:
-            grads = optax.tree.scale(limit / jnp.maximum(grad_norm, limit), grads)
-        return program.optimizer(lr).update(grads, moments, params)
-
-    updates, moments = clip_and_update(grads, old)
-
-    def get_updates() -> Params:
-        # An elementwise update is never held in memory. The diagnostics recompute it, so that other steps need not
-        # store it. The barrier keeps the compiler from merging the two computations.
-        if is_elementwise(program.config.optim):
-            return clip_and_update(*jax.lax.optimization_barrier((grads, old)))[0]
-        return updates
-
-    stats = diagnostics.measure_if(diagnose, program, grads, state.params, get_updates)
-    # Read the old state before it is overwritten, or the compiler would keep a copy of it.
-    stats, finite = jax.lax.optimization_barrier((stats, jnp.isfinite(grad_norm)))
-
-    new = cast_like((optax.apply_updates(to_float32(state.params), updates), moments), old, seed)
-    params, moments = jax.tree.map(functools.partial(jnp.where, finite), new, old)
+    params, moments, stats = apply_gradients(program, state, grads, grad_norm, lr, seed, diagnose)
+    finite = jnp.isfinite(grad_norm)
     counters = {"skipped_steps": state.counters["skipped_steps"] + ~finite}
     measures = {"loss": loss, "grad_norm": grad_norm, "metrics": metrics, "noise": noise, "stats": stats, **counters}
     if program.scales_loss:

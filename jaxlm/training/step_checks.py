@@ -13,9 +13,10 @@ from jaxlm.config import MeshConfig, OptimConfig
 from jaxlm.config.user_code import reporting_errors
 from jaxlm.data.rows import Batch
 from jaxlm.errors import InputError, refuse
+from jaxlm.kernels.quantized_matmul import check_support
 from jaxlm.model.lora import model_to_train, trained_names
 from jaxlm.model.weights import Params, declared
-from jaxlm.parallel.sharding import build_mesh, division_problems, jit_on, mesh_axes, row_shards
+from jaxlm.parallel.sharding import build_mesh, jit_on, mesh_axes, model_division_problems, row_shards
 from jaxlm.training import balancing
 from jaxlm.training.batches import abstract_batch, sample_rows, with_extra_arrays
 from jaxlm.training.diagnostics import check_metric_names
@@ -28,6 +29,8 @@ from jaxlm.training.state import Program
 def check_step(program: Program) -> None:
     """It only traces, and may run before the data is read. A custom `loss` is traced once the vocabulary is known."""
     config = program.config
+    check_support(config.train.quantize, program.device)
+    _ = program.kernels  # refuses one that the device or the model rules out
     if config.optim.is_imported:
         _check_imported_optimizer(config.optim)
     if config.model.block:  # building the model checks the block, and any vocabulary size serves for that
@@ -77,9 +80,8 @@ def group_problems(program: Program, size: int) -> Iterator[str]:
 def reference_problems(program: Program) -> Iterator[str]:
     """A message for each size of a named reference or teacher that the mesh does not divide."""
     if program.other and program.reference:
-        for problem in division_problems(program.reference.config, program.mesh):
-            if problem.startswith("model.") and not problem.startswith("model.experts is 0"):
-                yield f"{program.config.objective.reference_setting}: its {problem}"
+        for problem in model_division_problems(program.other.config, program.mesh):
+            yield f"{program.config.objective.reference_setting}: its {problem}"
 
 
 def check_objective_sums(program: Program) -> None:

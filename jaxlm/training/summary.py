@@ -1,16 +1,19 @@
 """What a run prints before its first step: its sizes and settings, and warnings of those that look like mistakes."""
 
 import logging
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 import jax
 
+from jaxlm.config import Config
 from jaxlm.data.listing import BUILTIN
 from jaxlm.errors import gibibytes
 from jaxlm.formats.export import warn_unless_exportable
 from jaxlm.model.transformer import Transformer
 from jaxlm.model.weights import count_parameters
 from jaxlm.training.autofit import peak_bytes
+from jaxlm.training.estimates import Candidate, host_bytes, local_target
 from jaxlm.training.state import abstract_state
 
 if TYPE_CHECKING:
@@ -29,7 +32,7 @@ def print_summary(run: "Run") -> None:
     vocabulary = f"{dataset.tokenizer.vocab_size:,} in the vocabulary"
     lines = {
         "devices": program.device_summary + hosts,
-        "model": f"{size}, {program.precision}",
+        "model": ", ".join([size, program.precision, *_quantization(config)]),
         "attention": f"{program.kernel}, checked against the reference",
         "data": f"{dataset.tokens:,} tokens, {vocabulary}",
         "budget": f"{run.steps:,} steps, {run.steps * program.tokens_per_step:,} tokens, {epochs:,.2f} epochs",
@@ -49,6 +52,9 @@ def print_summary(run: "Run") -> None:
         lines["teacher" if objective.teacher else "reference"] = run.reference.name if run.reference else own
     for label, text in lines.items():
         log.info(f"{label:<10} {text}")
+    if parts := config.train.offload:
+        size = gibibytes(host_bytes(Candidate.of(program, local_target())))
+        log.info(f"{'offload':<10} {' and '.join(parts)}: about {size} of host memory for each device")
     if config.model.experts:
         active = f"{count_parameters(Transformer(config.model), active=True):,} parameters active for a token"
         log.info(f"{'experts':<10} {active}; grouped matmul: {program.backend}, checked against the reference")
@@ -57,6 +63,10 @@ def print_summary(run: "Run") -> None:
         for name, passes in dataset.epochs(run.steps).items():
             log.info(f"{'source':<10} {name}: {shares[name]:.2%} of the tokens, {passes:,.2f} epochs")
     warn_unless_exportable(config.model)
+    if (kind := config.train.quantize) != "none" and program.device.platform == "cpu":
+        log.warning(f"a CPU only emulates train.quantize={kind}: it shows the effect on the loss, and is slower")
+    if kind != "none" and config.model.experts:
+        log.warning(f"train.quantize={kind} leaves the routed experts in {program.precision}, and so gains little here")
     if run.steps < config.optim.warmup_steps:
         log.warning(f"the budget ends within optim.warmup_steps ({config.optim.warmup_steps:,}), below the peak rate")
     if config.log.profile and config.log.profile[0] > run.steps:
@@ -66,3 +76,10 @@ def print_summary(run: "Run") -> None:
         log.warning(f"log.{named[0]} is for wandb or mlflow, and log.to has neither")
     if config.data.train in (BUILTIN, (BUILTIN,)):
         log.info("This is demo data, Python's standard library. Train on your own with --data.train FILE")
+
+
+def _quantization(config: Config) -> Iterator[str]:
+    if config.lora.quantize != "none":
+        yield f"the base in {config.lora.quantize}"
+    if config.train.quantize != "none":
+        yield f"matmuls in {config.train.quantize}"

@@ -35,14 +35,15 @@ def test_every_part_passes(tmp_path):
     parts = json.loads((tmp_path / "accelerator_check.json").read_text())["parts"]
     assert done.returncode == 0, parts
 
-    training, parity, resume, experts, attention = (part["result"] for part in parts.values())
+    training, fp8, parity, resume, experts, attention = (part["result"] for part in parts.values())
     assert resume["resumed"] == resume["unbroken"]
     assert resume["resumed"]["step"] == 4
-    assert [check["kernel"] for check in parity["checks"]] == ["cross-entropy", "xla"]
+    assert [check["kernel"] for check in parity["checks"]] == ["cross-entropy", "xla", "xla"]
     assert [check["kernel"] for check in experts["checks"]] == ["tile-loop", "tiles"]
     assert {line["kernel"] for line in attention["results"]} == {"xla", "sdpa"}
     assert (training["jaxlm"]["side"], training["peer"]["side"]) == ("jaxlm", "PyTorch")
-    assert len(training["ratios"]) == 3
+    assert (fp8["quantize"], fp8["peer"]["setting"]) == ("fp8", "--train.quantize none")
+    assert len(training["ratios"]) == len(fp8["ratios"]) == 3
 
 
 def test_a_part_that_hangs_or_fails_costs_only_itself(script, tmp_path):

@@ -9,7 +9,7 @@ import pytest
 from jaxlm.errors import InputError
 from jaxlm.kernels import selection
 from jaxlm.kernels.attention import AttentionSpec, reference
-from jaxlm.kernels.attention_accelerators import splash_attention, splash_block_size
+from jaxlm.kernels.attention_pallas import splash_attention, splash_block_size
 from jaxlm.kernels.attention_xla import xla_attention
 
 

@@ -7,7 +7,7 @@ import pytest
 from jax._src.cudnn.fused_attention_stablehlo import MaskType, combine_bias_and_mask
 
 from jaxlm.kernels.attention import AttentionSpec, reference
-from jaxlm.kernels.attention_accelerators import cudnn_attention
+from jaxlm.kernels.attention_cudnn import cudnn_attention
 
 pytestmark = pytest.mark.smoke
 

@@ -10,7 +10,7 @@ import pytest
 
 from jaxlm.kernels import delta_rule
 from jaxlm.kernels.delta_rule import chunked, recurrent
-from jaxlm.model.layers import REMAT_POLICIES
+from jaxlm.model.remat import REMAT_POLICIES
 
 
 @pytest.fixture(autouse=True)

@@ -1,13 +1,16 @@
 """The Hopper kernel, in the interpreter. Only the newest jax's can run it."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 from jaxlm.kernels.attention import AttentionSpec, reference
-from jaxlm.kernels.attention_accelerators import hopper_attention
+from jaxlm.kernels.attention_pallas import hopper_attention
 from jaxlm.kernels.hopper import schedule
+from jaxlm.kernels.selection import _in_chunks
 from tests.kernels.interpreter import interpreted
 
 
@@ -17,26 +20,35 @@ def documents(random, rows, length, count):
     return (1 + (np.arange(length) >= boundaries).sum(0, np.int32)) % (count + 1)
 
 
-@pytest.mark.parametrize(("block", "window", "count"), [(128, 0, 0), (64, 300, 0), (128, 0, 3), (64, 129, 9)])
-def test_the_schedule_has_exactly_the_blocks_that_the_mask_leaves(block, window, count):
+@pytest.mark.parametrize(
+    ("block", "window", "count", "start"),
+    [(128, 0, 0, None), (64, 300, 0, None), (128, 0, 3, None), (64, 129, 9, None), (64, 0, 3, 384), (64, 200, 0, 450)],
+)
+def test_the_schedule_has_exactly_the_blocks_that_the_mask_leaves(block, window, count, start):
     rows, length = 6, 1024
     segments = documents(np.random.default_rng(count), rows, length, count)
     if count:
         segments[0] = np.arange(length) // 256  # boundaries at the blocks' edges too
     behind = np.arange(length)[:, None] - np.arange(length)
     mask = (behind >= 0) & (behind < (window or length)) & (segments[:, :, None] == segments[:, None, :])
+    mask = mask if start is None else mask[:, start : start + 256]
 
     @jax.jit
     def schedules(segments):
-        return [schedule.schedule(spans, block) for spans in schedule.spans((rows, length), segments, window)]
+        return [
+            schedule.schedule(spans, block) for spans in schedule.spans((rows, length), segments, window, start, 256)
+        ]
 
     for lines, pairs in zip(schedules(segments if count else None), (mask, mask.swapaxes(1, 2)), strict=True):
         tiles = [schedule.Tile(*line) for line in lines.tolist()]
-        assert sorted((tile.row, tile.number) for tile in tiles) == list(np.ndindex(rows, length // schedule.TILE))
+        assert sorted((tile.row, tile.number) for tile in tiles) == list(
+            np.ndindex(rows, pairs.shape[1] // schedule.TILE)
+        )
         assert [tile.blocks for tile in tiles] == sorted((tile.blocks for tile in tiles), reverse=True)
         for tile in tiles:
-            blocks = pairs[tile.row].reshape(-1, schedule.TILE, length // block, block)[tile.number]
+            blocks = pairs[tile.row].reshape(-1, schedule.TILE, pairs.shape[2] // block, block)[tile.number]
             some, every = (np.flatnonzero(reduce(blocks, (0, 2))).tolist() for reduce in (np.any, np.all))
+            assert tile.blocks >= 0
             assert some == list(range(tile.first_block, tile.first_block + tile.blocks))
             assert every == list(range(tile.whole_from, tile.whole_to))
 
@@ -85,11 +97,33 @@ def test_output_and_gradients(monkeypatch, rows, length, heads, kv_heads, head_d
         assert (error < 0.02 * (size + size.mean())).all()  # and no single token is off
 
 
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(("chunks", "length", "window", "count"), [(4, 600, 0, 2), (8, 1024, 200, 0)])
+def test_the_chunks_of_context_parallelism_give_what_the_whole_row_does(chunks, length, window, count):
+    """In bfloat16, as the kernel must. A key's gradient is rounded once for each chunk."""
+    random, spec = np.random.default_rng(0), AttentionSpec(window)
+    q, k, v, d_out = (random.standard_normal((1, length, each, 64)).astype(jnp.bfloat16) for each in (2, 1, 1, 2))
+    segments = documents(random, 1, length, count) if count else None
+
+    def results(kernel, q, k, v, d_out):
+        out, backward = jax.vjp(lambda *qkv: kernel(*qkv, segments, spec), q, k, v)
+        return out, *backward(d_out)
+
+    with interpreted():
+        in_chunks = functools.partial(_in_chunks, hopper_attention, chunks)
+        actual = [np.asarray(x, np.float32) for x in jax.jit(results, static_argnums=0)(in_chunks, q, k, v, d_out)]
+    for got, wanted in zip(actual, results(reference, *map(np.float32, (q, k, v, d_out))), strict=True):
+        error, size = (np.linalg.norm(x, axis=-1) for x in (got - wanted, wanted))
+        print(f"{np.linalg.norm(error) / np.linalg.norm(size):.2%}", end=" ")
+        assert np.linalg.norm(error) < 0.005 * np.linalg.norm(size)
+        assert (error < 0.02 * (size + size.mean())).all()
+
+
 def test_a_scale_reaches_the_kernels_through_the_queries(monkeypatch):
-    def stand_in(q, k, v, segments, window):  # which, like them, knows only the default scale
+    def stand_in(q, k, v, segments, start, window):  # which, like them, knows only the default scale
         return reference(q, k, v, segments, AttentionSpec(window))
 
-    monkeypatch.setattr("jaxlm.kernels.attention_accelerators._hopper", stand_in)
+    monkeypatch.setattr("jaxlm.kernels.attention_pallas._hopper", stand_in)
     monkeypatch.setattr(jax, "__version_info__", (0, 11, 2))
     q, k, v = np.random.default_rng(0).standard_normal((3, 1, 20, 2, 64)).astype(jnp.bfloat16)
     expected = jax.nn.dot_product_attention(*(np.float32(x) for x in (q, k, v)), scale=0.03, is_causal=True)

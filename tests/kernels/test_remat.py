@@ -6,7 +6,8 @@ import jax.numpy as jnp
 import pytest
 from jax._src.cudnn import fused_attention_stablehlo
 
-from jaxlm.kernels.attention_accelerators import cudnn_attention, splash_attention
+from jaxlm.kernels.attention_cudnn import cudnn_attention
+from jaxlm.kernels.attention_pallas import splash_attention
 from jaxlm.kernels.attention_xla import xla_attention
 from jaxlm.model.transformer import Execution
 from tests.support import small_program
@@ -47,11 +48,12 @@ def test_the_forward_kernel_runs_again_only_under_full_remat(monkeypatch, kernel
     assert [forward_passes(remat) for remat in ("matmuls", "qkv", "attention", "full")] == [kept, kept, kept, 2]
 
 
-def test_each_policy_repeats_only_the_projections_that_it_names():
-    program, tokens = small_program(), jnp.zeros((8, 32), jnp.int32)
+@pytest.mark.parametrize("scan_layers", [True, False])
+def test_each_policy_repeats_only_the_projections_that_it_names(scan_layers):
+    program, tokens = small_program({"model.layers": 1}), jnp.zeros((8, 32), jnp.int32)
 
     def names(remat):
-        how = Execution(jnp.float32, xla_attention, packed=False, remat=remat)
+        how = Execution(jnp.float32, xla_attention, packed=False, remat=remat, scan_layers=scan_layers)
         with jax.set_mesh(program.mesh):
             gradient = jax.make_jaxpr(jax.grad(lambda model: model(tokens, tokens, tokens, how)[0].sum()))(
                 program.model

@@ -12,7 +12,8 @@ from jaxlm.errors import InputError
 from jaxlm.extend import Block, weight
 from jaxlm.kernels import selection
 from jaxlm.kernels.attention import AttentionSpec, reference
-from jaxlm.kernels.attention_accelerators import cudnn_attention, hopper_attention, splash_attention
+from jaxlm.kernels.attention_cudnn import cudnn_attention
+from jaxlm.kernels.attention_pallas import hopper_attention, splash_attention
 from jaxlm.kernels.attention_xla import xla_attention
 from jaxlm.training.state import Program, abstract_state
 from tests.model.support import assert_cached_decoding_equals_the_full_pass

@@ -73,7 +73,7 @@ def test_aux_is_stacked_in_order_over_the_layers_that_return_it(monkeypatch, sca
 def test_alternating_groups_log_their_norms_in_the_order_of_the_layers():
     program = small_program({"model.layers": 3, "model.attention_interval": 2, "log.per_layer": True})
     params = random_state(program).params
-    table = jit_on(program.mesh, functools.partial(diagnostics._norm_table, program))(params, params, params)
+    table = jit_on(program.mesh, functools.partial(diagnostics.norm_table, program))(params, params, params)
     middle = sum((x**2).sum() for name, x in params.items() if name.startswith("blocks."))
     np.testing.assert_allclose(table[2, 1], middle, rtol=1e-5)  # row 0 is the whole model's
 

@@ -11,7 +11,7 @@ from jaxlm import ModelConfig
 from jaxlm.config.loading import load_config
 from jaxlm.config.presets import PRESETS
 from jaxlm.errors import InputError
-from jaxlm.kernels.attention_accelerators import hopper_attention
+from jaxlm.kernels.attention_pallas import hopper_attention
 from jaxlm.kernels.selection import KERNELS, Workload, candidates, choose_kernel
 from jaxlm.model.custom_block import attention_options
 from jaxlm.model.flops import flops_per_token
@@ -152,7 +152,7 @@ def test_kernels_are_chosen_for_the_built_in_models_options():
 def test_a_kernel_that_lacks_a_head_size_says_so_and_the_next_is_taken(caplog):
     workload = Workload(128, 1, 256, jnp.bfloat16, [0], False)
     kernels = {"hopper": hopper_attention}  # by another name, to pass over the check for an H100
-    with mock.patch.dict(KERNELS, kernels), mock.patch("jaxlm.kernels.attention_accelerators.jax_is_at_least"):
+    with mock.patch.dict(KERNELS, kernels), mock.patch("jaxlm.kernels.attention_pallas.jax_is_at_least"):
         assert choose_kernel(["hopper", "xla"], workload, jax.devices()[0]) == "xla"
     assert "a head size of 64 or 128, not 256" in caplog.text
 

@@ -60,6 +60,30 @@ def test_expert_parallelism_gathers_fewer_weights_and_exchanges_tokens(plan):
     assert after["expert"] > before["expert"] == 0
 
 
+def test_the_search_splits_rows_that_no_other_mesh_fits(plan):
+    long = "--config llama_8b --model.context_length 131072 --data.seq_len 131072 --train.batch_size 2"
+    found = plan(f"{long} --target h100-32 --search --json")
+    assert (found["fits"], found["settings"]["mesh.context"] > 1) == (True, True)
+    assert found["estimate"]["seconds_of"]["context"] > 0
+
+
+def test_offload_moves_the_moments_to_the_host_and_costs_their_way_there_and_back(plan):
+    arguments = "--config llama_1b --target rtx4090-1"
+    assert "estimated to fit with: --train.offload optimizer\n" in plan(arguments)
+    found = plan(f"{arguments} --train.offload optimizer --json")
+    assert (found["fits"], found["would_fit_with"], found["host_bytes"]) == (True, None, 8 * LLAMA_1B)
+    assert found["optimizer_bytes"] < 100
+    assert found["estimate"]["seconds_of"]["offload"] == pytest.approx(2 * 8 * LLAMA_1B / (0.8 * 32e9))
+
+
+def test_fp8_halves_the_time_of_the_projections_alone():
+    flags = "--train.remat none --train.micro_batch_size 8 --train.quantize"
+    plain, fp8 = (estimate_time(candidate_of("llama_1b", "h100-1", f"{flags} {kind}")) for kind in ("none", "fp8"))
+    projections = 6 * (LLAMA_1B - 2 * 32_000 * 2048) * 512 * 2048 / (0.6 * 989e12)
+    assert plain.products - fp8.products == pytest.approx(projections / 2, rel=0.001)
+    assert fp8.memory > plain.memory
+
+
 @pytest.mark.parametrize("flags", ["", "--search"])
 def test_a_model_that_is_too_large_does_not_fit(plan, flags):
     found = plan(f"--config llama_8b --target v5e-4 --json {flags}")
@@ -77,6 +101,7 @@ def test_a_model_that_is_too_large_does_not_fit(plan, flags):
         ("--target v5e-8 --mesh.tensor 8", "model.kv_heads (4) must be a multiple of mesh.tensor (8)"),
         ("--target h100-16 --mesh.data 1 --mesh.tensor 16", "must fit within each of the 2 slices or nodes"),
         ("--target v5e-8 --train.attention cudnn --search", "does not run on a TPU"),
+        ("--target a100-8 --train.quantize fp8", "A100-SXM4-80GB has no faster fp8 matmul; use train.quantize=int8"),
         ("--target a100-8 --train.attention pallas", "Hopper"),
         ("--target v5e-8 --objective.name jaxlm.extend.Objective", "define loss(self, model, batch)"),
         ("--target v5e-8 --model.block jaxlm.extend.Linear --search", "must be a subclass of jaxlm.extend.Block"),

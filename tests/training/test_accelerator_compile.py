@@ -1,12 +1,14 @@
 """The shipped configs' real steps through the real compilers. Compiled only: nothing here runs."""
 
 import json
+import math
 import re
 
 import jax
 import numpy as np
 import pytest
 
+from jaxlm.config.fields import override
 from jaxlm.config.loading import load_config
 from jaxlm.inference.generation import Generator, by_layer, cache_shapes
 from jaxlm.model.weights import abstract_params
@@ -15,7 +17,7 @@ from jaxlm.plan.hlo import COST_OPTIONS, array_bytes, collectives, instructions,
 from jaxlm.plan.planner import make_plan
 from jaxlm.plan.targets import named_target
 from jaxlm.training.autofit import compile_step, fit_sampling, peak_bytes, sampling_peak
-from jaxlm.training.estimates import estimate_memory
+from jaxlm.training.estimates import estimate_memory, host_bytes
 from tests.accelerators import between_nodes, candidate_of, faults
 from tests.support import run_jaxlm
 
@@ -154,6 +156,96 @@ def test_post_training_an_8b_model_with_lora_fits_one_h100(name, depth):
         print(f"decoding {sampler.sampling_shape}: {peak / 2**30:.1f} GiB, and {estimated / 2**30:.1f} estimated")
         assert peak < candidate.target.limit
         assert estimated == pytest.approx(peak, rel=ESTIMATE_ERROR)
+
+
+def depths(small):
+    return pytest.mark.parametrize("depth", [small, pytest.param("", marks=pytest.mark.full_size, id="whole")])
+
+
+@pytest.mark.gpu_compiler
+@depths("--model.layers 4")
+def test_qlora_on_llama_3_8b_peaks_under_10_gib(depth, monkeypatch):
+    """With the settings that a run would choose for that much memory."""
+    monkeypatch.setenv("XLA_CLIENT_MEM_FRACTION", "0.485")
+    config = load_config("llama_8b_qlora", f"--data.documents isolated {depth}".split())
+    plan = make_plan(override(config, {"model.preset": "llama3-8b", "init_from": None}), named_target("rtx4090-1"))
+    print(plan.candidate.step_settings, f"{plan.memory.peak / 2**30:.2f} GiB")
+    assert (plan.not_compiled, plan.memory.peak < 10 * 2**30) == (None, True)
+    assert estimate_memory(plan.candidate).peak == pytest.approx(plan.memory.peak, rel=ESTIMATE_ERROR)
+
+
+@pytest.mark.gpu_compiler
+@depths("--model.layers 2 --train.remat qkv --train.micro_batch_size 1 --mesh.fsdp 2")
+def test_131_072_tokens_fit_32_h100s_and_only_keys_and_values_are_whole(depth, capfd):
+    candidate = candidate_of("llama_8b_128k", "h100-32", depth, preset="llama3-8b")
+    step = compile_step(candidate.on_devices())
+    print(candidate.settings)
+    assert_fits(candidate, step)
+    assert "Involuntary full rematerialization" not in capfd.readouterr().err
+    text, length = step.as_text(), 131_072
+    shapes = [[int(size) for size in sizes.split(",")] for sizes in set(re.findall(r"\w\[([\d,]+)\]", text))]
+    assert max(math.prod(shape) for shape in shapes if length in shape) == length * 8 * 128
+    # Nor is one there in another shape. The largest arrays left are stacks of layers, and the embedding and the head.
+    sizes = {32, 128_256, candidate.config.model.layers}
+    assert max(math.prod(shape) for shape in shapes if not sizes & {shape[0]}) < length * 4096
+    assert {"Backward" in line for line in text.splitlines() if "__cudnn$fmha" in line} == {False, True}
+
+
+@pytest.mark.gpu_compiler
+@pytest.mark.full_size
+@pytest.mark.parametrize(
+    ("target", "flags"),
+    [
+        ("h100-1", "--train.micro_batch_size 8 --train.remat none --train.scan_layers false"),
+        ("h100-1", "--train.micro_batch_size 1 --train.remat full --train.batch_size 1"),
+        ("h100-8", "--train.micro_batch_size 1 --train.remat full"),
+    ],
+)
+def test_offloading_the_optimizer_frees_its_moments(target, flags):
+    plain, offloaded = (candidate_of("llama_1b", target, flags + more) for more in ("", " --train.offload optimizer"))
+    before, step = (compile_step(each.on_devices()) for each in (plain, offloaded))
+    share = (peak_bytes(before) - peak_bytes(step)) / plain.sizes.optimizer_bytes
+    print(f"{peak_bytes(before) / 2**30:.2f} GiB before, and {share:.1%} of the moments less")
+    assert share >= 0.9
+    assert_fits(offloaded, step)
+
+
+@pytest.mark.gpu_compiler
+def test_what_is_offloaded_is_in_host_memory_as_estimated():
+    flags = "--model.layers 6 --train.micro_batch_size 4 --train.remat qkv --train.offload optimizer activations"
+    candidate = candidate_of("llama_1b", "h100-1", flags)
+    step = compile_step(candidate.on_devices())
+    sizes = step.memory_analysis()
+    assert sizes.host_argument_size_in_bytes == sizes.host_alias_size_in_bytes == 8 * candidate.sizes.trained
+    assert sizes.host_argument_size_in_bytes + sizes.host_temp_size_in_bytes == pytest.approx(
+        host_bytes(candidate), 0.01
+    )
+    assert_fits(candidate, step)
+
+
+@pytest.mark.gpu_compiler
+@pytest.mark.parametrize(
+    ("target", "flags", "layers"),
+    [
+        ("h100-1", "--model.layers 1 --train.micro_batch_size 8", 1),
+        pytest.param("h100-1", "", 22, marks=pytest.mark.full_size),
+        pytest.param("h100-8", "--train.scan_layers true --mesh.tensor 2", 22, marks=pytest.mark.full_size),
+        pytest.param("l4-1", "--model.layers 1 --train.precision fp16-mixed", 1, marks=pytest.mark.full_size),
+    ],
+)
+def test_every_projection_is_an_fp8_matmul(target, flags, layers):
+    """XLA would fall back on 16 bits without a word."""
+    candidate = candidate_of("llama_1b", target, f"--train.quantize fp8 {flags}")
+    step = compile_step(candidate.on_devices(), COST_OPTIONS if target == "h100-1" else None)
+    text, vocab = step.as_text(), str(32_000 // candidate.mesh.shape["tensor"])
+    matmuls = [each for each in instructions(text) if re.search(r"__cublas| dot\(", each.line + each.body)]
+    in_fp8 = [each for each in matmuls if "__cublas$lt$matmul$f8" in each.line + each.body]
+    # q, k and v are one, and so are gate and up. Each has a forward pass and two gradients.
+    assert sum(each.runs for each in in_fp8) == 4 * 3 * layers * candidate.micro_batches
+    assert [vocab in each.line + each.body for each in matmuls if each not in in_fp8] == [True] * 3  # the head's
+    seconds = sum(seconds_outside_matmuls(text, candidate.target.chip.memory_rate).values())
+    print(candidate.settings, f"{1e6 * seconds / candidate.tokens_per_step:.2f} µs a token outside matmuls")
+    assert_fits(candidate, step)
 
 
 def decoding_bytes(program, shape):

@@ -12,7 +12,7 @@ from jaxlm.errors import OutOfMemoryError
 from jaxlm.plan.targets import named_target
 from jaxlm.training import autofit as autofit_module
 from jaxlm.training import setup
-from jaxlm.training.autofit import autofit, peak_bytes
+from jaxlm.training.autofit import autofit, memory_savings, peak_bytes
 from jaxlm.training.estimates import Candidate, estimate_memory
 from jaxlm.training.state import Program
 from tests.accelerators import candidate_of
@@ -66,6 +66,26 @@ def test_explicit_values_are_honoured_or_refused(on_an_h100):
     assert (rows, remat) == (32, "qkv")
     with pytest.raises(OutOfMemoryError, match=r"It would fit, .* with: --train\.micro_batch_size 8$"):
         on_an_h100(59, {"train.micro_batch_size": 32, "train.remat": "none"})
+
+
+@pytest.mark.parametrize(
+    ("gibibytes", "changes", "advice"),
+    [
+        (15, {}, "--train.offload optimizer"),
+        (9, {}, "--train.offload activations optimizer --train.precision bf16-true"),
+        (2, {"lora.rank": 8}, "--train.offload activations optimizer --lora.quantize nf4"),
+    ],
+)
+def test_offload_and_quantization_are_suggested_and_never_switched_on(on_an_h100, gibibytes, changes, advice):
+    with pytest.raises(OutOfMemoryError, match=rf"It would fit, .* with: {advice}$"):
+        on_an_h100(gibibytes, changes)
+
+
+def test_long_rows_get_context_parallelism_before_anything_that_costs_more():
+    flags = "--model.context_length 131072 --data.seq_len 131072 --train.batch_size 8"
+    (changes, smaller), *_, (last, _) = memory_savings(candidate_of("llama_8b", "h100-8", flags))
+    assert changes == {"mesh.data": 1, "mesh.fsdp": 1, "mesh.context": 8}
+    assert (smaller.tokens_at_once, last["train.batch_size"]) == (16_384, 1)
 
 
 def test_earlier_settings_are_kept_while_they_fit_on_the_same_devices(on_an_h100):

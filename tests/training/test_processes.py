@@ -57,11 +57,23 @@ def train_on_two(path, flags):
     assert "tokens/s" not in follower.stderr
 
 
-def test_two_processes_agree_with_one_device_and_resume_exactly(config, tmp_path):
+@pytest.mark.parametrize(
+    "changes",
+    [
+        pytest.param({"mesh.data": 2}, marks=pytest.mark.exhaustive),
+        {"mesh.context": 4},
+        pytest.param(
+            {"mesh.fsdp": 1, "mesh.data": 1, "mesh.context": 2, "mesh.tensor": 2, "train.offload": ("optimizer",)},
+            marks=pytest.mark.exhaustive,
+        ),
+    ],
+    ids=str,
+)
+def test_two_processes_agree_with_one_device_and_resume_exactly(config, tmp_path, changes):
     config = override(config, {"train.steps": 20, "optim.min_lr": 1e-3, "optim.warmup_steps": 0, "checkpoint.keep": 0})
     config = override(config, {"checkpoint.every": 1})
     jaxlm.fit(config)
-    path = config_file(override(config, {"mesh.data": 2}), tmp_path / "config.py")
+    path = config_file(override(config, changes), tmp_path / "config.py")
     train_on_two(path, f"--out_dir {tmp_path}/two")
     train_on_two(path, f"--out_dir {tmp_path}/paused --train.max_time 0.001")
     train_on_two(path, f"--out_dir {tmp_path}/paused --checkpoint.every 0")

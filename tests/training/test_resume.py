@@ -10,7 +10,6 @@ import pytest
 from jaxlm.checkpoint.format import Checkpoint, sealed, unsealed
 from jaxlm.config.fields import override
 from jaxlm.errors import InputError, StorageError
-from jaxlm.training import setup
 from jaxlm.training.validation import Validation
 from tests.support import assert_trees_close, config_file, read_jsonl, run_jaxlm, saved_arrays, snapshot
 from tests.training.runs import assert_same_run, events, fit, history
@@ -220,7 +219,9 @@ def test_token_counts_do_not_wrap(config):
 def test_the_attention_kernel_stays_the_one_that_the_run_has_used(config, monkeypatch):
     fit(config, {"train.stop_at": 1})
     preferred = []
-    monkeypatch.setattr(setup, "choose_kernel", lambda names, *given: preferred.append(given[-1]) or names[0])
+    monkeypatch.setattr(
+        "jaxlm.training.state.choose_kernel", lambda names, *given: preferred.append(given[-1]) or names[0]
+    )
     fit(config)
     assert preferred == ["xla"]
 

@@ -11,8 +11,9 @@ from jaxlm.model.weights import count_parameters
 from jaxlm.plan.hlo import array_bytes
 from jaxlm.training.autofit import peak_bytes
 from jaxlm.training.optimizers import learning_rate
+from jaxlm.training.precision import cast_like
 from jaxlm.training.state import initial_state
-from jaxlm.training.step import cast_like, lower_step
+from jaxlm.training.step import lower_step
 from tests.accelerators import between_nodes
 from tests.support import (
     assert_trees_close,

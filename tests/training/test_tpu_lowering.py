@@ -38,6 +38,12 @@ def lowered_for_tpus(candidate, monkeypatch):
             "--model.block tests.model.test_attention_options.CappedWithSinks --mesh.tensor 2",
             id="a soft cap and sinks",
         ),
+        pytest.param(
+            "llama_1b",
+            "v5e-8",
+            "--data.documents isolated --mesh.context 4 --train.quantize int8 --train.offload activations optimizer",
+            id="context, int8 and offload",
+        ),
         pytest.param("llama_8b", "v6e-256", "", id="a v6e pod", marks=pytest.mark.smoke),
     ],
 )

@@ -72,7 +72,7 @@ def key_gradients(
     q: jax.Array, k: jax.Array, v: jax.Array, d_out: jax.Array, lse: jax.Array, expected: jax.Array, spans: Spans
 ) -> list[jax.Array]:
     """dk and dv. Scores are transposed here, [keys, queries], so that they feed the next products from registers."""
-    batch, length, heads, size = q.shape
+    heads, size = q.shape[2:]
     group = heads // k.shape[2]
     block = 64  # with two sums and two blocks of scores in registers, 128 spills
     tiles = schedule(spans, block)
@@ -125,7 +125,7 @@ def key_gradients(
     keys, queries = Ring.of(1, (TILE, size), (TILE, size)), Ring.of(4, (block, size), (block, size), (block,), (block,))
     scratch = (keys, queries, pipeline.shared(WORKERS, (ROWS, size)))
     grid = (len(tiles), heads // own_heads)
-    outputs = [jax.ShapeDtypeStruct((batch, length, grid[1], size), k.dtype)] * 2
+    outputs = [jax.ShapeDtypeStruct((*k.shape[:2], grid[1], size), k.dtype)] * 2
     shares = pipeline.launch(kernel, "attention_dkv", grid, outputs, scratch)(
         q, k, v, d_out, lse, expected, tiles, *spans
     )

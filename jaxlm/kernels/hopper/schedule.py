@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jaxlm.kernels.attention import chunk_of
+
 TILE = 128
 _ENOUGH_PROGRAMS = 512  # about four for each of an H100's 132 cores, so that short ones even out the long
 
@@ -32,8 +34,11 @@ class Tile(NamedTuple):
     whole_to: Any
 
 
-def spans(shape: tuple[int, ...], segments: jax.Array | None, window: int) -> tuple[Spans, Spans]:
-    """The keys that each query sees, and the queries that see each key."""
+def spans(shape: tuple[int, ...], segments: Any, window: int, start: Any = None, size: int = 0) -> tuple[Spans, Spans]:
+    """The keys that each query sees, and the queries that see each key.
+
+    With a `start`, the queries are the `size` tokens from there on. A key that none of them sees has an empty span.
+    """
     length = shape[1]
     places = jnp.broadcast_to(jnp.arange(length, dtype=jnp.int32), shape)
     reach = (window or length) - 1
@@ -41,7 +46,10 @@ def spans(shape: tuple[int, ...], segments: jax.Array | None, window: int) -> tu
     if segments is not None:
         first = jax.lax.cummax(jnp.where(segments != jnp.roll(segments, 1, 1), places, first), 1)
         last = jax.lax.cummin(jnp.where(segments != jnp.roll(segments, -1, 1), places, last), 1, reverse=True)
-    return Spans(first, places), Spans(places, last)
+    of_keys = Spans(places, last)
+    if start is not None:
+        of_keys = Spans(jnp.clip(places - start, 0, size), jnp.clip(last - start, -1, size - 1))
+    return chunk_of(Spans(first, places), start, size), of_keys
 
 
 def schedule(spans: Spans, block: int) -> jax.Array:

@@ -1,4 +1,4 @@
-"""The attention kernels for accelerators: cuDNN's on GPUs, splash on TPUs, and jaxlm's own on Hopper GPUs.
+"""The attention kernels in Pallas: splash on TPUs, and jaxlm's own on Hopper GPUs.
 
 Each is a `Kernel`, as `attention.py` defines it. Pallas is imported on first use.
 """
@@ -9,36 +9,16 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.ad_checkpoint import checkpoint_name
 
 from jaxlm._compat import jax_is_at_least
 from jaxlm.errors import InputError
-from jaxlm.kernels.attention import RESULTS, AttentionSpec, pad_rows, same_document
+from jaxlm.kernels.attention import RESULTS, AttentionSpec, chunk_of, pad_to_blocks, refuse_soft_cap_and_sinks
 from jaxlm.kernels.hopper.schedule import TILE, spans
 
 _TPU_LANES = 128
 _USUAL_SPLASH_BLOCK = 512
-
-
-def cudnn_attention(
-    q: jax.Array, k: jax.Array, v: jax.Array, segments: jax.Array | None, spec: AttentionSpec, sinks: Any = None
-) -> jax.Array:
-    """cuDNN's fused attention. It skips the blocks that the diagonal and the window rule out, and none for a mask.
-
-    Packed documents go to it as a dense mask, so one kernel serves any number of them. cuDNN also takes offsets, but
-    XLA then sizes its workspace as if each document that a row may hold filled the row, which takes far more memory.
-    """
-    _refuse_soft_cap_and_sinks("cuDNN", spec, sinks)
-    mask = None if segments is None else same_document(segments)
-    reach = (spec.window - 1, 0) if spec.window else None
-    return jax.nn.dot_product_attention(
-        q, k, v, mask=mask, scale=spec.scale, is_causal=True, local_window_size=reach, implementation="cudnn"
-    )
-
-
-def _refuse_soft_cap_and_sinks(name: str, spec: AttentionSpec, sinks: Any) -> None:
-    if spec.soft_cap or sinks is not None:
-        raise NotImplementedError(f"{name} attention has neither a soft cap nor sinks")
 
 
 def splash_attention(
@@ -48,6 +28,7 @@ def splash_attention(
     segments: jax.Array | None,
     spec: AttentionSpec,
     sinks: Any = None,
+    start: Any = None,
     interpret: Any = False,
 ) -> jax.Array:
     """Splash attention, JAX's Pallas kernel for TPUs."""
@@ -57,9 +38,11 @@ def splash_attention(
     _, length, heads, size = q.shape
     generation = tpu.get_tpu_info().generation if tpu.is_tpu_device() else 0
     block = splash_block_size(generation, length, size, spec.window)
-    padded = block * math.ceil(length / block)
-    shape = (padded, padded)
+    starts = np.arange(0, k.shape[1], length, dtype=np.int32)  # of the row's chunks
+    q, k, v, segments = pad_to_blocks(block, q, k, v, segments)
+    shape = (len(starts) * q.shape[1], k.shape[1])
     mask = splash.LocalMask(shape, (spec.window - 1, 0), 0) if spec.window else splash.CausalMask(shape)
+    mask.q_sequence = (starts[:, None] + np.arange(q.shape[1], dtype=np.int32)).ravel()
     blocks: dict[str, Any] = dict.fromkeys(
         ["block_q", "block_kv", "block_q_dkv", "block_kv_dkv", "block_q_dq", "block_kv_dq"], block
     )
@@ -67,14 +50,22 @@ def splash_attention(
         splash.MultiHeadMask([mask] * heads),
         block_sizes=splash.BlockSizes(**blocks),
         head_shards=1,
-        q_seq_shards=1,
+        q_seq_shards=len(starts),
         attn_logits_soft_cap=spec.soft_cap or None,
         residual_checkpoint_name=RESULTS,
         interpret=interpret,
     )
+
+    def own_part(table: jax.Array) -> jax.Array:  # of a table of blocks [heads, queries, keys], or of `q_sequence`
+        axis = table.ndim // 2
+        size = table.shape[axis] // len(starts)
+        return jax.lax.dynamic_slice_in_dim(table, start // length * size, size, axis)
+
+    if start is not None:
+        kernel = jax.tree.map(own_part, kernel)
     q = spec.scaled(q.astype(jnp.float32), size).astype(q.dtype)  # splash leaves the scale to its caller
-    ids = None if segments is None else splash.SegmentIds(pad_rows(segments, block), pad_rows(segments, block))
-    out = jax.vmap(functools.partial(kernel, sinks=sinks))(*(pad_rows(x, block).swapaxes(1, 2) for x in (q, k, v)), ids)
+    ids = None if segments is None else splash.SegmentIds(chunk_of(segments, start, q.shape[1]), segments)
+    out = jax.vmap(functools.partial(kernel, sinks=sinks))(*(x.swapaxes(1, 2) for x in (q, k, v)), ids)
     return out.swapaxes(1, 2)[:, :length]
 
 
@@ -90,15 +81,15 @@ def splash_block_size(generation: int, length: int, head_dim: int, window: int) 
 
 
 def hopper_attention(
-    q: jax.Array, k: jax.Array, v: jax.Array, segments: jax.Array | None, spec: AttentionSpec, sinks: Any = None
+    q: jax.Array, k: jax.Array, v: jax.Array, segments: Any, spec: AttentionSpec, sinks: Any = None, start: Any = None
 ) -> jax.Array:
     """jaxlm's own Pallas kernels, which are in `hopper/`."""
     _, length, _, size = q.shape
-    _refuse_soft_cap_and_sinks("Hopper", spec, sinks)
+    refuse_soft_cap_and_sinks("Hopper", spec, sinks)
     check_hopper_support(size, q.dtype)
     if spec.scale is not None:  # the kernels divide by sqrt(head_dim) themselves
         q = (q.astype(jnp.float32) * (spec.scale * math.sqrt(size))).astype(q.dtype)
-    return _hopper(*jax.tree.map(lambda x: pad_rows(x, TILE), (q, k, v, segments)), spec.window)[:, :length]
+    return _hopper(*pad_to_blocks(TILE, q, k, v, segments), start, spec.window)[:, :length]
 
 
 def check_hopper_support(head_dim: int, dtype: Any, device: Any = None) -> None:
@@ -115,27 +106,27 @@ def check_hopper_support(head_dim: int, dtype: Any, device: Any = None) -> None:
     raise InputError(f"on a GPU, train.attention=pallas needs {lack}; use train.attention=auto")
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(4,))
-def _hopper(q: jax.Array, k: jax.Array, v: jax.Array, segments: jax.Array | None, window: int) -> jax.Array:
-    return _hopper_forward(q, k, v, segments, window)[0]
+@functools.partial(jax.custom_vjp, nondiff_argnums=(5,))
+def _hopper(q: jax.Array, k: jax.Array, v: jax.Array, segments: Any, start: Any, window: int) -> jax.Array:
+    return _hopper_forward(q, k, v, segments, start, window)[0]
 
 
-def _hopper_forward(q: jax.Array, k: jax.Array, v: jax.Array, segments: jax.Array | None, window: int) -> Any:
+def _hopper_forward(q: jax.Array, k: jax.Array, v: jax.Array, segments: Any, start: Any, window: int) -> Any:
     from jaxlm.kernels.hopper.forward import forward
 
-    of_queries, _ = spans(q.shape[:2], segments, window)
+    of_queries, _ = spans(k.shape[:2], segments, window, start, q.shape[1])
     out, lse = (checkpoint_name(x, RESULTS) for x in forward(q, k, v, of_queries))
-    return out, (q, k, v, segments, out, lse)
+    return out, (q, k, v, segments, start, out, lse)
 
 
 def _hopper_backward(window: int, saved: Any, d_out: jax.Array) -> Any:
     from jaxlm.kernels.hopper.backward import key_gradients, query_gradient
 
-    q, k, v, segments, out, lse = saved
-    of_queries, of_keys = spans(q.shape[:2], segments, window)
+    q, k, v, segments, start, out, lse = saved
+    of_queries, of_keys = spans(k.shape[:2], segments, window, start, q.shape[1])
     expected = (d_out.astype(jnp.float32) * out).sum(-1).swapaxes(1, 2)
     operands = (q, k, v, d_out, lse, expected)
-    return query_gradient(*operands, of_queries), *key_gradients(*operands, of_keys), None
+    return query_gradient(*operands, of_queries), *key_gradients(*operands, of_keys), None, None
 
 
 _hopper.defvjp(_hopper_forward, _hopper_backward)
