@@ -6,6 +6,7 @@
     fp8        `llama_1b` with FP8 matmuls, or int8 ones on a device without FP8, beside itself in bfloat16
     parity     each attention kernel, and the fused loss, agree with their references
     resume     a run that is resumed from a checkpoint ends as the unbroken one does
+    offload    so does one with `train.offload`
     experts    each grouped matmul of a mixture of experts agrees with its reference; its time beside a dense matmul
     attention  the kernels' times, from attention.py
 
@@ -28,7 +29,7 @@ from workers import Failed, Worker
 HERE = Path(__file__).resolve().parent
 Report = dict[str, Any]
 
-_SECONDS = 555  # and a few to end a part that hangs
+_SECONDS = 570  # and a few to end a part that hangs
 _TO_REPORT = 15  # what a part that keeps its own time leaves for starting and printing
 _PACKAGES = ("jax", "torch", "transformers")
 _OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "NO_GCE_CHECK": "true"}
@@ -68,6 +69,7 @@ def parts(small: bool) -> list[Part]:
         Part("fp8", 130, fp8, overrun=1.6),
         Part("parity", 50, lambda *_: [HERE / "accelerator_parts.py", "parity", *size]),
         Part("resume", 75, lambda *_: [HERE / "accelerator_parts.py", "resume", *size]),
+        Part("offload", 60, lambda *_: [HERE / "accelerator_parts.py", "offload", *size]),
         Part("experts", 50, lambda *_: [HERE / "accelerator_parts.py", "experts", *size]),
         Part("attention", 100, attention),
     ]

@@ -26,7 +26,7 @@ Result = dict[str, Any]
 _SMALL = "--model.layers 1 --model.width 64 --model.mlp_width 128 --data.seq_len 64"
 
 
-def resume(small: bool) -> Iterator[Result]:
+def resume(small: bool, more_flags: str = "") -> Iterator[Result]:
     """Steps 3 and 4, in the unbroken run and from its checkpoint of step 2."""
     flags = "--train.steps 4 --train.deterministic true --checkpoint.every 2 --log.every 1 --optim.name adamw "
     flags += "--data.tokenizer bytes --model.vocab_size 512 --eval.prompt none --eval.at_start false "
@@ -34,9 +34,18 @@ def resume(small: bool) -> Iterator[Result]:
     ends = {}
     with tempfile.TemporaryDirectory() as folder:
         for name, start in (("unbroken", "never"), ("resumed", f"{folder}/unbroken/checkpoints/2")):
-            row = jaxlm.fit(load_config("tiny", [*flags.split(), "--out_dir", f"{folder}/{name}", "--resume", start]))
+            row = jaxlm.fit(
+                load_config(
+                    "tiny", [*flags.split(), *more_flags.split(), "--out_dir", f"{folder}/{name}", "--resume", start]
+                )
+            )
             ends[name] = {key: row[key] for key in ("step", "loss", "grad_norm", "val_loss")}
             yield ends | {"passed": ends["unbroken"] == ends.get("resumed")}
+
+
+def offload(small: bool) -> Iterator[Result]:
+    """`resume`, with arrays in pinned host memory to save, snapshot and load."""
+    return resume(small, "--train.offload optimizer activations --recovery.snapshot_every 1")
 
 
 def parity(small: bool) -> Iterator[Result]:
@@ -57,7 +66,7 @@ def parity_checks(device: Any, small: bool) -> Iterator[Result]:
         names += candidates("pallas", device.platform)
     cases = [{"head_dim": 128, "packed": True, "deterministic": True}]
     cases += [] if small else [{"head_dim": 64, "packed": False, "deterministic": False}]
-    cases += [{"head_dim": 128, "packed": True, "context": 2, "windows": [0]}]
+    cases += [{"head_dim": 128, "packed": True, "context": 2, "windows": [0, 300]}]
     for name, case in itertools.product(names, cases):
         workload = Workload(length=512 if small else 1024, group=4, dtype=dtype, **{"windows": [300]} | case)
         try:
@@ -132,6 +141,7 @@ def experts(small: bool) -> Iterator[Result]:
 
 
 if __name__ == "__main__":
-    for result in {"resume": resume, "parity": parity, "experts": experts}[sys.argv[1]](small="--small" in sys.argv):
+    part = {"resume": resume, "offload": offload, "parity": parity, "experts": experts}[sys.argv[1]]
+    for result in part(small="--small" in sys.argv):
         print(json.dumps(result), flush=True)
     sys.exit(0 if result["passed"] else 1)

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxlm import Config, TrainConfig
-from jaxlm.kernels.quantized_matmul import MATMULS, is_faster
+from jaxlm.kernels.quantized_matmul import QUANTIZED_MATMULS, is_faster
 from jaxlm.parallel.cpu import cpu_options
 from jaxlm.parallel.devices import peak_flops
 from jaxlm.training.state import precision_on
@@ -32,6 +32,8 @@ if __name__ == "__main__":
     dtype = {"float32": "float32", "fp16-mixed": "float16"}.get(precision, "bfloat16")
     rate = max(best_rate(size, dtype) for size in sizes)
     facts = {"device": device.device_kind, "platform": device.platform, "devices": count, "precision": precision}
-    facts["quantize"] = next((kind for kind in MATMULS if device.platform == "cpu" or is_faster(kind, device)), None)
+    facts["quantize"] = next(
+        (kind for kind in QUANTIZED_MATMULS if device.platform == "cpu" or is_faster(kind, device)), None
+    )
     peak = peak_flops(device)
     print(json.dumps(facts | {"ceiling_flops": count * rate, "peak_flops": peak and count * peak}))

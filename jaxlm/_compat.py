@@ -237,8 +237,9 @@ def cudnn_forward(q: Any, kv: Any, mask: Any, lengths: Any, scale: float) -> Any
     """
     from jax._src.cudnn import fused_attention_stablehlo as cudnn
 
-    kind = cudnn.MaskType.PADDING if lengths else cudnn.MaskType.CAUSAL
-    return cudnn.dot_product_attention(q, *kv, None, mask, *lengths, scale=scale, mask_type=kind, return_residual=True)
+    kind, operands = cudnn.MaskType.PADDING if lengths else cudnn.MaskType.CAUSAL, (q, *kv, None, mask, *lengths)
+    attention: Any = cudnn.dot_product_attention
+    return attention(*operands, scale=scale, mask_type=kind, return_residual=True)
 
 
 def cudnn_backward(q: Any, kv: Any, mask: Any, lengths: Any, scale: float, *results: Any) -> Any:

@@ -25,7 +25,7 @@ from jaxlm import storage
 from jaxlm.checkpoint import arrays
 from jaxlm.errors import DamageError, InputError, OutOfMemoryError, StorageError
 from jaxlm.parallel.compiling import with_compile_cache
-from jaxlm.parallel.devices import is_out_of_memory
+from jaxlm.parallel.devices import is_offloaded, is_out_of_memory
 from jaxlm.parallel.distributed import all_gather_object, barrier, is_leader
 from jaxlm.storage import exists, full_path, is_remote, names_in, read_bytes, remove, require_held
 
@@ -317,6 +317,8 @@ def checkpointables(
     )
     digests = {name: _digest(content) for name, content in files.items()}
     manifest = {"format": FORMAT, "facts": metadata, "files": digests, "arrays": records}
+    # Orbax would write an offloaded array from its own buffer, which the next step then could not take over.
+    by_name = jax.tree.map(lambda x: jax.device_put(x, may_alias=False) if is_offloaded(x) else x, by_name)
     return {**by_name, _ABOUT: _Files({**files, _MANIFEST: sealed(manifest)})}
 
 
@@ -405,7 +407,7 @@ def _checksum_vector(arrays: list[jax.Array]) -> jax.Array:
 
 def _checksum(x: jax.Array) -> jax.Array:
     """The wrapping sum of a hash of each element's bits and global index: an integer sum is the same in any order."""
-    x = jax.device_put(x, jax.memory.Space.Device) if jax.typeof(x).memory_space == jax.memory.Space.Host else x
+    x = jax.device_put(x, jax.memory.Space.Device)  # if it is offloaded, which a shard's type does not tell
     bits = jax.lax.bitcast_convert_type(x, jnp.dtype(f"uint{8 * x.dtype.itemsize}")).astype(jnp.uint32)
     return hash_with_index(bits).sum(dtype=jnp.uint32)
 

@@ -9,6 +9,7 @@ survivors/PROCESS                  empty: that process outlived the fault, and h
 
 import collections
 import functools
+import itertools
 import logging
 import math
 import re
@@ -26,7 +27,7 @@ from jax.sharding import Mesh
 
 from jaxlm.checkpoint.format import DamagedCheckpoint, array_name, checksum_vector, named, sealed, unsealed
 from jaxlm.errors import InputError, gibibytes
-from jaxlm.parallel.devices import free_memory_by_limit
+from jaxlm.parallel.devices import free_memory_by_limit, is_offloaded
 from jaxlm.parallel.distributed import all_gather_object, all_reduce_max
 from jaxlm.storage import files_under, is_remote, names_in, read_bytes, remove, write_bytes, writing
 
@@ -47,6 +48,7 @@ _MOST_HELD = 3
 _MOST_COPIES_WRITTEN = 3  # of a column; more replicas than that would only slow the storage down
 _USABLE_SHARE = 0.8  # of the free memory
 _POLL_SECONDS = 0.25
+_BYTES_AT_ONCE = 2**32
 
 
 class DamagedSnapshot(DamagedCheckpoint):
@@ -57,10 +59,12 @@ class SnapshotBuffer:
     """The snapshots that a process holds, and when to take the next. All make the same calls, `write` apart.
 
     `every` is `recovery.snapshot_every`. `state_bytes` and `step_bytes` are what one device holds of the state, and
-    during a step.
+    during a step. `host_bytes` is what `train.offload` keeps for it on the host.
     """
 
-    def __init__(self, every: int | None, mesh: Mesh, state_bytes: int, step_bytes: int = 0) -> None:
+    def __init__(
+        self, every: int | None, mesh: Mesh, state_bytes: int, step_bytes: int = 0, host_bytes: int = 0
+    ) -> None:
         me, grid = jax.process_index(), replica_grid(mesh)
         self._holders = [list(dict.fromkeys(device.process_index for device in column)) for column in grid.T]
         size = state_bytes * sum(me in holders for holders in self._holders)
@@ -70,6 +74,9 @@ class SnapshotBuffer:
             log.warning("some shards have all their replicas in one process; if it dies, the run needs a checkpoint")
         # The run has yet to take its own share: the copy that a checkpoint is written from, and a CPU's arrays.
         to_come = size // len(grid) + step_bytes * sum(device.platform == "cpu" for device in mesh.local_devices)
+        to_come += host_bytes * len(mesh.local_devices)
+        if host_bytes and (shortage := _memory_shortage(to_come)):
+            log.warning(f"train.offload may get the run killed: {shortage}")
         if every != 0 and (shortage := _memory_shortage(_MOST_HELD * size + to_come)):
             if every is None:
                 log.warning(f"snapshots are off: with them {shortage}")
@@ -229,8 +236,11 @@ class StoredPart:
 
 
 def _verified_arrays(part: Part | StoredPart) -> dict[str, np.ndarray]:
-    arrays = part.arrays
-    found = checksum_vector(jax.device_put(list(arrays.values()), jax.local_devices()[0])).tolist()
+    """A few at a time, since with offloaded ones they would not all fit on a device."""
+    arrays, found = part.arrays, []
+    ends = itertools.accumulate(array.nbytes for array in arrays.values())
+    for _, batch in itertools.groupby(zip(ends, arrays.values(), strict=True), lambda pair: pair[0] // _BYTES_AT_ONCE):
+        found += checksum_vector(jax.device_put([array for _, array in batch], jax.local_devices()[0])).tolist()
     for shard, checksum in zip(part.shards.values(), found, strict=True):
         if checksum != shard.checksum:
             raise DamagedSnapshot(part.path, f"{shard.name} does not match its checksum")
@@ -259,7 +269,7 @@ class Snapshot:
             copies, shards = {}, {}
             for (name, shard), checksum in zip(held[device].items(), checksums.by_device[device].tolist(), strict=True):
                 # In host memory, NumPy would share the buffer that the next step overwrites.
-                is_on_host = device.platform == "cpu" or shard.data.sharding.memory_kind == "pinned_host"
+                is_on_host = device.platform == "cpu" or is_offloaded(arrays[name])
                 copies[name] = np.array(shard.data) if is_on_host else np.asarray(shard.data)
                 shards[name] = Shard(name, copies[name].dtype.name, _box(shard.index, arrays[name].shape), checksum)
             parts.append(Part(column, shards, copies))

@@ -7,7 +7,7 @@ Beside a packed tensor `NAME`, a file has `NAME.absmax` and `NAME.quant_map`, pe
 import json
 import math
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,7 @@ from jaxlm.formats.family import Json
 from jaxlm.model.quantization import BLOCK, NESTED_BLOCK, NF4_LEVELS, SCALE_LEVELS, PackedNF4
 
 STATE = re.compile(r"(.+)\.quant_state\.bitsandbytes__\w+")
+_OUTSIDE_THE_LAYERS = re.compile("lm_head|embed|vision|visual|projector|merger|modality")
 
 
 def is_4bit(quantization: Any) -> bool:
@@ -24,13 +25,12 @@ def is_4bit(quantization: Any) -> bool:
     return isinstance(quantization, dict) and bool(quantization.get("load_in_4bit"))
 
 
-def is_all_nf4(quantization: Json, tensors: Iterable[str]) -> bool:
-    """Whether a 4-bit `quantization_config` stores all these tensors as `lora.quantize=nf4` does."""
-    skipped = quantization.get("llm_int8_skip_modules") or []
+def is_all_nf4(quantization: Json) -> bool:
+    """Whether a 4-bit `quantization_config` stores every projection of the layers as `lora.quantize=nf4` does."""
     return (
         quantization.get("bnb_4bit_quant_type") == "nf4"
         and bool(quantization.get("bnb_4bit_use_double_quant"))
-        and not any(str(module) in tensor for tensor in tensors for module in skipped)
+        and all(_OUTSIDE_THE_LAYERS.search(str(name)) for name in quantization.get("llm_int8_skip_modules") or [])
     )
 
 

@@ -59,6 +59,10 @@ def export_model(
             "does not have; use it with `jaxlm generate`, `jaxlm eval` or `jaxlm.load`"
         )
     saved.apply(changes, quantize)
+    if quantize and format == "peft":
+        raise InputError(
+            "--quantize chooses the base that a LoRA adapter is merged into, and --format peft merges none"
+        )
     if quantize not in (None, "none") and not isinstance(saved, AdaptedModel):
         raise InputError(f"--quantize chooses the base that a LoRA adapter is merged into, and {model} has no adapter")
     if any(Path(source.location).resolve() == folder.resolve() for source in saved.sources):
@@ -101,7 +105,7 @@ def _export_adapter(saved: SavedModel, folder: Path, dtype: str, overwrite: bool
         base = saved.base.location
         write_adapter(draft, family, saved.config, adapter, saved.scale, saved.dropout, base, saved.quantize)
         _write_tokenizer(draft, family, saved.config, saved.tokenizer)
-    if saved.quantize != saved.base.quantize and saved.quantize in _BITSANDBYTES:
+    if saved.quantize in _BITSANDBYTES and not saved.base.is_4bit:
         settings = f"BitsAndBytesConfig({_BITSANDBYTES[saved.quantize]})"
         log.info(f"This adapter was trained on {saved.base.name} in {saved.quantize}; load that with {settings}")
 

@@ -75,7 +75,8 @@ class TensorFiles:
 
     def read(self, name: str) -> np.ndarray:
         if name in self._four_bit:
-            return self._four_bit[name].dequantized().T if self._has_conv1d else self._four_bit[name].dequantized()
+            values = self._four_bit[name].dequantized()
+            return values.T if self._has_conv1d else values
         if name not in self._sources:
             return _from_mxfp4(self.read(f"{name}_blocks"), self.read(f"{name}_scales"))
         return self._read_as_stored(name)

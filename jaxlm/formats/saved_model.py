@@ -47,7 +47,6 @@ from jaxlm.formats.safetensors_files import (
     open_weights,
     read_weights,
 )
-from jaxlm.formats.tensor_groups import tensor_groups
 from jaxlm.model.lora import A, adapted_kernels, is_adapter, merge, model_to_train, trained_names, with_adapters
 from jaxlm.model.quantization import Quantized
 from jaxlm.model.transformer import Transformer
@@ -111,7 +110,7 @@ class SavedModel(ABC):
         return "none"
 
     def quantize_for(self, asked: Quantize) -> Quantize:
-        """The `lora.quantize` of a run that starts from it."""
+        """The `lora.quantize` of a run that starts from it. An adapter is merged first, so its own does not count."""
         return self.quantize if asked == "none" else asked
 
     def transformer(self) -> Transformer:
@@ -126,6 +125,11 @@ class SavedModel(ABC):
     def sources(self) -> list["SavedModel"]:
         """This model, then its base, and so on."""
         return [self]
+
+    @property
+    def is_4bit(self) -> bool:
+        """Whether it is stored by bitsandbytes, and so has no unquantized weights."""
+        return False
 
     @property
     def is_bfloat16(self) -> bool:
@@ -217,10 +221,18 @@ class HuggingFaceModel(SavedModel):
     @functools.cached_property
     def quantize(self) -> Quantize:
         """Some releases of `transformers` quantize experts and some do not, and config.json does not say which."""
-        if self.config.experts or not is_4bit(self._quantization):
-            return "none"
-        groups = (group for group in tensor_groups(self.family, self.config) if group.role == "matrix")
-        return "nf4" if is_all_nf4(self._quantization, (name for group in groups for name in group.tensors)) else "none"
+        if self.is_4bit and is_all_nf4(self._quantization) and not self.config.experts:
+            return "nf4"
+        if self.is_4bit:
+            log.warning(
+                f"{self.name} is in 4 bits, but perhaps not all in NF4 with double quantization, so it is dequantized "
+                "and takes 4 times the memory. To quantize all of it, give --lora.quantize nf4, or --quantize nf4"
+            )
+        return "none"
+
+    @property
+    def is_4bit(self) -> bool:
+        return is_4bit(self._quantization)
 
     @property
     def is_bfloat16(self) -> bool:
@@ -270,12 +282,24 @@ class AdaptedModel(SavedModel):
         return asked
 
     def _cannot_quantize(self) -> InputError:
-        """Merged into weights that were quantized before, most of an adapter would round away again."""
-        command = f"jaxlm export {shlex.quote(self.name)} merged --quantize none"
-        return InputError(
-            f"cannot quantize {self.name}, which is a LoRA adapter. Merge it into the unquantized base first, "
-            f"with `{command}`, and use `merged` instead"
-        )
+        return InputError(f"cannot quantize {self.name}, which is a LoRA adapter. {self._how_to_quantize()}")
+
+    def _merge_notice(self) -> str:
+        merging = f"Merging the LoRA adapter {self.name} into {self.base.name}"
+        if self.quantize == "none" and not self.base.is_4bit:
+            return f"{merging}, as it is stored"
+        form = "4 bits" if self.quantize == "none" else self.quantize
+        risk = "Quantizing the result again would round most of the adapter away"
+        return f"{merging}, dequantized from {form}. {risk}. {self._how_to_quantize()}"
+
+    def _how_to_quantize(self) -> str:
+        name, original = shlex.quote(self.name), "merged --quantize none"
+        commands = f"`jaxlm export {name} {original}`"
+        if self.base.is_4bit:  # a checkpoint takes no other base than its own, and a PEFT adapter does
+            commands = (
+                f"`jaxlm export {name} adapter --format peft` and `jaxlm export adapter {original} --base ORIGINAL`"
+            )
+        return f"For a model to quantize, merge it into the unquantized base, with {commands}"
 
     @functools.cached_property
     def family(self) -> Family:
@@ -312,8 +336,7 @@ class AdaptedModel(SavedModel):
             params[name] = jax.make_array_from_callback(like.shape, like.sharding, values.__getitem__)
 
         if to_merge:
-            form = "as it is stored" if self.quantize == "none" else f"dequantized from {self.quantize}"
-            log.info(f"Merging the LoRA adapter {self.name} into {self.base.name}, {form}")
+            log.info(self._merge_notice())
         squared_error = squared_norm = 0.0
         for name, a, b in to_merge:
             like = abstract[name]
@@ -384,7 +407,7 @@ class PeftModel(AdaptedModel):
 
     @functools.cached_property
     def quantize(self) -> Quantize:
-        return adapter_quantize(self._folder, self._peft_family) or self.base.quantize
+        return adapter_quantize(self._folder, self._peft_family) or self.base.quantize_for("none")
 
     def _read_tokenizer(self) -> Tokenizer:
         """The adapter's own tokenizer files override those of its base."""

@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+import jax
 import numpy as np
 
 from jaxlm.config import ModelConfig
@@ -39,8 +40,9 @@ class TensorGroup(NamedTuple):
 
     def split_quantized(self, kernel: Quantized) -> list[Quantized]:
         """`split` of a tensor that was quantized whole, as bitsandbytes does."""
-        arrays = [self._replace(layout="plain").split(array) for array in vars(kernel).values()]
-        return [type(kernel)(*each) for each in zip(*arrays, strict=True)]
+        arrays, structure = jax.tree.flatten(kernel)
+        parts = map(self._replace(layout="plain").split, arrays)
+        return [jax.tree.unflatten(structure, each) for each in zip(*parts, strict=True)]
 
     def join(self, weights: Sequence[np.ndarray]) -> np.ndarray:
         """The inverse of `split`. The result is contiguous."""

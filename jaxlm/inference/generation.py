@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import logging
 import math
+import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -265,7 +266,7 @@ def _next_logits(
 @functools.partial(jax.jit, static_argnums=1)
 def _split(stacked: Any, dtype: Any) -> list[Any]:
     if isinstance(stacked, Quantized):
-        return [stacked[layer] for layer in range(stacked.shape[0])]
+        return [jax.tree.map(operator.itemgetter(layer), stacked) for layer in range(stacked.shape[0])]
     return [_transposed(layer).astype(dtype) for layer in stacked]
 
 

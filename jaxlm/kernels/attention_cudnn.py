@@ -52,6 +52,8 @@ def _chunk(q: jax.Array, k: jax.Array, v: jax.Array, segments: Any, spec: Attent
     own, mask = chunk_of((k, v), start, size), None
     queries, keys = jnp.full(rows, size), jnp.full(rows, start)
     if segments is not None:
+        if size % 2:  # JAX checks this only where it takes the gradient itself
+            raise NotImplementedError(f"cuDNN masks only chunks of an even length, not {size}")
         own_segments = chunk_of(segments, start, size)
         mask, document = same_document(own_segments), own_segments[:, :1]
         queries = (own_segments == document).cumprod(1).sum(1)

@@ -31,15 +31,15 @@ _OLDEST_GPU = {"fp8": 8.9, "int8": 7.5}  # by compute capability: Ada, and Turin
 def is_faster(kind: str, device: Any) -> bool:
     """Whether the device multiplies in `kind` faster than in 16 bits."""
     if device.platform == "gpu":
-        capability = str(device.compute_capability)  # a name such as gfx942 on AMD's
-        return not capability[0].isdigit() or float(capability) >= _OLDEST_GPU[kind]
+        capability = str(device.compute_capability)  # on AMD's it is a name, and their FP8 types may differ
+        return capability[0].isdigit() and float(capability) >= _OLDEST_GPU[kind]
     return device.device_kind in _FASTER_TPUS[kind]
 
 
 def check_support(kind: str, device: Any) -> None:
     """A CPU gains nothing either, but emulates both, so that their accuracy can be tried before paying for a device."""
     if kind != "none" and device.platform != "cpu" and not is_faster(kind, device):
-        instead = next((other for other in _FASTER_TPUS if is_faster(other, device)), "none")
+        instead = next((other for other in QUANTIZED_MATMULS if is_faster(other, device)), "none")
         raise InputError(
             f"train.quantize={kind} would only lose accuracy: the {device.device_kind} has no faster {kind} matmul; "
             f"use train.quantize={instead}"
@@ -102,5 +102,5 @@ def _dot(a: jax.Array, b: jax.Array, a_axes: Axes, b_axes: Axes, dtype: Any, pre
     return jax.lax.dot_general(a, b, ((a_axes, b_axes), ((), ())), precision, preferred_element_type=dtype)
 
 
-MATMULS = {"fp8": functools.partial(_matmul, _fp8_dot), "int8": functools.partial(_matmul, _int8_dot)}
+QUANTIZED_MATMULS = {"fp8": functools.partial(_matmul, _fp8_dot), "int8": functools.partial(_matmul, _int8_dot)}
 """By `train.quantize`. Each stands in for `ops.matmul`."""

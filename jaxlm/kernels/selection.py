@@ -2,7 +2,6 @@
 
 import functools
 import logging
-import math
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -119,7 +118,8 @@ def _fault(kernel: Kernel, workload: Workload, device: Any) -> str | None:
     """How the kernel's output or gradients differ from the reference's, if they do."""
     length = min(workload.length, _LONGEST_CHECK - workload.length % 2)  # cuDNN refuses some odd lengths
     if workload.context > 1:
-        kernel = functools.partial(_in_chunks, kernel, math.gcd(length, 2 * workload.context, 4))
+        chunk = workload.length // (2 * workload.context)
+        kernel, length = functools.partial(_in_chunks, kernel, 4), 4 * min(chunk, _LONGEST_CHECK // 4 - chunk % 2)
     rows = 1 if device.platform == "cpu" else 2  # an accelerator's kernels find each row's documents for themselves
     random = np.random.default_rng(0)
     q, k, v, d_out = (
@@ -170,7 +170,8 @@ def _workspace_fault(kernel: Kernel, workload: Workload, device: Any) -> str | N
         for heads in (workload.group, 1)
     )
     if workload.context > 1:
-        kernel = functools.partial(_in_chunks, kernel, 2 * workload.context)
+        chunk = workload.length // (2 * workload.context)
+        kernel, q = functools.partial(kernel, start=workload.length - chunk), q.update(shape=(1, chunk, *q.shape[2:]))
     segments = row((1, workload.length), jnp.int32) if workload.packed else None
     try:
         sizes: Any = _compile([kernel], AttentionSpec(), (q, k, k, q, segments), workload, device).memory_analysis()

@@ -17,8 +17,8 @@ from jaxlm.config import ModelConfig
 from jaxlm.kernels.grouped_matmul import BACKENDS, Workload, grouped_matmul
 from jaxlm.model.layers import ACTIVATIONS, MLP, Aux, activate, input_std, output_std
 from jaxlm.model.quantization import Quantized
-from jaxlm.model.remat import GROUPED, ROUTING
-from jaxlm.model.weights import Axis, ModuleT, weight
+from jaxlm.model.remat import MATMULS, ROUTING
+from jaxlm.model.weights import Axis, ModuleT, as_stored, weight
 from jaxlm.parallel.sharding import constrain, mesh_axes, parts, spec, token_axes
 
 _INWARD, _OUTWARD = ("experts", "width", "mlp"), ("experts", "mlp", "width")  # the axes of the kernels
@@ -49,7 +49,7 @@ class Experts(nnx.Module):
             probs /= probs.sum(-1, keepdims=True)
 
         inward = [each for each in (self.gate, self.up) if each]
-        kernels = [each.kernel[...] for each in inward]
+        kernels = [as_stored(each.kernel) for each in inward]
         biases = [None if each.bias is None else each.bias[...] for each in inward]
         tokens = spec(*token_axes(x))
         routed = _per_device(
@@ -57,7 +57,7 @@ class Experts(nnx.Module):
             in_specs=(tokens, tokens, tokens, spec(*_INWARD), spec("experts", "mlp"), spec(*_OUTWARD)),
             out_specs=spec("mlp", *token_axes(x)),  # a partial sum for each part of the hidden features
         )
-        if isinstance(down := self.down.kernel[...], Quantized):
+        if isinstance(down := as_stored(self.down.kernel), Quantized):
             routed = _dequantizing(routed)
         y = constrain(routed(x, choices, probs, kernels, biases, down).sum(0), "batch", "seq", None)
 
@@ -90,7 +90,7 @@ class Experts(nnx.Module):
             return grouped_matmul(rows, shard, sizes, BACKENDS[self.backend])
 
         rows = _dispatch(x.reshape(-1, x.shape[-1]), order, places, self.top_k)
-        hidden = [checkpoint_name(project(rows, kernel, _INWARD), GROUPED) for kernel in kernels]
+        hidden = [checkpoint_name(project(rows, kernel, _INWARD), MATMULS) for kernel in kernels]
         if biases[0] is not None:
             hidden = [y + is_for.astype(x.dtype) @ bias.astype(x.dtype) for y, bias in zip(hidden, biases, strict=True)]
         # Weighted before the last projection, whose output the backward pass then does not need.
@@ -145,7 +145,7 @@ def _dequantizing(routed: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
         choices, kernels, down = jax.lax.optimization_barrier((choices, kernels, down))  # not ahead of time
         return routed(x, choices, probs, [each.astype(x.dtype) for each in kernels], biases, down.astype(x.dtype))
 
-    return jax.checkpoint(run, policy=jax.checkpoint_policies.save_only_these_names(GROUPED))
+    return jax.checkpoint(run, policy=jax.checkpoint_policies.save_only_these_names(MATMULS))
 
 
 def _top_k(logits: jax.Array, k: int) -> jax.Array:

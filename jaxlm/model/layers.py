@@ -12,11 +12,11 @@ from jax.ad_checkpoint import checkpoint_name
 
 from jaxlm.config import ModelConfig
 from jaxlm.kernels.ops import matmul, normalize, swiglu
-from jaxlm.kernels.quantized_matmul import MATMULS
+from jaxlm.kernels.quantized_matmul import QUANTIZED_MATMULS
 from jaxlm.model.quantization import Quantized, dequantizing
-from jaxlm.model.remat import PROJECTIONS
+from jaxlm.model.remat import MATMULS, PROJECTIONS
 from jaxlm.model.rope import Rotate
-from jaxlm.model.weights import Axis, ModuleT, weight
+from jaxlm.model.weights import Axis, ModuleT, as_stored, weight
 from jaxlm.parallel.sharding import constrain, mesh_axes, parts, spec, token_axes
 
 
@@ -143,12 +143,12 @@ class Linear(nnx.Module):
 
     def __call__(self, x: jax.Array) -> jax.Array:
         change = None if self.adapter is None else self.adapter(x)
-        if isinstance(kernel := self.kernel[...], Quantized):
+        if isinstance(kernel := as_stored(self.kernel), Quantized):
             gathered = (None if self.inputs[0] == "width" else self.inputs[0], self.output_axis)
             y = dequantizing(self.matmul, gathered, x, kernel)
         else:
             y = self.matmul(x, kernel)
-        y = constrain(y, "batch", "seq", self.output_axis)
+        y = checkpoint_name(constrain(y, "batch", "seq", self.output_axis), MATMULS)
         if self.bias is not None:
             y += self.bias[...].astype(x.dtype)
         return y if change is None else y + change
@@ -160,7 +160,7 @@ def with_quantized_matmuls(model: ModuleT, kind: str) -> ModuleT:
         return model
     for _, module in nnx.iter_modules(model := nnx.clone(model)):
         if isinstance(module, Linear) and module.matmul is matmul:
-            module.matmul = MATMULS[kind]
+            module.matmul = QUANTIZED_MATMULS[kind]
     return model
 
 

@@ -77,8 +77,9 @@ class Quantized(ABC):
         """Of an abstract one: the kernel that it stands for."""
         return jax.ShapeDtypeStruct(self.shape, dtype, sharding=self.values.sharding)
 
-    def __getitem__(self, index: Any) -> Self:
-        return self if index is ... else jax.tree.map(lambda x: x[index], self)
+    def __getitem__(self, index: Any) -> jax.Array:
+        """So that `kernel[...]` is still an array in a custom block."""
+        return self.astype(jnp.float32)[index]
 
 
 class PackedNF4(NamedTuple):

@@ -8,18 +8,19 @@ from jax.ad_checkpoint import Offloadable, Recompute, checkpoint_name
 
 from jaxlm._compat import is_cudnn_forward, jax_is_at_least
 from jaxlm.kernels.attention import RESULTS
+from jaxlm.parallel.devices import PINNED_HOST
 
 PROJECTIONS = "qkv"  # the `checkpoint_name` of the outputs of attention's four projections
-GROUPED = "grouped"  # and of the outputs of the experts' grouped matmuls
+MATMULS = "matmuls"  # and of the outputs of all projections, since a policy cannot see a dot inside a custom gradient
 ROUTING = "routing"  # and of the router's choices, which a recomputation must not change
 _INPUT = "input"  # and of a layer's input
 _policies = jax.checkpoint_policies
 _ATTENTION = _policies.save_from_both_policies(_policies.save_only_these_names(RESULTS, ROUTING), is_cudnn_forward)
-_MATMULS = _policies.save_from_both_policies(
-    _policies.dots_with_no_batch_dims_saveable, _policies.save_only_these_names(GROUPED)
+_DOTS = _policies.save_from_both_policies(
+    _policies.dots_with_no_batch_dims_saveable, _policies.save_only_these_names(MATMULS)
 )
 REMAT_POLICIES = {
-    "matmuls": _policies.save_from_both_policies(_MATMULS, _ATTENTION),
+    "matmuls": _policies.save_from_both_policies(_DOTS, _ATTENTION),
     "qkv": _policies.save_from_both_policies(_policies.save_only_these_names(PROJECTIONS), _ATTENTION),
     "attention": _ATTENTION,
     "full": _policies.save_only_these_names(ROUTING),
@@ -32,7 +33,7 @@ def rematerialized(layer: Callable[..., Any], remat: str, is_scanned: bool, offl
     saves = _policies.save_from_both_policies(REMAT_POLICIES[remat], _policies.save_only_these_names(_INPUT))
 
     def offloading(*operation: Any, **parameters: Any) -> Any:
-        return Offloadable(src="device", dst="pinned_host") if saves(*operation, **parameters) else Recompute
+        return Offloadable(src="device", dst=PINNED_HOST) if saves(*operation, **parameters) else Recompute
 
     def with_named_input(x: jax.Array, *others: Any) -> Any:  # a policy has no say over the arguments themselves
         return layer(checkpoint_name(x, _INPUT), *others)

@@ -14,7 +14,7 @@ from flax import nnx
 from jax.sharding import Mesh
 
 from jaxlm.config.sections import Quantize
-from jaxlm.model.quantization import FORMATS
+from jaxlm.model.quantization import FORMATS, Quantized
 from jaxlm.parallel.sharding import sharding
 
 Params = dict[str, Any]
@@ -45,6 +45,12 @@ def weight(*axes: Axis, role: Role, mean: float = 0.0, std: float = 0.0, dtype: 
     names, shape = zip(*axes, strict=True)
     like = jax.ShapeDtypeStruct(shape, jnp.float32 if dtype is None else dtype)
     return nnx.Param(like, axes=names, role=role, initial=(mean, std), has_own_dtype=dtype is not None, share=share)
+
+
+def as_stored(param: Any) -> Any:
+    """`param[...]`, except that a `Quantized` kernel stays so."""
+    is_quantized = isinstance(param, nnx.Param) and isinstance(param.get_value(), Quantized)
+    return param.get_value() if is_quantized else param[...]
 
 
 def stacked(module: ModuleT, count: int) -> ModuleT:

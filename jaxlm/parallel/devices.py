@@ -139,6 +139,7 @@ def default_precision(device: Any) -> str:
 
 # --- Memory ---
 
+PINNED_HOST = "pinned_host"
 _MEMBERSHIPS = Path("/proc/self/cgroup")
 _CGROUPS = Path("/sys/fs/cgroup")
 
@@ -152,6 +153,16 @@ def memory_limit(devices: Sequence[Any]) -> int:
 
 def is_out_of_memory(error: Exception) -> bool:
     return "RESOURCE_EXHAUSTED" in str(error)
+
+
+def lift_pinned_memory_limit() -> None:
+    """XLA pins at most 64 GiB for GPUs, however much the host has. It reads this when it opens them."""
+    os.environ.setdefault("XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB", str(max(psutil.virtual_memory().total >> 30, 64)))
+
+
+def is_offloaded(array: Any) -> bool:
+    """Whether an array, or an abstract one, is in the pinned host memory of `train.offload`."""
+    return getattr(getattr(array, "sharding", None), "memory_kind", None) == PINNED_HOST
 
 
 def memory_in_use(device: Any) -> int:

@@ -67,6 +67,11 @@ class Plan(Trial):
     collectives: dict[str, Collectives] | None = None
     not_compiled: str | None = None  # why the memory is only an estimate
     outside_matmuls: dict[str, float] | None = None  # see `seconds_outside_matmuls`
+    dropped_axes: tuple[str, ...] = ()  # those of the config's mesh that a search has set to 1
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return {f"mesh.{axis}": 1 for axis in self.dropped_axes} | self.candidate.settings
 
     @property
     def would_fit_with(self) -> str | None:
@@ -90,6 +95,8 @@ def make_plan(config: Config, target: Target, search: bool = False) -> Plan:
     else:
         options = step_candidates(make_candidate(config, target, other))
     plan = fastest_that_fits(options, _compiled_plan)
+    given = (axis for axis, size in vars(config.mesh).items() if size not in (None, 1))
+    plan = replace(plan, dropped_axes=tuple(axis for axis in given if axis not in plan.candidate.mesh.shape))
     if config.objective.name != "grpo":
         return plan
     sampler = fit_sampling(plan.candidate, {})
@@ -188,8 +195,8 @@ def as_json(plan: Plan) -> dict[str, Any]:
         "target": target.name,
         "devices": target.count,
         "device_kind": target.chip.device_kind,
-        "settings": candidate.settings,
-        "flags": as_flags(candidate.settings),
+        "settings": plan.settings,
+        "flags": as_flags(plan.settings),
         "fits": plan.fits,
         "would_fit_with": plan.would_fit_with,
         "compiled": not plan.not_compiled,
@@ -211,7 +218,7 @@ def as_text(plan: Plan) -> str:
     source = f"estimated, not compiled: {plan.not_compiled}" if plan.not_compiled else "from the compiler"
     lines = {
         "target": [f"{target.name}: {target.count} x {target.chip.device_kind}"],
-        "settings": [as_flags(candidate.settings)],
+        "settings": [as_flags(plan.settings)],
         "fits": [f"{'yes' if plan.fits else 'no'}: {gibibytes(memory.peak)} of {gibibytes(target.limit)} a device"],
         "memory": [source, *(f"{part:<12}{gibibytes(size):>12}" for part, size in memory._asdict().items())],
         "collectives": [

@@ -69,7 +69,7 @@ def autofit(program: Program, limit: int, saved: Mapping[str, Any]) -> tuple[Pro
     else:
         chosen, reason = fastest_that_fits(options, attempt), "estimated to be the fastest that fit"
     if chosen.step is None:
-        raise _out_of_memory(chosen.candidate, attempt)
+        raise _out_of_memory(chosen.candidate, attempt, is_resumed=bool(saved))
     if len(options) > 1:
         log.info(f"Using {as_flags(chosen.candidate.step_settings)}: {reason}")
     return replace(program, config=chosen.candidate.config), chosen.step
@@ -212,7 +212,9 @@ def _compile_if_fits(program: Program, candidate: Candidate) -> _Compilation:
     return _Compilation(candidate, estimate.with_peak(peak), peak <= limit, step if peak <= limit else None, peak)
 
 
-def _out_of_memory(given: Candidate, attempt: Callable[[Candidate], _Compilation]) -> OutOfMemoryError:
+def _out_of_memory(
+    given: Candidate, attempt: Callable[[Candidate], _Compilation], is_resumed: bool
+) -> OutOfMemoryError:
     """The error for a step that does not fit. It compiles smaller steps, to name settings that do."""
     limit, trial = given.target.limit, attempt(given)
 
@@ -222,7 +224,7 @@ def _out_of_memory(given: Candidate, attempt: Callable[[Candidate], _Compilation
     shortage = f"this run needs {need(trial)} on each device, and {gibibytes(limit)} is free"
     log.info("The step does not fit in memory; looking for settings that do")
     changes: dict[str, Any] = {}
-    for changes, smaller in memory_savings(given):
+    for changes, smaller in memory_savings(given, is_resumed):
         if (trial := attempt(smaller)).fits:
             return OutOfMemoryError(f"{shortage}. It would fit, in {need(trial)}, with: {as_flags(changes)}")
     even_so = f" With {as_flags(changes)} it still needs {need(trial)}." if changes else ""
@@ -237,7 +239,7 @@ def _out_of_memory(given: Candidate, attempt: Callable[[Candidate], _Compilation
     )
 
 
-def memory_savings(given: Candidate) -> Iterator[tuple[dict[str, Any], Candidate]]:
+def memory_savings(given: Candidate, is_resumed: bool = False) -> Iterator[tuple[dict[str, Any], Candidate]]:
     """Growing sets of config changes that save memory, the least costly first, each with its result.
 
     Those that change what the run computes come last. A run applies none of them by itself.
@@ -245,9 +247,6 @@ def memory_savings(given: Candidate) -> Iterator[tuple[dict[str, Any], Candidate
     config, rows, remat, group = given.config, given.micro_batch_size, given.execution.remat, given.group_size
     offloaded, has_host = config.train.offload or (), given.device.platform != "cpu"
     mesh = _mesh_for_long_rows(given)
-    smallest_batch = (
-        group * parts("batch", given.mesh) // (given.mesh.shape["fsdp"] // mesh["mesh.fsdp"] if mesh else 1)
-    )
     savings: list[tuple[dict[str, Any], Any]] = [
         ({"train.micro_batch_size": rows // 4}, rows >= 8 * group),
         ({"train.micro_batch_size": group}, rows > group),
@@ -256,16 +255,20 @@ def memory_savings(given: Candidate) -> Iterator[tuple[dict[str, Any], Candidate
         ({"train.remat": "attention"}, remat in ("none", "matmuls", "qkv")),
         ({"train.remat": "full"}, remat != "full"),
         (mesh, mesh),
-        ({"train.offload": tuple(sorted({*offloaded, "optimizer"}))}, has_host and "optimizer" not in offloaded),
-        ({"train.offload": ("activations", "optimizer")}, has_host and "activations" not in offloaded),
-        ({"lora.quantize": "nf4"}, config.lora.rank and config.lora.quantize != "nf4"),
+        ({"train.offload": tuple(sorted({*offloaded, "optimizer"}))}, has_host),
+        ({"train.offload": ("activations", "optimizer")}, has_host),
+        ({"lora.quantize": "nf4"}, config.lora.rank and not is_resumed),
         ({"train.precision": "bf16-true"}, given.precision != "bf16-true"),
-        ({"train.batch_size": smallest_batch}, config.train.batch_size > smallest_batch),
     ]
     changes: dict[str, Any] = {}
-    for change in (change for change, applies in savings if applies):
-        changes = changes | change
-        yield changes, given.with_config(override(config, changes))
+    best = given
+    for change in [*(change for change, applies in savings if applies), None]:
+        # Last, one row for each device, which needs no buffer to accumulate gradients in.
+        wanted = changes | (change or {"train.batch_size": group * parts("batch", best.mesh)})
+        smaller = given.with_config(override(config, wanted))
+        if estimate_memory(smaller).peak < estimate_memory(best).peak:  # splitting rows may need that buffer
+            changes, best = wanted, smaller
+            yield changes, best
 
 
 def _mesh_for_long_rows(given: Candidate) -> dict[str, int]:

@@ -18,9 +18,8 @@ from jaxlm.inference.generation import cache_shapes
 from jaxlm.kernels.logprobs import MAX_CHUNK_LOGITS, MIN_CHUNKS
 from jaxlm.model.flops import FlopsPerToken
 from jaxlm.model.weights import abstract_params, declared, is_stacked
-from jaxlm.parallel.devices import memory_limit, peak_flops
+from jaxlm.parallel.devices import is_offloaded, memory_limit, peak_flops
 from jaxlm.parallel.sharding import abstract_mesh, build_mesh, count_slices, parts
-from jaxlm.training.offload import is_on_host
 from jaxlm.training.state import Program, abstract_frozen, abstract_state
 
 # Assumptions. None of them has been compared with an accelerator.
@@ -179,7 +178,7 @@ class Candidate(Program):
             for param in stacked.values()
             if param.role in ("expert", "router") or (param.role == "matrix" and "heads" not in param.axes)
         ]
-        offloaded = shard_bytes([like for like in jax.tree.leaves(state.optimizer) if is_on_host(like)])
+        offloaded = shard_bytes([like for like in jax.tree.leaves(state.optimizer) if is_offloaded(like)])
         return Sizes(
             weight_bytes=shard_bytes((state.params, abstract_frozen(self))),
             optimizer_bytes=shard_bytes((state.optimizer, state.counters)) - offloaded,
@@ -305,8 +304,11 @@ def _gathered_keys(candidate: Candidate) -> float:
     return candidate.itemsize * candidate.tokens_at_once * context * features if context > 1 else 0
 
 
-def host_bytes(candidate: Candidate) -> int:
+def host_bytes(program: Program) -> int:
     """What `train.offload` keeps in host memory, for each device."""
+    if not program.config.train.offload:
+        return 0
+    candidate = program if isinstance(program, Candidate) else Candidate.of(program, local_target())
     return candidate.sizes.offloaded_bytes + round(_offloaded_activations(candidate))
 
 

@@ -7,6 +7,7 @@ import jax
 from jax.sharding import NamedSharding
 
 from jaxlm._compat import is_compile_only
+from jaxlm.parallel.devices import PINNED_HOST
 
 
 def on_host(abstract: Any) -> Any:
@@ -16,13 +17,9 @@ def on_host(abstract: Any) -> Any:
         mesh = like.sharding.mesh
         if isinstance(mesh, jax.sharding.Mesh) and is_compile_only(mesh.devices.flat[0]):
             mesh = mesh.abstract_mesh  # an absent device has no memories, and JAX would silently drop the kind
-        return like.update(sharding=NamedSharding(mesh, like.sharding.spec, memory_kind="pinned_host"))
+        return like.update(sharding=NamedSharding(mesh, like.sharding.spec, memory_kind=PINNED_HOST))
 
     return jax.tree.map(lambda like: moved(like) if like.ndim else like, abstract)
-
-
-def is_on_host(like: Any) -> bool:
-    return bool(like.sharding.memory_kind == "pinned_host")
 
 
 def weight_by_weight(update: Callable[[str, Any], Any], moments: Any, names: Sequence[str], after: Any) -> Any:
@@ -38,9 +35,9 @@ def weight_by_weight(update: Callable[[str, Any], Any], moments: Any, names: Seq
     for name in names:
         own, _ = jax.lax.optimization_barrier(({at: x for at, x in enumerate(old) if owners[at] == name}, after))
         fetched = jax.device_put([own.get(at, x) for at, x in enumerate(old)], jax.memory.Space.Device)
-        updated, others = update(name, structure.unflatten(fetched))
+        updated, others = update(name, jax.tree.unflatten(structure, fetched))
         for at, x in enumerate(jax.tree.leaves(updated)):
             if owners[at] in (name, None):
                 new[at] = jax.device_put(x, jax.memory.Space.Host) if x.ndim else x
         after = [new[at] for at in own], others
-    return structure.unflatten([new[at] for at in range(len(old))])
+    return jax.tree.unflatten(structure, [new[at] for at in range(len(old))])

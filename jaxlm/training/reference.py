@@ -14,7 +14,7 @@ from jaxlm.config import Config
 from jaxlm.data.rows import Batch
 from jaxlm.data.tokenizer import Tokenizer
 from jaxlm.errors import InputError
-from jaxlm.formats.saved_model import SavedModel
+from jaxlm.formats.saved_model import AdaptedModel, SavedModel
 from jaxlm.model.layers import with_quantized_matmuls
 from jaxlm.model.weights import Params, bind, initial_params
 from jaxlm.parallel.sharding import jit_on
@@ -35,8 +35,7 @@ def bound_reference(program: Program, frozen: Params, batch: Batch) -> BoundMode
     if not (reference := program.reference):
         return None
     own = {name.removeprefix(REFERENCE): x for name, x in frozen.items() if name.startswith(REFERENCE)}
-    # Its matmuls round as the model's do, so that the two start out equal.
-    model = bind(with_quantized_matmuls(reference.model, program.config.train.quantize), frozen | own)
+    model = bind(with_quantized_matmuls(reference.model, program.reference_matmuls), frozen | own)
     # With no backward pass there is nothing to recompute, and unrolling would only add to the compile time.
     how = dataclasses.replace(reference.execution, remat="none", scan_layers=True, matrices_in_place=True)
     return BoundModel(functools.partial(model, how=how), model.output_head, batch, model.config.logit_soft_cap)
@@ -58,7 +57,10 @@ def load_reference(program: Program, saved: SavedModel | None, trainable: Params
 
 def other_model(config: Config, saved: SavedModel | None) -> OtherModel | None:
     """The model that the config names, if it names one. Otherwise the reference has the run's own architecture."""
-    return OtherModel(saved.config) if saved and (config.objective.teacher or config.objective.reference) else None
+    if not (saved and (config.objective.teacher or config.objective.reference)):
+        return None
+    is_like_the_base = config.objective.reference and not isinstance(saved, AdaptedModel)  # or it is merged, in full
+    return OtherModel(saved.config, quantize=saved.quantize_for(config.lora.quantize if is_like_the_base else "none"))
 
 
 def check_vocabulary(config: Config, saved: SavedModel | None, tokenizer: Tokenizer) -> None:

@@ -25,7 +25,7 @@ from jaxlm.monitor.logger import MetricsLogger, Throughput
 from jaxlm.monitor.timers import Timers
 from jaxlm.parallel.compiling import use_compile_cache
 from jaxlm.parallel.cpu import synchronous_cpu_dispatch
-from jaxlm.parallel.devices import is_out_of_memory, memory_limit
+from jaxlm.parallel.devices import is_out_of_memory, lift_pinned_memory_limit, memory_limit
 from jaxlm.parallel.distributed import all_gather_object, is_leader, join_cluster
 from jaxlm.parallel.sharding import build_mesh, division_problems
 from jaxlm.recovery.channel import report, supervisor_info
@@ -34,7 +34,7 @@ from jaxlm.recovery.watchdog import Watchdog
 from jaxlm.storage import accessing, full_path
 from jaxlm.training import reference as references
 from jaxlm.training.autofit import autofit, peak_bytes
-from jaxlm.training.estimates import shard_bytes
+from jaxlm.training.estimates import host_bytes, shard_bytes
 from jaxlm.training.rollouts import Rollouts, check_rewards
 from jaxlm.training.run_folder import earlier_runs, refuse_other_run, with_reader_version
 from jaxlm.training.starting_point import open_reference, starting_point
@@ -76,6 +76,8 @@ class Run:
 def training_process(config: Config) -> Iterator[tuple[Timers, Watchdog]]:
     """Joins the cluster and locks the run folder, under a watchdog."""
     supervisor = supervisor_info()
+    if config.train.offload:
+        lift_pinned_memory_limit()
     with (
         contextlib.ExitStack() as lock,  # outlives the watchdog, whose last act may be to write snapshots
         Timers(supervisor.launched_at if supervisor else None) as timers,
@@ -144,7 +146,7 @@ def prepare_run(config: Config, on_data_ready: Callable[[], None] = lambda: None
     program, train_step = autofit(program.with_checked_kernels(saved), memory_limit(mesh.local_devices), saved)
 
     state_bytes, every = shard_bytes(abstract_state(program)), config.recovery.snapshot_every
-    checkpoints.snapshots = SnapshotBuffer(every, mesh, state_bytes, peak_bytes(train_step))
+    checkpoints.snapshots = SnapshotBuffer(every, mesh, state_bytes, peak_bytes(train_step), host_bytes(program))
     metadata: dict[str, Any] = {"config": config_to_json(program.config), "data": fingerprints}
     metadata |= {"attention": program.kernel, "devices": program.device_summary}
     metadata |= {"base": base.location} if base and config.lora.rank else {}

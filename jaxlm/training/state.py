@@ -15,6 +15,7 @@ import optax
 from jax.sharding import Mesh
 
 from jaxlm.config import Config, LoraConfig, ModelConfig, ObjectiveConfig
+from jaxlm.config.sections import Quantize
 from jaxlm.inference.generation import BatchShape, group_shape
 from jaxlm.kernels import grouped_matmul
 from jaxlm.kernels.selection import KERNELS, Workload, candidates, choose_kernel
@@ -46,11 +47,12 @@ _MAX_UNROLLED_LAYERS = {"cpu": 6, "gpu": 48}
 
 
 class OtherModel(NamedTuple):
-    """The model that `objective.reference` or `objective.teacher` names, and its own `kernel` and `backend`."""
+    """The model that `objective.reference` or `objective.teacher` names, its own kernels, and how it is stored."""
 
     config: ModelConfig
     kernel: str | None = None
     backend: str | None = None
+    quantize: Quantize = "none"
 
 
 @dataclass(frozen=True)
@@ -74,7 +76,7 @@ class Program:
         """The objective's frozen model, if it has one, as a program of its own."""
         if not self.config.objective.has_reference:
             return None
-        model, kernel, backend = self.other or (self.config.model, self.kernel, self.backend)
+        model, kernel, backend, _ = self.other or OtherModel(self.config.model, self.kernel, self.backend)
         config = replace(self.config, model=model, lora=LoraConfig(), objective=ObjectiveConfig())
         return replace(self, config=config, kernel=kernel, backend=backend, other=None)
 
@@ -196,8 +198,18 @@ class Program:
 
     @property
     def fuses_matmuls(self) -> bool:
-        """See `model/fusion.py`. It copies the weights, which only pays on a GPU, and would double a frozen base."""
-        return self.device.platform == "gpu" and not self.config.lora.rank and not self.config.model.block
+        """See `model/fusion.py`. It copies the weights, which only pays on a GPU, and would double a frozen base.
+
+        Quantized, a fused kernel would round unlike the reference's, and that noise would pass for a log-ratio.
+        """
+        is_ruled_out = self.config.lora.rank or self.config.model.block or self.reference_matmuls != "none"
+        return self.device.platform == "gpu" and not is_ruled_out
+
+    @property
+    def reference_matmuls(self) -> str:
+        """A reference's `train.quantize` is the model's, so that the two start out equal. A teacher stays exact."""
+        objective = self.config.objective
+        return self.config.train.quantize if objective.has_reference and not objective.teacher else "none"
 
     @property
     def accumulates_in_matmuls(self) -> bool:
@@ -288,11 +300,12 @@ def abstract_frozen(program: Program) -> dict[str, Any]:
     return frozen | {REFERENCE + name: like for name, like in abstract_reference(program).items()}
 
 
-def abstract_reference(program: Program) -> dict[str, jax.ShapeDtypeStruct]:
+def abstract_reference(program: Program) -> dict[str, Any]:
     """The reference's weights, except those that it shares with the model because LoRA has frozen them."""
     if not program.reference:
         return {}
-    all_params = abstract_params(program.reference.model, program.mesh, program.execution.dtype)
+    quantize = program.other.quantize if program.other else "none"
+    all_params = abstract_params(program.reference.model, program.mesh, program.execution.dtype, quantize)
     return {name: like for name, like in all_params.items() if program.other or name in program.trained}
 
 

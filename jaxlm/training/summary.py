@@ -13,7 +13,7 @@ from jaxlm.formats.export import warn_unless_exportable
 from jaxlm.model.transformer import Transformer
 from jaxlm.model.weights import count_parameters
 from jaxlm.training.autofit import peak_bytes
-from jaxlm.training.estimates import Candidate, host_bytes, local_target
+from jaxlm.training.estimates import host_bytes
 from jaxlm.training.state import abstract_state
 
 if TYPE_CHECKING:
@@ -53,7 +53,7 @@ def print_summary(run: "Run") -> None:
     for label, text in lines.items():
         log.info(f"{label:<10} {text}")
     if parts := config.train.offload:
-        size = gibibytes(host_bytes(Candidate.of(program, local_target())))
+        size = gibibytes(host_bytes(program))
         log.info(f"{'offload':<10} {' and '.join(parts)}: about {size} of host memory for each device")
     if config.model.experts:
         active = f"{count_parameters(Transformer(config.model), active=True):,} parameters active for a token"

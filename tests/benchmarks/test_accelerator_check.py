@@ -35,8 +35,8 @@ def test_every_part_passes(tmp_path):
     parts = json.loads((tmp_path / "accelerator_check.json").read_text())["parts"]
     assert done.returncode == 0, parts
 
-    training, fp8, parity, resume, experts, attention = (part["result"] for part in parts.values())
-    assert resume["resumed"] == resume["unbroken"]
+    training, fp8, parity, resume, offload, experts, attention = (part["result"] for part in parts.values())
+    assert resume["resumed"] == resume["unbroken"] == pytest.approx(offload["resumed"])
     assert resume["resumed"]["step"] == 4
     assert [check["kernel"] for check in parity["checks"]] == ["cross-entropy", "xla", "xla"]
     assert [check["kernel"] for check in experts["checks"]] == ["tile-loop", "tiles"]

@@ -208,7 +208,7 @@ def test_an_error_that_proves_no_damage_is_retried_and_never_called_damage(serie
     assert not isinstance(raised.value, DamagedCheckpoint)
 
 
-@pytest.mark.parametrize("pauses", [(), (0, 0, 0)])
+@pytest.mark.parametrize("pauses", [pytest.param((), marks=pytest.mark.exhaustive), (0, 0, 0)])
 @pytest.mark.slow
 def test_a_disk_that_fails_now_and_then_makes_no_checkpoint_seem_damaged(series, monkeypatch, pauses):
     def flaky(call):

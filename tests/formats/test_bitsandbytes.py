@@ -89,7 +89,7 @@ def test_smollm2_s_bytes_are_bitsandbytes():
     ],
     ids=["neox", "fp4 as floats", "some layers and the head", "gpt2", "phi3"],
 )
-def test_a_base_that_is_stored_in_4_bits(tmp_path, text_file, family, settings, kept):
+def test_a_base_that_is_stored_in_4_bits(tmp_path, text_file, caplog, family, settings, kept):
     import torch
 
     write_model(tmp_path / "original", **WIDE | family)
@@ -100,6 +100,7 @@ def test_a_base_that_is_stored_in_4_bits(tmp_path, text_file, family, settings, 
     np.testing.assert_allclose(logits_of(base, TOKENS), expected, atol=1e-3)
     assert np.abs(logits_of(tmp_path / "original", TOKENS) - expected).max() > 0.1
     assert open_model(str(base)).quantize == kept
+    assert ("takes 4 times the memory" in caplog.text) == (kept == "none")
     if kept == "nf4":  # it is not rounded a second time, and the original gives the same, fused tensors too
         stored, fresh = as_nf4(base), as_nf4(tmp_path / "original")
         assert_trees_close(stored, fresh, 1e-6)
@@ -124,6 +125,22 @@ def test_a_damaged_4_bit_file_is_refused(tmp_path, damage, message):
     safetensors.numpy.save_file(tensors, file)
     with pytest.raises(InputError, match=message):
         as_nf4(tmp_path / "base")
+
+
+def test_an_adapter_that_names_a_4_bit_base_runs_on_it_and_says_how_to_keep_it(tmp_path, text_file):
+    import peft
+    import torch
+
+    write_model(tmp_path / "original", **WIDE)
+    in_4_bits(tmp_path / "original", **STANDARD).save_pretrained(tmp_path / "base")
+    settings = peft.LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False, task_type="CAUSAL_LM")
+    (model := peft.get_peft_model(in_4_bits(tmp_path / "base", **STANDARD), settings)).save_pretrained(
+        tmp_path / "ours"
+    )
+    expected = model(torch.tensor(TOKENS)).logits.detach().numpy()
+    np.testing.assert_allclose(logits_of(tmp_path / "ours", TOKENS), expected, atol=1e-3)
+    with pytest.raises(InputError, match="--quantize none --base ORIGINAL"):
+        starting_point(lora_config(tmp_path, text_file, {"init_from": str(tmp_path / "ours"), "lora.quantize": "nf4"}))
 
 
 def test_a_step_is_peft_s(tmp_path, text_file, use_devices):

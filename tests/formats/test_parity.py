@@ -211,7 +211,7 @@ def test_where_a_hybrid_amplifies_rounding_jaxlm_errs_about_as_much_as_transform
 
 @pytest.mark.parametrize(
     "variant",
-    [name if name == "qwen3.5-moe" else pytest.param(name, marks=pytest.mark.exhaustive) for name in VARIANTS],
+    [name if name == "phi3" else pytest.param(name, marks=pytest.mark.exhaustive) for name in VARIANTS],
 )
 def test_stock_peft_loads_the_adapter_and_jaxlm_reads_it_back(variant, config, tmp_path, use_devices):
     import peft
@@ -299,7 +299,9 @@ def test_twenty_steps_track_a_pytorch_loop(variant, config, tmp_path, use_device
     assert losses[-1] < losses[0] - 1
 
 
-@pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M", "EleutherAI/pythia-70m"])
+@pytest.mark.parametrize(
+    "name", ["HuggingFaceTB/SmolLM2-135M", pytest.param("EleutherAI/pythia-70m", marks=pytest.mark.exhaustive)]
+)
 def test_published_models_give_the_same_logits_and_greedy_text(name):
     from transformers import AutoModelForCausalLM, AutoTokenizer
 

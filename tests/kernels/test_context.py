@@ -104,7 +104,13 @@ def as_bias(mask):
 
 @pytest.mark.parametrize(("context", "packed", "window"), [(2, False, 0), (4, True, 0), (4, True, 14)])
 def test_cudnn_s_calls_add_up(cudnn_on_a_cpu, context, packed, window):
-    assert_matches_one_device(cudnn_attention, context, 40, packed, window, scale=0.5)
+    assert_matches_one_device(cudnn_attention, context, 48, packed, window, scale=0.5)
+
+
+def test_the_start_up_check_sees_that_cudnn_cannot_mask_an_odd_chunk(cudnn_on_a_cpu):
+    workload = selection.Workload(4 * 1001, 2, 8, jnp.float32, [0], packed=True, context=2)
+    with pytest.raises(InputError, match="cuDNN masks only chunks of an even length"):
+        selection.choose_kernel(["cudnn"], workload, jax.devices()[0])
 
 
 def test_every_device_has_the_same_number_of_scores():

@@ -97,8 +97,11 @@ def test_output_and_gradients(monkeypatch, rows, length, heads, kv_heads, head_d
         assert (error < 0.02 * (size + size.mean())).all()  # and no single token is off
 
 
-@pytest.mark.exhaustive
-@pytest.mark.parametrize(("chunks", "length", "window", "count"), [(4, 600, 0, 2), (8, 1024, 200, 0)])
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("chunks", "length", "window", "count"),
+    [(4, 600, 0, 2), pytest.param(8, 1024, 200, 0, marks=pytest.mark.exhaustive)],
+)
 def test_the_chunks_of_context_parallelism_give_what_the_whole_row_does(chunks, length, window, count):
     """In bfloat16, as the kernel must. A key's gradient is rounded once for each chunk."""
     random, spec = np.random.default_rng(0), AttentionSpec(window)

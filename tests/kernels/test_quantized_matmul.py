@@ -11,7 +11,7 @@ import pytest
 from jaxlm import MeshConfig
 from jaxlm.errors import InputError
 from jaxlm.kernels import quantized_matmul
-from jaxlm.kernels.quantized_matmul import MATMULS, check_support
+from jaxlm.kernels.quantized_matmul import QUANTIZED_MATMULS, check_support
 from jaxlm.parallel.sharding import build_mesh, jit_on
 from jaxlm.training.estimates import CHIPS
 
@@ -24,7 +24,7 @@ def results(monkeypatch):
 
     def run(kind, x, kernel, d_out, devices=1):
         def both_ways(x, kernel, d_out):
-            out, backward = jax.vjp(MATMULS[kind], x, kernel)
+            out, backward = jax.vjp(QUANTIZED_MATMULS[kind], x, kernel)
             return out, *backward(d_out)
 
         mesh = build_mesh(MeshConfig(), jax.devices()[:devices])
@@ -75,11 +75,13 @@ def test_an_int8_sum_over_many_tokens_does_not_overflow(results):
     np.testing.assert_allclose(results("int8", ones, np.ones((2, 2), np.float32), ones)[2], 200_000, rtol=0.01)
 
 
-@pytest.mark.parametrize("kind", MATMULS)
+@pytest.mark.parametrize("kind", QUANTIZED_MATMULS)
 @pytest.mark.parametrize(("dtype", "outlier"), [(jnp.float32, 3e18), (jnp.bfloat16, 3e18), (jnp.float16, 120)])
 def test_an_outlier_never_becomes_nan_and_an_infinity_is_not_hidden(results, kind, dtype, outlier):
     """Each operand has one in turn, at every magnitude within a factor of 2, since the scale is rounded."""
-    step = jax.jit(lambda *inputs: (lambda out, back: (out, *back(inputs[2])))(*jax.vjp(MATMULS[kind], *inputs[:2])))
+    step = jax.jit(
+        lambda *inputs: (lambda out, back: (out, *back(inputs[2])))(*jax.vjp(QUANTIZED_MATMULS[kind], *inputs[:2]))
+    )
     with jax.set_mesh(build_mesh(MeshConfig(), jax.devices()[:1])):
         for which in range(3):
             for value in [*np.linspace(outlier, 2 * outlier, 9), 0, np.inf]:
@@ -92,7 +94,7 @@ def test_an_outlier_never_becomes_nan_and_an_infinity_is_not_hidden(results, kin
 
 def test_a_device_that_gains_nothing_is_refused_by_name():
     def takes(device):
-        for kind in MATMULS:
+        for kind in QUANTIZED_MATMULS:
             try:
                 check_support(kind, device)
                 yield kind

@@ -10,7 +10,8 @@ from jaxlm.kernels.attention_cudnn import cudnn_attention
 from jaxlm.kernels.attention_pallas import splash_attention
 from jaxlm.kernels.attention_xla import xla_attention
 from jaxlm.model.transformer import Execution
-from tests.support import small_program
+from jaxlm.training.state import abstract_frozen, abstract_state
+from tests.support import differentiator, random_batch, small_program
 
 pytestmark = pytest.mark.smoke
 
@@ -46,6 +47,18 @@ def test_the_forward_kernel_runs_again_only_under_full_remat(monkeypatch, kernel
 
     kept = 2 if kernel is splash_attention and jax.__version_info__ < (0, 12) else 1  # a limit that the manual states
     assert [forward_passes(remat) for remat in ("matmuls", "qkv", "attention", "full")] == [kept, kept, kept, 2]
+
+
+@pytest.mark.parametrize("changes", [{"train.quantize": "int8"}, {"lora.rank": 2, "lora.quantize": "nf4"}], ids=str)
+def test_remat_keeps_the_outputs_of_quantized_matmuls(changes):
+    def dots(remat):
+        program = small_program(changes | {"train.remat": remat, "model.layers": 1, "lora.also_train": ("embeddings",)})
+        traced = differentiator(program).trace(
+            abstract_state(program).params, abstract_frozen(program), random_batch(0)
+        )
+        return sum(equation.primitive.name == "dot_general" for equation in equations(traced.jaxpr.jaxpr))
+
+    assert dots("matmuls") == dots("none")
 
 
 @pytest.mark.parametrize("scan_layers", [True, False])

@@ -176,6 +176,7 @@ def test_workers_leave_when_the_supervisor_is_killed(launch):
     assert all(worker.status() == psutil.STATUS_ZOMBIE for worker in alive)
 
 
+@pytest.mark.exhaustive
 def test_a_grpo_run_on_two_workers_that_loses_one_ends_the_same(tmp_path, request):
     changes = {"train.steps": 20, "mesh.data": 2, "recovery.snapshot_every": 1, "objective.beta": 0.1, "eval.every": 8}
     config, runs = post_config("grpo", tmp_path, changes), []

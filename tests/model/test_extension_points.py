@@ -1,32 +1,27 @@
 """What later features will add: a group of blocks, a mesh axis, an activation function, a matmul."""
 
-import dataclasses
 import functools
 import inspect
 import typing
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxlm import MeshConfig, ModelConfig
-from jaxlm.config.fields import override
+from jaxlm import ModelConfig
 from jaxlm.model import transformer
 from jaxlm.model.flops import flops_per_token
 from jaxlm.model.layers import ACTIVATIONS, Block
 from jaxlm.model.lora import with_adapters
 from jaxlm.model.weights import bind, declared, unstacked
-from jaxlm.parallel.sharding import MESH_AXES, build_mesh, division_problems, jit_on
+from jaxlm.parallel.sharding import jit_on
 from jaxlm.training import diagnostics
-from jaxlm.training.batches import device_batch
 from jaxlm.training.diagnostics import to_metrics
 from jaxlm.training.state import Program
 from tests.model.support import assert_cached_decoding_equals_the_full_pass, forward
 from tests.support import assert_trees_close, differentiator, random_batch, random_state, small_program, take_steps
 
 WINDOWED = {"model.layers": 6, "model.window": 4, "model.attention_pattern": ("local", "global")}
-WithContext = dataclasses.make_dataclass("WithContext", [("context", int, 2)], bases=(MeshConfig,), frozen=True)
 
 
 class Reporting(Block):
@@ -92,51 +87,6 @@ def test_two_groups_decode(monkeypatch):
     use_two_groups(monkeypatch, Block, 3)
     program = small_program(WINDOWED)
     assert_cached_decoding_equals_the_full_pass(program, random_state(program).params)
-
-
-def test_a_mesh_axis_is_a_table_entry_and_a_config_field(monkeypatch):
-    alone, tokens = small_program(), random_batch(0).tokens
-    params = random_state(alone).params
-    expected, _ = forward(alone, params, tokens)
-
-    monkeypatch.setitem(MESH_AXES, "seq", ("context",))
-    mesh = build_mesh(WithContext(tensor=2), jax.devices())
-    assert dict(mesh.shape) == {"data": 1, "fsdp": 2, "context": 2, "tensor": 2}
-    layouts = []
-
-    class Inspected(Block):
-        def __call__(self, x, rotate, attend):
-            jax.debug.inspect_array_sharding(x, callback=lambda layout: layouts.append(layout.shard_shape(x.shape)))
-            return super().__call__(x, rotate, attend)
-
-    monkeypatch.setattr(transformer, "Block", Inspected)
-    np.testing.assert_allclose(forward(Program(alone.config, mesh), params, tokens)[0], expected, atol=1e-5)
-    assert set(layouts) == {(4, 16, 32)}
-    odd = dataclasses.replace(alone.config, data=dataclasses.replace(alone.config.data, seq_len=33))
-    assert list(division_problems(odd, mesh)) == ["data.seq_len (33) must be a multiple of mesh.context (2)"]
-
-
-def test_gradients_are_summed_over_a_context_axis(monkeypatch):
-    alone = small_program({"data.documents": "isolated", "train.micro_batch_size": 2})
-    arguments = (random_state(alone).params, {}, random_batch(0))
-    expected = differentiator(alone)(*arguments)
-    monkeypatch.setitem(MESH_AXES, "seq", ("context",))
-    mesh = build_mesh(WithContext(data=2, fsdp=2), jax.devices()[:8])
-    program = Program(override(alone.config, {"train.micro_batch_size": 1}), mesh)
-    assert_trees_close(differentiator(program)(*arguments), expected, 1e-5)
-
-
-def test_a_batch_arrives_sharded_over_a_context_axis_as_the_step_takes_it(monkeypatch):
-    alone, rows = small_program({"objective.name": "tests.training.test_groups.Pairwise"}), random_batch(0)
-    _, (expected,) = take_steps(alone, [device_batch(alone, rows)], state=random_state(alone))
-    monkeypatch.setitem(MESH_AXES, "seq", ("context",))
-    program = Program(alone.config, build_mesh(WithContext(fsdp=2), jax.devices()[:4]))
-    batch = device_batch(program, rows)
-    shards = [x.addressable_shards[3].data for x in (batch.tokens, batch.is_even, batch.margin)]
-    assert [shard.shape for shard in shards] == [(4, 16), (4, 16), (4,)]
-    np.testing.assert_array_equal(shards[0], rows.tokens[4:, 16:])
-    _, (actual,) = take_steps(program, [batch], state=random_state(program))
-    assert_trees_close(*([each["loss"], each["grad_norm"]] for each in (actual, expected)), 1e-5)
 
 
 def test_each_activation_has_a_function_that_takes_a_gate_only_if_its_name_says_so():

@@ -202,6 +202,7 @@ class ScaledKernel(nnx.Module):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_an_adapter_on_a_kernel_of_several_weights_is_scored_but_not_merged(config, use_devices, tmp_path):
     use_devices(1)
     block, lora = f"{__name__}.Scaled", str(tmp_path / "lora")

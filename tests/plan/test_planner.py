@@ -67,6 +67,10 @@ def test_the_search_splits_rows_that_no_other_mesh_fits(plan):
     assert found["estimate"]["seconds_of"]["context"] > 0
 
 
+def test_the_search_s_flags_undo_an_axis_that_it_drops(plan):
+    assert "--mesh.context 1 " in plan("--config tiny --mesh.context 2 --target v5e-4 --search --json")["flags"]
+
+
 def test_offload_moves_the_moments_to_the_host_and_costs_their_way_there_and_back(plan):
     arguments = "--config llama_1b --target rtx4090-1"
     assert "estimated to fit with: --train.offload optimizer\n" in plan(arguments)

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 import pytest
 
+from jaxlm.checkpoint.format import _checksum_vector
 from jaxlm.config.fields import override
 from jaxlm.config.loading import load_config
 from jaxlm.inference.generation import Generator, by_layer, cache_shapes
@@ -18,7 +19,7 @@ from jaxlm.plan.planner import make_plan
 from jaxlm.plan.targets import named_target
 from jaxlm.training.autofit import compile_step, fit_sampling, peak_bytes, sampling_peak
 from jaxlm.training.estimates import estimate_memory, host_bytes
-from tests.accelerators import between_nodes, candidate_of, faults
+from tests.accelerators import between_nodes, candidate_of, faults, h100s
 from tests.support import run_jaxlm
 
 PACKED = "--model.layers 2 --data.documents isolated --model.window 512 --mesh.data 2 --mesh.tensor 2"
@@ -128,9 +129,9 @@ def test_scanned_layers_are_gathered_ahead_when_a_step_accumulates():
 
 
 @pytest.mark.gpu_compiler
-@pytest.mark.parametrize("flags", ["--model.layers 2", pytest.param("", marks=pytest.mark.full_size, id="as shipped")])
-def test_mistral_7b_lora_fits_one_h100(flags):
-    candidate = candidate_of("mistral_7b_lora", "h100-1", flags, preset="mistral-7b-v0.3")
+@pytest.mark.full_size
+def test_mistral_7b_lora_fits_one_h100():
+    candidate = candidate_of("mistral_7b_lora", "h100-1", preset="mistral-7b-v0.3")
     step = compile_step(candidate.on_devices())
     assert "__cudnn$fmha" in step.as_text()
     assert_fits(candidate, step)
@@ -138,7 +139,7 @@ def test_mistral_7b_lora_fits_one_h100(flags):
 
 @pytest.mark.gpu_compiler
 @pytest.mark.parametrize("depth", ["--model.layers 2", pytest.param("", marks=pytest.mark.full_size, id="whole")])
-@pytest.mark.parametrize("name", ["dpo", "grpo"])
+@pytest.mark.parametrize("name", [pytest.param("dpo", marks=pytest.mark.exhaustive), "grpo"])
 def test_post_training_an_8b_model_with_lora_fits_one_h100(name, depth):
     sizes = {
         "dpo": "--data.seq_len 4096 --train.batch_size 8",
@@ -211,6 +212,18 @@ def test_offloading_the_optimizer_frees_its_moments(target, flags):
 
 
 @pytest.mark.gpu_compiler
+def test_the_checksums_of_offloaded_shards_fetch_few_at_a_time():
+    """A shard's type says that it is on the device, wherever it is. Only the compiled program's layout can tell."""
+    mesh = jax.sharding.Mesh(h100s(1), ("device",))
+    offloaded = jax.NamedSharding(mesh.abstract_mesh, jax.P(), memory_kind="pinned_host")
+    shards = [jax.ShapeDtypeStruct((4096, 4096), np.float32, sharding=offloaded)] * 12
+    weight = jax.ShapeDtypeStruct((8,), np.float32, sharding=jax.NamedSharding(mesh, jax.P()))
+    assert "annotate_device_placement" in _checksum_vector.lower([weight]).as_text()
+    sizes = _checksum_vector.lower([weight, *shards]).compile().memory_analysis()
+    assert sizes.temp_size_in_bytes < sizes.host_argument_size_in_bytes / 3
+
+
+@pytest.mark.gpu_compiler
 def test_what_is_offloaded_is_in_host_memory_as_estimated():
     flags = "--model.layers 6 --train.micro_batch_size 4 --train.remat qkv --train.offload optimizer activations"
     candidate = candidate_of("llama_1b", "h100-1", flags)
@@ -246,6 +259,14 @@ def test_every_projection_is_an_fp8_matmul(target, flags, layers):
     seconds = sum(seconds_outside_matmuls(text, candidate.target.chip.memory_rate).values())
     print(candidate.settings, f"{1e6 * seconds / candidate.tokens_per_step:.2f} µs a token outside matmuls")
     assert_fits(candidate, step)
+
+
+@pytest.mark.gpu_compiler
+@pytest.mark.full_size
+def test_every_projection_is_an_int8_matmul_on_a100s():
+    candidate = candidate_of("llama_1b", "a100-2", "--model.layers 1 --train.quantize int8")
+    matmuls = [each for each in instructions(compile_step(candidate.on_devices()).as_text()) if "__cublas" in each.line]
+    assert [each.shape[:4] for each in matmuls] == ["(s32"] * 4 * 3  # which cuBLAS makes only from int8
 
 
 def decoding_bytes(program, shape):

@@ -86,6 +86,8 @@ def test_long_rows_get_context_parallelism_before_anything_that_costs_more():
     (changes, smaller), *_, (last, _) = memory_savings(candidate_of("llama_8b", "h100-8", flags))
     assert changes == {"mesh.data": 1, "mesh.fsdp": 1, "mesh.context": 8}
     assert (smaller.tokens_at_once, last["train.batch_size"]) == (16_384, 1)
+    short = memory_savings(candidate_of("llama_8b", "h100-2", "--data.seq_len 2048 --train.batch_size 2"))
+    assert next(short)[0] == {"train.offload": ("optimizer",)}  # splitting rows would add gradient accumulation
 
 
 def test_earlier_settings_are_kept_while_they_fit_on_the_same_devices(on_an_h100):

@@ -12,6 +12,7 @@ from jaxlm.config.sections import checked
 from jaxlm.errors import InputError
 from jaxlm.launch.supervisor import Layout, smaller_layout
 from jaxlm.parallel.sharding import division_problems, mesh_sizes
+from jaxlm.training.batches import device_batch
 from jaxlm.training.state import abstract_frozen
 from tests.support import assert_trees_close, differentiator, random_batch, random_state, saved_arrays, small_program
 from tests.training.post_training import post_config
@@ -71,6 +72,14 @@ def test_a_run_samples_the_same_text(config, tmp_path, use_devices, model):
     use_devices(2)
     fit(config, {"mesh.context": 2})
     assert events(config.out_dir, "sample")[-1]["text"] == events(tmp_path / "whole", "sample")[-1]["text"]
+
+
+def test_a_batch_and_an_objective_s_own_arrays_arrive_split_along_the_sequence():
+    changes = {"objective.name": "tests.training.test_groups.Pairwise", "mesh.context": 2}
+    batch = device_batch(small_program(changes, 4), rows := random_batch(0))
+    shards = [x.addressable_shards[3].data for x in (batch.tokens, batch.is_even, batch.margin)]
+    assert [shard.shape for shard in shards] == [(4, 16), (4, 16), (4,)]
+    np.testing.assert_array_equal(shards[0], rows.tokens[4:, 16:])
 
 
 def test_it_spans_nodes_only_when_the_other_axes_cannot():

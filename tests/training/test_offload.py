@@ -3,11 +3,15 @@
 import functools
 
 import jax
+import numpy as np
 import pytest
 
+from jaxlm.checkpoint.format import checkpointables
+from jaxlm.checkpoint.snapshot import SnapshotBuffer
 from jaxlm.config.fields import override
 from jaxlm.config.sections import checked
 from jaxlm.errors import InputError
+from jaxlm.parallel.sharding import sharding
 from jaxlm.training.state import abstract_state
 from tests.kernels.test_remat import equations
 from tests.support import (
@@ -59,6 +63,19 @@ def test_a_layer_s_input_and_all_that_remat_saves_go_to_the_host():
     assert moved("qkv") == tokens * (32 + (32 + 16 + 16 + 32) + (32 + 4))  # and q, k, v, o, and attention's results
 
 
+def test_a_checkpoint_is_written_from_a_copy_that_no_step_takes_over():
+    """A GPU refuses to donate a buffer that NumPy still views."""
+    moments = jax.device_put(np.ones(64, np.float32), sharding(small_program().mesh).with_memory_kind("pinned_host"))
+    copy = checkpointables({"optimizer": {"mu": moments}}, {}, {})["optimizer"]["mu"]
+    assert copy.sharding.memory_kind == "pinned_host"
+    assert copy.unsafe_buffer_pointer() != moments.unsafe_buffer_pointer()
+
+
+def test_a_host_with_too_little_memory_gets_a_warning(caplog):
+    SnapshotBuffer(0, small_program().mesh, state_bytes=0, host_bytes=2**50)
+    assert "train.offload may get the run killed" in caplog.text
+
+
 def test_activations_need_remat():
     with pytest.raises(InputError, match=r"train\.remat cannot be none"):
         checked(small_config({"train.offload": "activations", "train.remat": "none"}))
@@ -70,6 +87,7 @@ def test_a_run_resumes_and_rolls_back_to_a_snapshot(config, tmp_path, use_device
     config = override(config, BOTH | {"mesh.data": 2, "recovery.snapshot_every": 1, "eval.at_start": False})
     fit(config, {"out_dir": str(tmp_path / "unbroken")})
     fit(config, {"train.stop_at": 2})
+    monkeypatch.setattr("jaxlm.checkpoint.snapshot._BYTES_AT_ONCE", 200_000)
     before_step(monkeypatch, 3, lambda state: flip_a_bit(state, jax.devices()[1]))
     fit(config)
     assert len(events(config.out_dir, "rolled_back")) == 1

@@ -72,8 +72,7 @@ def test_a_resumed_run_is_the_same_bit_for_bit(tmp_path, name, changes):
     )
 
 
-@slow
-@pytest.mark.parametrize("name", ["dpo", "distill"])
+@pytest.mark.parametrize("name", [pytest.param("dpo", marks=exhaustive), pytest.param("distill", marks=slow)])
 def test_the_mesh_and_the_micro_batch_size_change_only_rounding(tmp_path, use_devices, name):
     loss = {"objective.loss": "reverse_kl", "objective.temperature": 2.0} if name == "distill" else {}
     changes = {"objective.ce_weight": 0.5, "optim.name": "sgd", "optim.lr": 0.03, "data.holdout": 0.2}
@@ -310,7 +309,8 @@ def test_pairs_under_lm_name_dpo(tmp_path):
 # They learn. `-s` prints how well.
 
 
-@pytest.mark.parametrize("seed", [pytest.param(0, marks=slow), *(pytest.param(at, marks=exhaustive) for at in (1, 2))])
+@exhaustive
+@pytest.mark.parametrize("seed", range(3))
 def test_grpo_learns_to_sort_digits(tmp_path, monkeypatch, seed):
     monkeypatch.chdir(tmp_path)
     runpy.run_path(example := str(ROOT / "examples/sort_digits.py"), run_name="__main__")

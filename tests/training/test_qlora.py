@@ -12,16 +12,21 @@ from jaxlm import LoraConfig, MeshConfig
 from jaxlm.cli import main
 from jaxlm.config.fields import override
 from jaxlm.errors import InputError
+from jaxlm.extend import Block
 from jaxlm.formats.export import load_on_host
 from jaxlm.formats.saved_model import open_model
 from jaxlm.model.quantization import Quantized
 from jaxlm.model.weights import abstract_params, bind
 from jaxlm.parallel.sharding import jit_on
-from jaxlm.training.state import abstract_frozen, abstract_state
+from jaxlm.plan.planner import resolve_config
+from jaxlm.training.reference import other_model
+from jaxlm.training.starting_point import open_reference
+from jaxlm.training.state import Program, abstract_frozen, abstract_reference, abstract_state
 from tests.formats.support import NEOX, logits_of, refusal, write_model
 from tests.support import (
     assert_trees_close,
     assert_trees_equal,
+    config_file,
     differentiator,
     lora_config,
     random_batch,
@@ -30,6 +35,7 @@ from tests.support import (
 )
 from tests.training.post_training import post_config
 from tests.training.runs import assert_same_run, events, fit, history
+from tests.training.test_processes import train_on_two
 
 slow, exhaustive = pytest.mark.slow, pytest.mark.exhaustive
 QLORA = {"lora.rank": 2, "lora.quantize": "nf4", "init_from": "base"}
@@ -93,6 +99,29 @@ def test_the_backward_pass_saves_no_dequantized_weight(model):
     assert saved_bytes("nf4") < 0.08 * saved_bytes("none")
 
 
+class ReadsAKernel(Block):
+    def __call__(self, x, rotate, attend):
+        return x @ self.attention.o.kernel[...], {}
+
+
+def test_a_custom_block_reads_a_quantized_kernel_as_an_array():
+    program = small_program(QLORA | {"model.block": f"{__name__}.ReadsAKernel"})
+    loss, _ = differentiator(program).eval_shape(
+        abstract_state(program).params, abstract_frozen(program), random_batch(0)
+    )
+    assert loss.dtype == np.float32
+
+
+def test_a_named_reference_is_quantized_as_the_base_is_and_a_teacher_is_not(tmp_path):
+    for name, changes, expected in [
+        ("dpo", {"objective.reference": str(tmp_path / "base")}, True),
+        ("distill", {}, False),
+    ]:
+        config = resolve_config(post_config(name, tmp_path, {"lora.rank": 2, "lora.quantize": "nf4"} | changes))
+        program = Program(config, small_program().mesh, other=other_model(config, open_reference(config)))
+        assert isinstance(abstract_reference(program)["blocks.mlp.up.kernel"], Quantized) == expected
+
+
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory, text_file):
     """The config of a finished run. Its MLPs have no adapters."""
@@ -146,6 +175,7 @@ def test_what_cannot_be_quantized_is_refused(trained, tmp_path, capsys):
         fit(trained, {"lora": LoraConfig(quantize="nf4")})
     with pytest.raises(InputError, match="quantize must be one of none, nf4, int8, not 'fp4'"):
         jaxlm.load(trained.init_from, quantize="fp4")
+    assert "merges none" in refusal(capsys, "export", trained.out_dir, tmp_path, "--quantize=none", "--format=peft")
     assert "has no adapter" in refusal(capsys, "export", trained.init_from, tmp_path / "out", "--quantize", "nf4")
 
 
@@ -168,6 +198,25 @@ def test_post_training_shares_the_quantized_base_with_its_reference(tmp_path, us
     first, last = history(config.out_dir)[1], history(config.out_dir)[-1]
     assert (
         abs(first["reward_margin" if name == "dpo" else "kl"]) < 1e-6 < last["reward_margin" if name == "dpo" else "kl"]
+    )
+
+
+@exhaustive
+def test_a_lora_run_on_top_of_it_exports_an_adapter_that_loads(trained, tmp_path, use_devices):
+    use_devices(1)
+    fit(trained, {"out_dir": (run := str(tmp_path / "run")), "init_from": trained.out_dir, "lora.quantize": "none"})
+    adapter = jaxlm.export(run, tmp_path / "adapter", format="peft")
+    assert jaxlm.load(adapter).score(TEXT).loss == pytest.approx(jaxlm.load(run).score(TEXT).loss, abs=1e-5)
+
+
+@exhaustive
+def test_two_processes_quantize_a_checkpoint_as_one_does(tmp_path, text_file, use_devices):
+    use_devices(1)
+    shutil.copytree("tests/fixtures/format-1/run", tmp_path / "base")
+    fit(config := lora_config(tmp_path, text_file, {"lora.quantize": "nf4", "data.seq_len": 16}))
+    train_on_two(config_file(config, tmp_path / "config.py"), f"--out_dir {tmp_path}/two")
+    assert [row.get("loss") for row in history(tmp_path / "two")] == pytest.approx(
+        [row.get("loss") for row in history(config.out_dir)], abs=1e-5
     )
 
 

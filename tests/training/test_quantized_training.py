@@ -8,6 +8,7 @@ import jaxlm
 from jaxlm.config.fields import override
 from jaxlm.errors import InputError
 from jaxlm.training.state import abstract_state
+from tests.accelerators import candidate_of
 from tests.kernels.test_remat import equations
 from tests.support import differentiator, random_batch, random_state, small_program
 from tests.training.post_training import post_config
@@ -45,6 +46,16 @@ def test_gradients_are_near_float32_s(kind, changes, devices):
 
     expected, actual = gradients(small_program()), gradients(small_program(changes | {"train.quantize": kind}, devices))
     assert 0.003 < np.linalg.norm(actual - expected) / np.linalg.norm(expected) < {"fp8": 0.2, "int8": 0.05}[kind]
+
+
+def test_on_a_gpu_a_reference_and_its_model_are_both_unfused_and_a_teacher_stays_exact():
+    def setting(flags):
+        candidate = candidate_of("llama_1b", "h100-1", f"--model.layers 1 --train.quantize fp8 {flags}")
+        return candidate.fuses_matmuls, candidate.reference_matmuls
+
+    assert (setting(""), setting("--objective.name dpo")) == ((True, "none"), (False, "fp8"))
+    distilling = small_program({"train.quantize": "fp8", "objective.name": "distill", "objective.teacher": "large"})
+    assert distilling.reference_matmuls == "none"
 
 
 @pytest.mark.exhaustive

@@ -74,7 +74,12 @@ def assert_same_step(config, row, model, theirs):
 
 @pytest.mark.parametrize(
     ("loss", "ce_weight", "form"),
-    [("sigmoid", 0, "text"), ("sigmoid", 0.7, "implicit"), ("ipo", 0, "messages"), ("simpo", 0, "text")],
+    [
+        pytest.param("sigmoid", 0, "text", marks=pytest.mark.exhaustive),
+        ("sigmoid", 0.7, "implicit"),
+        ("ipo", 0, "messages"),
+        ("simpo", 0, "text"),
+    ],
 )
 def test_dpo(tmp_path, loss, ce_weight, form):
     import trl
