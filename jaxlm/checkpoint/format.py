@@ -19,6 +19,7 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.sharding import Mesh
 
 from jaxlm import storage
@@ -113,7 +114,7 @@ class Checkpoint:
                     raise DamagedCheckpoint(self.path, f"{tree} {name} does not match its checksum")
         return {
             tree: jax.tree.map_with_path(
-                lambda path, like, found=loaded[tree]: found.pop(array_name(path)).astype(like.dtype), likes
+                lambda path, like, found=loaded[tree]: _cast(found.pop(array_name(path)), like.dtype), likes
             )
             for tree, likes in abstract.items()
         }
@@ -151,6 +152,16 @@ class Checkpoint:
         with contextlib.suppress(FileNotFoundError):
             return read_bytes(f"{self.path}/{name}")
         return b""
+
+
+def _cast(x: jax.Array, dtype: Any) -> jax.Array:
+    return _copy_on_host(x, dtype) if is_offloaded(x) and x.dtype != dtype else x.astype(dtype)
+
+
+def _copy_on_host(x: jax.Array, dtype: Any) -> jax.Array:
+    """Of an offloaded array, through NumPy, since JAX neither copies nor computes within host memory."""
+    shards = {str(shard.index): shard.data for shard in x.addressable_shards}
+    return jax.make_array_from_callback(x.shape, x.sharding, lambda index: np.array(shards[str(index)], dtype))
 
 
 def is_checkpoint(path: str | os.PathLike[str]) -> bool:
@@ -318,7 +329,7 @@ def checkpointables(
     digests = {name: _digest(content) for name, content in files.items()}
     manifest = {"format": FORMAT, "facts": metadata, "files": digests, "arrays": records}
     # Orbax would write an offloaded array from its own buffer, which the next step then could not take over.
-    by_name = jax.tree.map(lambda x: jax.device_put(x, may_alias=False) if is_offloaded(x) else x, by_name)
+    by_name = jax.tree.map(lambda x: _copy_on_host(x, x.dtype) if is_offloaded(x) else x, by_name)
     return {**by_name, _ABOUT: _Files({**files, _MANIFEST: sealed(manifest)})}
 
 

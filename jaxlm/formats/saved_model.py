@@ -284,21 +284,11 @@ class AdaptedModel(SavedModel):
     def _cannot_quantize(self) -> InputError:
         return InputError(f"cannot quantize {self.name}, which is a LoRA adapter. {self._how_to_quantize()}")
 
-    def _merge_notice(self) -> str:
-        merging = f"Merging the LoRA adapter {self.name} into {self.base.name}"
-        if self.quantize == "none" and not self.base.is_4bit:
-            return f"{merging}, as it is stored"
-        form = "4 bits" if self.quantize == "none" else self.quantize
-        risk = "Quantizing the result again would round most of the adapter away"
-        return f"{merging}, dequantized from {form}. {risk}. {self._how_to_quantize()}"
-
     def _how_to_quantize(self) -> str:
-        name, original = shlex.quote(self.name), "merged --quantize none"
-        commands = f"`jaxlm export {name} {original}`"
+        export = f"jaxlm export {shlex.quote(self.name)}"
+        commands = f"`{export} merged --quantize none`"
         if self.base.is_4bit:  # a checkpoint takes no other base than its own, and a PEFT adapter does
-            commands = (
-                f"`jaxlm export {name} adapter --format peft` and `jaxlm export adapter {original} --base ORIGINAL`"
-            )
+            commands = f"`{export} peft --format peft` and `jaxlm export peft merged --quantize none --base ORIGINAL`"
         return f"For a model to quantize, merge it into the unquantized base, with {commands}"
 
     @functools.cached_property
@@ -336,24 +326,35 @@ class AdaptedModel(SavedModel):
             params[name] = jax.make_array_from_callback(like.shape, like.sharding, values.__getitem__)
 
         if to_merge:
-            log.info(self._merge_notice())
+            self._merge(params, to_merge, abstract)
+        for name, like in wanted.items():  # kernels that have no adapter
+            if isinstance(params[name], Quantized) and not isinstance(like, Quantized):
+                dequantize = jax.jit(type(params[name]).astype, static_argnums=1, out_shardings=like.sharding)
+                params[name] = dequantize(params[name], like.dtype)
+        return params
+
+    def _merge(self, params: Params, matrices: list[tuple[str, Any, Any]], abstract: Mapping[str, Any]) -> None:
+        """Replaces each adapted kernel in `params`, and says what it was merged into, and what rounding lost."""
+        merging = f"Merging the LoRA adapter {self.name} into {self.base.name}"
+        if self.quantize == "none" and not self.base.is_4bit:
+            log.info(f"{merging}, as it is stored")
+        else:
+            log.info(
+                f"{merging}, dequantized from {'4 bits' if self.quantize == 'none' else self.quantize}. "
+                f"Quantizing the result again would round most of the adapter away. {self._how_to_quantize()}"
+            )
         squared_error = squared_norm = 0.0
-        for name, a, b in to_merge:
+        for name, a, b in matrices:
             like = abstract[name]
             merge_into = jax.jit(merge, static_argnums=3, out_shardings=(like.sharding, None, None))
             params[name], error, norm = merge_into(params.pop(name), a, self.scale * b, like.dtype)
             if like.dtype == jnp.bfloat16:
                 squared_error, squared_norm = squared_error + float(error), squared_norm + float(norm)
-        for name, like in wanted.items():  # those that have no adapter
-            if isinstance(params[name], Quantized) and not isinstance(like, Quantized):
-                dequantize = jax.jit(type(params[name]).astype, static_argnums=1, out_shardings=like.sharding)
-                params[name] = dequantize(params[name], like.dtype)
         if squared_norm:
             log.warning(
                 f"merging in bfloat16 loses {math.sqrt(squared_error / squared_norm):.1%} of the adapter to rounding, "
                 "by norm; to keep all of it, use `jaxlm export` with --dtype float32, or unmerged with --format peft"
             )
-        return params
 
     def identity(self) -> str:
         digest = hashlib.sha256(f"{self.base.identity()} {self.scale}".encode())

@@ -228,11 +228,8 @@ def _out_of_memory(
         if (trial := attempt(smaller)).fits:
             return OutOfMemoryError(f"{shortage}. It would fit, in {need(trial)}, with: {as_flags(changes)}")
     even_so = f" With {as_flags(changes)} it still needs {need(trial)}." if changes else ""
-    qlora = (
-        "fine-tune it with QLoRA (lora.rank, lora.quantize), "
-        if given.config.init_from and not given.config.lora.rank
-        else ""
-    )
+    is_full_fine_tuning = given.config.init_from and not given.config.lora.rank
+    qlora = "fine-tune it with QLoRA (lora.rank, lora.quantize), " if is_full_fine_tuning else ""
     return OutOfMemoryError(
         f"{shortage}.{even_so} Shard it over more devices (mesh.fsdp, or mesh.context for long sequences), "
         f"{qlora}shorten data.seq_len, or use a smaller model"

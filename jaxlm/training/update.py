@@ -1,6 +1,7 @@
 """The optimizer's step: clip the gradient, update the weights and the moments in place, and measure that."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -32,25 +33,13 @@ def apply_gradients(
         new = cast_like((optax.apply_updates(to_float32(old[0]), updates), moments), old, seed)
         return jax.tree.map(functools.partial(jnp.where, finite), new, old)
 
+    @jax.jit  # so that it is traced once, and not once for each weight
+    def update_all(grads: Params, old: Any) -> Any:
+        updates, moments = clip_and_update(grads, old)
+        return updates, *applied(updates, moments, old, finite)
+
     if program.config.train.offloads("optimizer"):
-        params, by_weight, tables = {}, {}, []
-
-        @jax.jit  # so that it is traced once, and not once for each weight
-        def update_all(grads: Params, old: Any) -> Any:
-            updates, moments = clip_and_update(grads, old)
-            return updates, applied(updates, moments, old, finite)
-
-        def update_one(name: str, moments: Any) -> Any:
-            updates, (new_params, new_moments) = update_all(grads, (state.params, moments))
-            params[name], by_weight[name] = new_params[name], updates[name]
-            # Measured now, so that no update need outlast its weight's turn.
-            tables.append(diagnostics.norm_table(program, grads, state.params, {name: updates[name]}))
-            return new_moments, (params[name], tables[-1])
-
-        names = sorted(grads, key=lambda name: grads[name].size)  # the largest take the room of the others' gradients
-        moments = weight_by_weight(update_one, state.optimizer, names, after=grad_norm)
-        stats = diagnostics.measure_if(diagnose, program, grads, state.params, lambda: by_weight)
-        return params, moments, stats | {"norm_table": jnp.stack(tables).sum(0)}
+        return _apply_with_offloaded_moments(program, state, grads, update_all, grad_norm, diagnose)
 
     updates, moments = clip_and_update(grads, old)
 
@@ -65,3 +54,22 @@ def apply_gradients(
     # Read the old state before it is overwritten, or the compiler would keep a copy of it.
     stats, finite = jax.lax.optimization_barrier((stats, finite))
     return *applied(updates, moments, old, finite), stats
+
+
+def _apply_with_offloaded_moments(
+    program: Program, state: State, grads: Params, update_all: Callable[..., Any], after: Any, diagnose: jax.Array
+) -> tuple[Params, Any, dict[str, jax.Array]]:
+    """`update_all(grads, (params, moments))` gives the updates, the new weights and the new moments."""
+    params, updates, tables = {}, {}, []
+
+    def update_one(name: str, moments: Any) -> Any:
+        all_updates, all_params, new_moments = update_all(grads, (state.params, moments))
+        params[name], updates[name] = all_params[name], all_updates[name]
+        # Measured now, so that no update need outlast its weight's turn.
+        tables.append(diagnostics.norm_table(program, grads, state.params, {name: updates[name]}))
+        return new_moments, (params[name], tables[-1])
+
+    names = sorted(grads, key=lambda name: grads[name].size)  # the largest take the room of the others' gradients
+    moments = weight_by_weight(update_one, state.optimizer, names, after)
+    stats = diagnostics.measure_if(diagnose, program, grads, state.params, lambda: updates)
+    return params, moments, stats | {"norm_table": jnp.stack(tables).sum(0)}

@@ -155,8 +155,8 @@ def test_the_fix_for_a_base_that_cannot_be_opened_works_for_each_command(
     base, tmp_path, text_file, capsys, monkeypatch
 ):
     monkeypatch.chdir(tmp_path)
-    amend(shutil.copytree(base, tmp_path / "4bit") / "config.json", quantization_config={"load_in_4bit": True})
-    adapter = write_adapter(tmp_path / "my adapter", tmp_path / "4bit")
+    amend(shutil.copytree(base, tmp_path / "gptq") / "config.json", quantization_config={"quant_method": "gptq"})
+    adapter = write_adapter(tmp_path / "my adapter", tmp_path / "gptq")
     assert main(["export", str(adapter), "out"]) == 2
     assert "Name the base with --base" in capsys.readouterr().err
 

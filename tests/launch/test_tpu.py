@@ -56,6 +56,7 @@ def node_of(resource):
     return resource["tpu"]["nodeSpec"][0]["node"]
 
 
+@pytest.mark.exhaustive
 def test_create_train_preempt_recreate_resume_and_delete(cloud, config, text_file):
     cloud.bucket.write("text.jsonl", text_file.read_bytes())
     places = {"out_dir": "gs://bucket/run", "data.train": "gs://bucket/text.jsonl", "resume": "never"}

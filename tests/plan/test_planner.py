@@ -202,7 +202,7 @@ def test_the_search_goes_on_when_the_compiler_needs_more_than_arithmetic(monkeyp
     target = dataclasses.replace(named_target("h100-8"), limit=20 * 2**30)
     best = planner.make_plan(load_config("llama_1b"), target, search=True)
     assert [each.fits for each in tried] == [False, True]
-    assert best is tried[-1]
+    assert best == tried[-1]
 
 
 def test_collectives_are_read_from_a_real_program():

@@ -295,7 +295,7 @@ def test_qwen3_30b_a3b_fits_16_h100s_with_the_grouped_kernels(flags):
 @pytest.mark.parametrize(
     "preset",
     [
-        "gemma3-1b --model.layers 6 --model.attention_pattern local global",
+        pytest.param("gemma3-1b --model.layers 6 --model.attention_pattern local global", marks=pytest.mark.exhaustive),
         *(pytest.param(name, marks=pytest.mark.full_size) for name in ("gemma3-1b", "qwen3.5-0.8b")),
     ],
 )

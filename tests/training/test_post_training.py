@@ -309,8 +309,7 @@ def test_pairs_under_lm_name_dpo(tmp_path):
 # They learn. `-s` prints how well.
 
 
-@exhaustive
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", [pytest.param(seed, marks=exhaustive) for seed in range(3)])
 def test_grpo_learns_to_sort_digits(tmp_path, monkeypatch, seed):
     monkeypatch.chdir(tmp_path)
     runpy.run_path(example := str(ROOT / "examples/sort_digits.py"), run_name="__main__")

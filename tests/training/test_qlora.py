@@ -57,7 +57,7 @@ def program_and_base(folder, model, changes, devices=1):
     ("model", "changes", "devices"),
     [
         pytest.param({}, {"mesh.tensor": 2, "train.scan_layers": True, "train.remat": "matmuls"}, 4, marks=slow),
-        pytest.param(EXPERTS, {"mesh.expert": 2, "lora.quantize": "int8"}, 4, marks=slow),
+        pytest.param(EXPERTS, {"mesh.expert": 2, "lora.quantize": "int8"}, 4, marks=exhaustive),
         pytest.param(EXPERTS, {"mesh.tensor": 2, "train.remat": "full"}, 4, marks=exhaustive),
         pytest.param(NEOX, {"mesh.data": 2, "mesh.context": 2, "train.micro_batch_size": 1}, 8, marks=exhaustive),
         pytest.param(
