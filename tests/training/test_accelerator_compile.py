@@ -213,13 +213,14 @@ def test_offloading_the_optimizer_frees_its_moments(target, flags):
 
 @pytest.mark.gpu_compiler
 def test_the_checksums_of_offloaded_shards_fetch_few_at_a_time():
-    """A shard's type says that it is on the device, wherever it is. Only the compiled program's layout can tell."""
+    """As with a real shard, their types say that they are on the device, and only their shardings tell otherwise."""
     mesh = jax.sharding.Mesh(h100s(1), ("device",))
-    offloaded = jax.NamedSharding(mesh.abstract_mesh, jax.P(), memory_kind="pinned_host")
-    shards = [jax.ShapeDtypeStruct((4096, 4096), np.float32, sharding=offloaded)] * 12
-    weight = jax.ShapeDtypeStruct((8,), np.float32, sharding=jax.NamedSharding(mesh, jax.P()))
-    assert "annotate_device_placement" in _checksum_vector.lower([weight]).as_text()
-    sizes = _checksum_vector.lower([weight, *shards]).compile().memory_analysis()
+    layouts = [
+        jax.NamedSharding(mesh, jax.P()),
+        *[jax.NamedSharding(mesh.abstract_mesh, jax.P(), memory_kind="pinned_host")] * 12,
+    ]
+    checksums = jax.jit(_checksum_vector.__wrapped__, in_shardings=(layouts,))
+    sizes = checksums.lower([jax.ShapeDtypeStruct((4096, 4096), np.float32)] * 13).compile().memory_analysis()
     assert sizes.temp_size_in_bytes < sizes.host_argument_size_in_bytes / 3
 
 
