@@ -401,13 +401,13 @@ def checksum_vector(arrays: list[jax.Array]) -> jax.Array:
     if not shardings:
         return _checksum_vector(arrays)
     mesh = getattr(shardings[0], "mesh", None) or Mesh(list(shardings[0].device_set), "device")
-    return _checksum_program(mesh)(arrays)
+    return _checksum_program(mesh, _checksums_in_turns if any(map(is_offloaded, arrays)) else _checksum_vector)(arrays)
 
 
 @functools.cache
-def _checksum_program(mesh: Mesh) -> Callable[[list[jax.Array]], jax.Array]:
+def _checksum_program(mesh: Mesh, jitted: Any) -> Callable[[list[jax.Array]], jax.Array]:
     """Each device has a program of its own for its shards, which a restart should not compile again."""
-    return with_compile_cache(_checksum_vector, mesh)
+    return with_compile_cache(jitted, mesh)
 
 
 # The disabled pass makes float sums more accurate. On a CPU it would copy each array, and take ten times as long.
@@ -416,9 +416,18 @@ def _checksum_vector(arrays: list[jax.Array]) -> jax.Array:
     return jnp.array([_checksum(x) for x in arrays], jnp.uint32)
 
 
+@jax.jit
+def _checksums_in_turns(arrays: list[jax.Array]) -> jax.Array:
+    """Fetches each offloaded array only when the one before is done. A shard's type does not tell which those are."""
+    found = [jnp.uint32(0)]
+    for x in arrays:
+        x, _ = jax.lax.optimization_barrier((x, found[-1]))
+        found.append(_checksum(jax.device_put(x, jax.memory.Space.Device)))
+    return jnp.array(found[1:], jnp.uint32)
+
+
 def _checksum(x: jax.Array) -> jax.Array:
     """The wrapping sum of a hash of each element's bits and global index: an integer sum is the same in any order."""
-    x = jax.device_put(x, jax.memory.Space.Device)  # if it is offloaded, which a shard's type does not tell
     bits = jax.lax.bitcast_convert_type(x, jnp.dtype(f"uint{8 * x.dtype.itemsize}")).astype(jnp.uint32)
     return hash_with_index(bits).sum(dtype=jnp.uint32)
 

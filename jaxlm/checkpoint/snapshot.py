@@ -74,7 +74,7 @@ class SnapshotBuffer:
             log.warning("some shards have all their replicas in one process; if it dies, the run needs a checkpoint")
         # The run has yet to take its own share: the copy that a checkpoint is written from, and a CPU's arrays.
         to_come = size // len(grid) + step_bytes * sum(device.platform == "cpu" for device in mesh.local_devices)
-        to_come += host_bytes * len(mesh.local_devices)
+        to_come += 2 * host_bytes * len(mesh.local_devices)  # at most, since a save copies the offloaded moments
         if host_bytes and (shortage := _memory_shortage(to_come)):
             log.warning(f"train.offload may get the run killed: {shortage}")
         if every != 0 and (shortage := _memory_shortage(_MOST_HELD * size + to_come)):

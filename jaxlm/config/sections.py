@@ -292,7 +292,7 @@ class LoraConfig(Section):
     and `head` are the same weight."""
     quantize: Quantize = "none"
     """QLoRA: stores the frozen projections and experts in 4-bit NF4 with double quantization, as bitsandbytes does, or
-    in int8. A base model that is already stored in NF4 stays so."""
+    in int8. With `none`, a base model that is already stored in NF4 stays so."""
 
     def __post_init__(self) -> None:
         """Translates PEFT's names. Targets of the wrong type are left for `checked` to report."""

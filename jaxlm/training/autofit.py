@@ -156,9 +156,9 @@ def divisors(number: int) -> list[int]:
 
 
 def context_sizes(config: Config, devices: int) -> list[int]:
-    """The values of `mesh.context` that are worth trying with that many devices, from 1 up."""
+    """The values of `mesh.context` that are worth trying with that many devices, from 1 up. cuDNN needs even chunks."""
     length, most = config.data.seq_len, 1 if config.objective.name == "grpo" else config.data.seq_len // _SHORTEST_SHARE
-    return [size for size in divisors(devices) if size == 1 or (size <= most and length % (2 * size) == 0)]
+    return [size for size in divisors(devices) if size == 1 or (size <= most and length % (4 * size) == 0)]
 
 
 def _fastest_within(options: Sequence[Candidate], budget: float) -> Candidate | None:
@@ -224,7 +224,7 @@ def _out_of_memory(
     shortage = f"this run needs {need(trial)} on each device, and {gibibytes(limit)} is free"
     log.info("The step does not fit in memory; looking for settings that do")
     changes: dict[str, Any] = {}
-    for changes, smaller in memory_savings(given, is_resumed):
+    for changes, smaller in memory_savings(given, may_quantize=not is_resumed):
         if (trial := attempt(smaller)).fits:
             return OutOfMemoryError(f"{shortage}. It would fit, in {need(trial)}, with: {as_flags(changes)}")
     even_so = f" With {as_flags(changes)} it still needs {need(trial)}." if changes else ""
@@ -236,7 +236,7 @@ def _out_of_memory(
     )
 
 
-def memory_savings(given: Candidate, is_resumed: bool = False) -> Iterator[tuple[dict[str, Any], Candidate]]:
+def memory_savings(given: Candidate, may_quantize: bool = True) -> Iterator[tuple[dict[str, Any], Candidate]]:
     """Growing sets of config changes that save memory, the least costly first, each with its result.
 
     Those that change what the run computes come last. A run applies none of them by itself.
@@ -254,7 +254,7 @@ def memory_savings(given: Candidate, is_resumed: bool = False) -> Iterator[tuple
         (mesh, mesh),
         ({"train.offload": tuple(sorted({*offloaded, "optimizer"}))}, has_host),
         ({"train.offload": ("activations", "optimizer")}, has_host),
-        ({"lora.quantize": "nf4"}, config.lora.rank and not is_resumed),
+        ({"lora.quantize": "nf4"}, config.lora.rank and may_quantize),
         ({"train.precision": "bf16-true"}, given.precision != "bf16-true"),
     ]
     changes: dict[str, Any] = {}

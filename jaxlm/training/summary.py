@@ -49,7 +49,10 @@ def print_summary(run: "Run") -> None:
         )
     if objective.has_reference:
         own = "the base model, without the adapters" if config.lora.rank else "the weights at step 0"
-        lines["teacher" if objective.teacher else "reference"] = run.reference.name if run.reference else own
+        role, stored = "teacher" if objective.teacher else "reference", program.other and program.other.quantize
+        lines[role] = run.reference.name if run.reference else own
+        if stored and (stored, config.lora.quantize) != ("none", "none"):
+            lines[role] += ", not quantized" if stored == "none" else f", in {stored}"
     for label, text in lines.items():
         log.info(f"{label:<10} {text}")
     if parts := config.train.offload:

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 import pytest
 
-from jaxlm.checkpoint.format import _checksum_vector
+from jaxlm.checkpoint.format import _checksums_in_turns
 from jaxlm.config.fields import override
 from jaxlm.config.loading import load_config
 from jaxlm.inference.generation import Generator, by_layer, cache_shapes
@@ -219,7 +219,7 @@ def test_the_checksums_of_offloaded_shards_fetch_few_at_a_time():
         jax.NamedSharding(mesh, jax.P()),
         *[jax.NamedSharding(mesh.abstract_mesh, jax.P(), memory_kind="pinned_host")] * 12,
     ]
-    checksums = jax.jit(_checksum_vector.__wrapped__, in_shardings=(layouts,))
+    checksums = jax.jit(_checksums_in_turns.__wrapped__, in_shardings=(layouts,))
     sizes = checksums.lower([jax.ShapeDtypeStruct((4096, 4096), np.float32)] * 13).compile().memory_analysis()
     assert sizes.temp_size_in_bytes < sizes.host_argument_size_in_bytes / 3
 

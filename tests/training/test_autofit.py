@@ -12,7 +12,7 @@ from jaxlm.errors import OutOfMemoryError
 from jaxlm.plan.targets import named_target
 from jaxlm.training import autofit as autofit_module
 from jaxlm.training import setup
-from jaxlm.training.autofit import autofit, memory_savings, peak_bytes
+from jaxlm.training.autofit import autofit, context_sizes, memory_savings, peak_bytes
 from jaxlm.training.estimates import Candidate, estimate_memory
 from jaxlm.training.state import Program
 from tests.accelerators import candidate_of
@@ -86,6 +86,7 @@ def test_long_rows_get_context_parallelism_before_anything_that_costs_more():
     (changes, smaller), *_, (last, _) = memory_savings(candidate_of("llama_8b", "h100-8", flags))
     assert changes == {"mesh.data": 1, "mesh.fsdp": 1, "mesh.context": 8}
     assert (smaller.tokens_at_once, last["train.batch_size"]) == (16_384, 1)
+    assert context_sizes(override(smaller.config, {"data.seq_len": 50_000}), 8) == [1, 2, 4]  # 8 gives odd chunks
     short = memory_savings(candidate_of("llama_8b", "h100-2", "--data.seq_len 2048 --train.batch_size 2"))
     assert next(short)[0] == {"train.offload": ("optimizer",)}  # splitting rows would add gradient accumulation
 
