@@ -148,10 +148,10 @@ class Linear(nnx.Module):
             y = dequantizing(self.matmul, gathered, x, kernel)
         else:
             y = self.matmul(x, kernel)
-        y = checkpoint_name(constrain(y, "batch", "seq", self.output_axis), MATMULS)
+        y = constrain(y, "batch", "seq", self.output_axis)
         if self.bias is not None:
             y += self.bias[...].astype(x.dtype)
-        return y if change is None else y + change
+        return checkpoint_name(y if change is None else y + change, MATMULS)  # or remat would save both terms
 
 
 def with_quantized_matmuls(model: ModuleT, kind: str) -> ModuleT:
