@@ -100,7 +100,7 @@ VISION = {
         for name in ("qwen3_5", "qwen3_5_moe")
     },
 }
-IN_CI = ("llama3", "qwen3-yarn", "pythia", "gemma3-multimodal", "gpt-oss", "qwen3.5-moe")
+IN_CI = ("llama3", "qwen3-yarn", "pythia", "gpt-oss", "qwen3.5-moe")
 EVERY_VARIANT = [name if name in IN_CI else pytest.param(name, marks=pytest.mark.exhaustive) for name in VARIANTS]
 TOKENS = np.random.default_rng(0).integers(0, 257, (2, 80))
 
@@ -323,6 +323,7 @@ def test_published_models_give_the_same_logits_and_greedy_text(name):
     assert command.stdout == tokenizer.decode(ids[0]) + "\n", command.stderr
 
 
+@pytest.mark.exhaustive
 def test_the_published_gpt2_gives_the_same_loss_and_greedy_text(use_devices):
     from transformers import AutoModelForCausalLM, AutoTokenizer
 

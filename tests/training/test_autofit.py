@@ -117,6 +117,7 @@ def test_the_noise_scale_gets_two_micro_batches(config):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_run_that_was_short_of_memory_resumes_exactly_with_plenty(config, tmp_path, monkeypatch, capsys):
     roomy = setup.prepare_run(config)
     assert (roomy.program.micro_batch_size, roomy.program.config.train.remat) == (8, "none")

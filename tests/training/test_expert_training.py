@@ -173,6 +173,7 @@ def run_config(folder, text_file):
 
 
 @slow
+@pytest.mark.exhaustive
 def test_a_run_resumes_bit_for_bit_and_warns_of_dead_experts(tmp_path, text_file, use_devices, monkeypatch, capfd):
     use_devices(2)
     monkeypatch.setattr("jaxlm.training.balancing.DEAD_EXPERT_STEPS", 0)

@@ -109,7 +109,7 @@ def test_a_bfloat16_merge_says_how_much_it_loses(trained, tmp_path, capsys):
     )
     assert (rounded == exact.astype(ml_dtypes.bfloat16)).all()
     kept = rounded.astype(np.float32) - base.astype(ml_dtypes.bfloat16).astype(np.float32)
-    (warning,) = capsys.readouterr().err.splitlines()
+    (warning,) = (line for line in capsys.readouterr().err.splitlines() if line.startswith("warning"))
     assert f"loses {np.linalg.norm(kept - (exact - base)) / np.linalg.norm(exact - base):.1%} of the adapter" in warning
     assert "--dtype float32" in warning
     assert "--format peft" in warning

@@ -72,7 +72,7 @@ def test_a_resumed_run_is_the_same_bit_for_bit(tmp_path, name, changes):
     )
 
 
-@pytest.mark.parametrize("name", [pytest.param("dpo", marks=exhaustive), pytest.param("distill", marks=slow)])
+@pytest.mark.parametrize("name", [pytest.param(name, marks=exhaustive) for name in ("dpo", "distill")])
 def test_the_mesh_and_the_micro_batch_size_change_only_rounding(tmp_path, use_devices, name):
     loss = {"objective.loss": "reverse_kl", "objective.temperature": 2.0} if name == "distill" else {}
     changes = {"objective.ce_weight": 0.5, "optim.name": "sgd", "optim.lr": 0.03, "data.holdout": 0.2}

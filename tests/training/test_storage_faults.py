@@ -169,7 +169,7 @@ def exit_code_in(bucket, arguments, number, kind, witness):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("kinds", "seed"), seeds("SIGKILL 403 503", [0], range(1, 8)))
+@pytest.mark.parametrize(("kinds", "seed"), seeds("SIGKILL 403 503", [], range(8)))
 def test_no_name_and_no_fault_costs_a_checkpoint_in_a_bucket(config, tmp_path, bucket, kinds, seed):
     """Unlike on a disk, TensorStore's own calls are among those that fail."""
     chance = random.Random(seed)
