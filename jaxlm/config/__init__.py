@@ -2,6 +2,7 @@
 
 from jaxlm.config.model import ModelConfig
 from jaxlm.config.objective import ObjectiveConfig
+from jaxlm.config.optim import OptimConfig
 from jaxlm.config.sections import (
     CheckpointConfig,
     Config,
@@ -10,7 +11,6 @@ from jaxlm.config.sections import (
     LogConfig,
     LoraConfig,
     MeshConfig,
-    OptimConfig,
     RecoveryConfig,
     TrainConfig,
 )

@@ -24,9 +24,9 @@ _MUON_UPDATE_RMS = 0.2  # as a typical AdamW update's, so that one learning rate
 
 def learning_rate(config: OptimConfig, step: int, steps: int) -> float:
     """The learning rate of `step`, counted from 1, in a run of `steps`. The optimizer's state has no part in it."""
-    if step <= config.warmup_steps:
-        return config.lr * step / config.warmup_steps
-    decay_start = max(config.warmup_steps, steps * (1 - config.decay_share) if config.schedule == "wsd" else 0)
+    warmup, decay_start = config.warmup(steps), config.decay_start(steps)
+    if step <= warmup:
+        return config.lr * step / warmup
     if step <= decay_start or config.schedule == "constant":
         return config.lr
     min_lr = config.lr / 10 if config.min_lr is None else config.min_lr

@@ -70,7 +70,7 @@ def print_summary(run: "Run") -> None:
         log.warning(f"a CPU only emulates train.quantize={kind}: it shows the effect on the loss, and is slower")
     if kind != "none" and config.model.experts:
         log.warning(f"train.quantize={kind} leaves the routed experts in {program.precision}, and so gains little here")
-    if run.steps < config.optim.warmup_steps:
+    if run.steps < config.optim.warmup(run.steps):
         log.warning(f"the budget ends within optim.warmup_steps ({config.optim.warmup_steps:,}), below the peak rate")
     if config.log.profile and config.log.profile[0] > run.steps:
         log.warning(f"log.profile begins after the budget's last step ({run.steps:,}), so nothing will be traced")
