@@ -86,6 +86,8 @@ class Cache:
         return all(entry.manifest() for entry in self._entries(sources, tokenizer))
 
     def trained_tokenizer(self, sources: Sequence[Source], vocab_size: int) -> Tokenizer:
+        """A tokenizer that leaves room within `vocab_size` for `data.add_tokens`, which the caller adds."""
+        vocab_size -= len(self._data.add_tokens)
         texts = [source for source in sources if not isinstance(source, TokenSource)]
         if tokenized := [source.name for source in sources if isinstance(source, TokenSource)]:
             raise InputError(f"{tokenized[0]} is already tokenized; set data.tokenizer to the tokenizer that wrote it")

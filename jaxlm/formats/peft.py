@@ -82,6 +82,13 @@ def adapter_quantize(folder: ModelFolder, family: Family) -> Any:
     return quantize
 
 
+def adapter_vocab_size(folder: ModelFolder, family: Family, config: ModelConfig) -> int:
+    """The rows of the adapter's own embedding table and head, or 0 if it leaves either to its base."""
+    shapes = {_peft_name(family, name): shape for name, shape in _open_tensors(folder, family).shapes.items()}
+    rows = [(shapes.get(name) or (0,))[0] for name in (f"{family.rule_for('embedding').module}.weight", _HEAD_WEIGHT)]
+    return max(rows) if config.tie_embeddings else min(rows)
+
+
 def read_adapter(folder: ModelFolder, family: Family, config: ModelConfig) -> Arrays:
     """The adapter in float32, with each module's scale multiplied into its `lora_b`."""
     settings, groups = _AdapterConfig(folder, family), _peft_groups(family, config)

@@ -4,6 +4,7 @@ Each kind is a `SavedModel`. Opening one reads its config. It reads no weights a
 """
 
 import contextlib
+import dataclasses
 import functools
 import hashlib
 import logging
@@ -17,7 +18,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxlm.checkpoint.format import Checkpoint, CheckpointSeries, is_checkpoint
+from jaxlm.checkpoint.format import Checkpoint, CheckpointSeries, best_checkpoint, is_checkpoint
 from jaxlm.config import ModelConfig
 from jaxlm.config.fields import describe, typed
 from jaxlm.config.loading import config_from_json
@@ -37,7 +38,7 @@ from jaxlm.errors import InputError
 from jaxlm.formats.bitsandbytes import is_4bit, is_all_nf4
 from jaxlm.formats.config_json import family_for, family_named, read_config
 from jaxlm.formats.family import Family
-from jaxlm.formats.peft import ADAPTER_CONFIG, adapter_base, adapter_quantize, read_adapter
+from jaxlm.formats.peft import ADAPTER_CONFIG, adapter_base, adapter_quantize, adapter_vocab_size, read_adapter
 from jaxlm.formats.safetensors_files import (
     INDEX_FILE,
     Arrays,
@@ -51,7 +52,7 @@ from jaxlm.model.lora import A, adapted_kernels, is_adapter, merge, model_to_tra
 from jaxlm.model.quantization import Quantized
 from jaxlm.model.transformer import Transformer
 from jaxlm.model.weights import Params, abstract_params, declared
-from jaxlm.parallel.sharding import jit_on
+from jaxlm.parallel.sharding import jit_on, sharding
 from jaxlm.storage import exists, full_path
 
 log = logging.getLogger(__name__)
@@ -59,6 +60,7 @@ log = logging.getLogger(__name__)
 BASE_FINGERPRINT = "base model fingerprint"
 """The key under which a LoRA checkpoint records the `identity` of its base."""
 
+_TABLES = ("embedding", "head")  # the weights with a row for each token
 _ELEMENTS_AT_ONCE = 2**24  # how much of a checkpoint is read at a time, unless one weight is larger
 
 
@@ -89,6 +91,17 @@ def open_base(name: str, version: int, adapters: tuple[str, ...] = ()) -> "Saved
     # If this model is an adapter too, no flag can name its base.
     advice = f"Merge it first, with `jaxlm export {shlex.quote(name)} merged --base MODEL`, and use `merged` instead."
     return _open(name, version, None, advice, adapters)
+
+
+def tables_with_rows(abstract: Mapping[str, Any], rows: int, dtype: Any = None) -> dict[str, Any]:
+    """The embedding table and the head of `abstract`, for a vocabulary of another size."""
+
+    def resized(like: Any) -> jax.ShapeDtypeStruct:
+        shape = (rows, like.shape[1])
+        layout = sharding(like.sharding.mesh, shape, ("vocab", "width"))
+        return jax.ShapeDtypeStruct(shape, dtype or like.dtype, sharding=layout)
+
+    return {name: resized(abstract[name]) for name in _TABLES if name in abstract}
 
 
 class SavedModel(ABC):
@@ -271,6 +284,12 @@ class AdaptedModel(SavedModel):
     def adapter(self) -> Arrays:
         """The trained weights. They are small, so they are held on the host."""
 
+    @property
+    def unpadded_adapter(self) -> Arrays:
+        """`adapter` with the tables that PEFT expects: it resizes the base's to a larger tokenizer's exact size."""
+        rows = max(self.base.config.vocab_size, self.tokenizer.vocab_size)
+        return {name: values[:rows] if name in _TABLES else values for name, values in self.adapter.items()}
+
     def transformer(self) -> Transformer:
         """Keeps the adapter unmerged, so that bfloat16 cannot round it away."""
         ranks = {name.rpartition(".")[0]: a.shape[-1] for name, a in self.adapter.items() if name.endswith(A)}
@@ -317,6 +336,8 @@ class AdaptedModel(SavedModel):
             raise self._cannot_quantize()
         if not self.base.is_bfloat16:  # so that the sum is rounded only once
             wanted |= {name: wanted[name].update(dtype=jnp.float32) for name, _, _ in to_merge}
+        if self.config.vocab_size != self.base.config.vocab_size:  # the adapter's own tables replace these
+            wanted |= tables_with_rows(wanted, self.base.config.vocab_size)
         mesh = abstract["embedding"].sharding.mesh
         as_trained = abstract_params(Transformer(self.config), mesh, jnp.float32, self.quantize)
         params = self.base.load(wanted | {name: x for name, x in as_trained.items() if isinstance(x, Quantized)})
@@ -403,8 +424,10 @@ class PeftModel(AdaptedModel):
     """A folder or a Hub repository with an `adapter_config.json`."""
 
     def __init__(self, folder: ModelFolder, base: SavedModel) -> None:
-        self.name, self.location, self.config, self.base = folder.name, folder.location, base.config, base
-        self._folder = folder
+        self.name, self.location, self.base, self._folder = folder.name, folder.location, base, folder
+        # An adapter that adds tokens comes with its tokenizer, and with larger tables.
+        rows = adapter_vocab_size(folder, self._peft_family, base.config) if has_vocabulary(folder) else 0
+        self.config = dataclasses.replace(base.config, vocab_size=max(rows, base.config.vocab_size))
 
     @functools.cached_property
     def quantize(self) -> Quantize:
@@ -458,6 +481,8 @@ def _open(name: str, version: int, base: str | None, advice: str, adapters: tupl
 def _find(name: str, version: int) -> Checkpoint | ModelFolder:
     path = full_path(name)
     series = CheckpointSeries(f"{path}/checkpoints")
+    if best := best_checkpoint(path):
+        return best
     if is_checkpoint(path):
         return Checkpoint(path)
     if steps := series.steps():

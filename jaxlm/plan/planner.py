@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from jaxlm._compat import cudnn_limits_of
 from jaxlm.config import Config, MeshConfig
 from jaxlm.config.fields import override
+from jaxlm.data.new_tokens import with_tokens
 from jaxlm.data.prepare import TRAINED_VOCAB_SIZE
 from jaxlm.data.tokenizer import open_tokenizer
 from jaxlm.errors import InputError, gibibytes, refuse
@@ -110,7 +111,8 @@ def resolve_config(config: Config) -> Config:
         return config
     data = config.data
     tokenizer = open_tokenizer(data.tokenizer, data.version) if data.tokenizer else inherited
-    return override(config, {"model.vocab_size": tokenizer.vocab_size if tokenizer else TRAINED_VOCAB_SIZE})
+    size = with_tokens(tokenizer, data.add_tokens).vocab_size if tokenizer else TRAINED_VOCAB_SIZE
+    return override(config, {"model.vocab_size": size})
 
 
 def make_candidate(config: Config, target: Target, other: OtherModel | None = None) -> Candidate:

@@ -14,7 +14,7 @@ from jaxlm.config import Config
 from jaxlm.data.rows import Batch
 from jaxlm.data.tokenizer import Tokenizer
 from jaxlm.errors import InputError
-from jaxlm.formats.saved_model import AdaptedModel, SavedModel
+from jaxlm.formats.saved_model import SavedModel
 from jaxlm.model.layers import with_quantized_matmuls
 from jaxlm.model.weights import Params, bind, initial_params
 from jaxlm.parallel.sharding import jit_on
@@ -59,7 +59,7 @@ def other_model(config: Config, saved: SavedModel | None) -> OtherModel | None:
     """The model that the config names, if it names one. Otherwise the reference has the run's own architecture."""
     if not (saved and (config.objective.teacher or config.objective.reference)):
         return None
-    is_like_the_base = config.objective.reference and not isinstance(saved, AdaptedModel)  # or it is merged, in full
+    is_like_the_base = config.objective.reference and len(saved.sources) == 1  # an adapter is merged, in full
     return OtherModel(saved.config, quantize=saved.quantize_for(config.lora.quantize if is_like_the_base else "none"))
 
 

@@ -3,14 +3,18 @@
 JAX is imported only if there is a model to open, since commands that look at the data need it for nothing else.
 """
 
+import contextlib
 import logging
+import shlex
+from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
 from jaxlm.config.fields import override
-from jaxlm.config.model import or_extend
+from jaxlm.config.model import ModelConfig, or_extend
 from jaxlm.config.sections import Config
-from jaxlm.data.tokenizer import Tokenizer
-from jaxlm.errors import InputError
+from jaxlm.data.new_tokens import missing_tokens, token_problems, with_tokens
+from jaxlm.data.tokenizer import Tokenizer, open_tokenizer
+from jaxlm.errors import InputError, refuse
 from jaxlm.storage import full_path
 
 if TYPE_CHECKING:
@@ -27,12 +31,23 @@ class Start(NamedTuple):
 
 def starting_point(config: Config, resumed: "CheckpointModel | None" = None) -> Start:
     """The base is the checkpoint that the run resumes or, failing that, `init_from`. LoRA always needs the latter."""
+    refuse(token_problems(config.data.add_tokens))
+    if resumed and config.data.add_tokens and (lacking := missing_tokens(resumed.tokenizer, config.data.add_tokens)):
+        raise InputError(
+            f"data.add_tokens: {resumed.name} lacks {shlex.join(lacking)}, and a run that resumes keeps its "
+            "tokenizer; start a new run from it, with --init_from and another --out_dir"
+        )
     base: SavedModel | None = resumed
     if config.init_from and (config.lora.rank or not resumed):
-        base = _open(config.init_from, config, resumed, "base")
+        original = _open(config.init_from, config, resumed, "base")
+        if (base := _with_new_tokens(original, config)) is not original:
+            log.info(f"Adding tokens to {config.init_from}, whose embedding table gets {base.config.vocab_size:,} rows")
+        if base is not original and config.lora.rank:  # or the new rows would stay frozen
+            tables = dict.fromkeys([*config.lora.also_train, "embeddings", "head"])
+            config = override(config, {"lora.also_train": tuple(tables)})
         if config.data.tokenizer:
             log.warning(f"data.tokenizer replaces the tokenizer of {config.init_from}; their ids must mean the same")
-    model = config.model.over(base.config) if base and config.init_from else config.model.resolved()
+    model = _model_over(base, config.model) if base and config.init_from else config.model.resolved()
     context, seq_len = model.context_length or config.data.seq_len, config.data.seq_len
     if seq_len > context:
         raise InputError(
@@ -58,7 +73,7 @@ def open_reference(config: Config, resumed: "CheckpointModel | None" = None) -> 
                 "give it as init_from with another out_dir, or set objective.reference"
             )
         start = config.init_from if objective.has_reference and not config.lora.rank else None
-        return _open(start, config, resumed, "reference") if start else None
+        return _with_new_tokens(_open(start, config, resumed, "reference"), config) if start else None
     try:
         saved = _open(name, config, resumed, "reference")
     except InputError as error:
@@ -67,7 +82,38 @@ def open_reference(config: Config, resumed: "CheckpointModel | None" = None) -> 
         raise InputError(f"{setting}: {name} has the custom model.block {saved.config.block}, which this run lacks")
     if config.data.seq_len > (context := saved.config.context_length or config.data.seq_len):
         raise InputError(f"data.seq_len ({config.data.seq_len:,}) exceeds the context of {name}, {context:,} tokens")
-    return saved
+    return saved if objective.teacher else _with_new_tokens(saved, config)  # a teacher cannot teach what it never saw
+
+
+def _with_new_tokens(saved: "SavedModel", config: Config) -> "SavedModel":
+    """`saved` with rows for those of `data.add_tokens` that it lacks, or itself if there are none."""
+    from jaxlm.formats.resized_model import ResizedModel
+
+    data = config.data
+    if not data.add_tokens:
+        return saved
+    old = open_tokenizer(data.tokenizer, data.version) if data.tokenizer else saved.tokenizer
+    if (extended := with_tokens(old, data.add_tokens)) is old or old.vocab_size > saved.config.vocab_size:
+        return saved
+    first_new, trained = old.vocab_size, _added_tokens(saved)
+    while first_new in trained and trained[first_new] == extended.as_json.added_tokens.get(first_new):
+        first_new += 1  # `data.tokenizer` lacks this token, but an earlier run has added it and trained its rows
+    return saved if data.tokenizer and first_new == extended.vocab_size else ResizedModel(saved, extended, first_new)
+
+
+def _model_over(base: "SavedModel", given: ModelConfig) -> ModelConfig:
+    """`ModelConfig.over`, which also takes the `vocab_size` from before tokens were added, as in the first config."""
+    if given.vocab_size and given.vocab_size < base.config.vocab_size and (added := _added_tokens(base)):
+        since = range(given.vocab_size, base.tokenizer.vocab_size)
+        if since and all(index in added for index in since):
+            given = replace(given, vocab_size=base.config.vocab_size)
+    return given.over(base.config)
+
+
+def _added_tokens(saved: "SavedModel") -> dict[int, str]:
+    with contextlib.suppress(InputError):  # with `data.tokenizer`, the model need not have one
+        return saved.tokenizer.as_json.added_tokens
+    return {}
 
 
 def _open(name: str, config: Config, resumed: "CheckpointModel | None", key: str) -> "SavedModel":
@@ -75,7 +121,7 @@ def _open(name: str, config: Config, resumed: "CheckpointModel | None", key: str
     from jaxlm.formats.saved_model import open_base
 
     started_on = resumed.checkpoint.metadata.get(key, "") if resumed else ""
-    if not started_on.startswith(f"{full_path(name)}/"):
+    if not started_on.startswith(f"{full_path(name).removesuffix('/best')}/"):
         return open_base(name, config.data.version)
     try:
         return open_base(started_on, config.data.version)

@@ -7,6 +7,7 @@ import contextvars
 import datetime
 import functools
 import json
+import logging
 import operator
 import re
 import time
@@ -21,9 +22,12 @@ from jinja2 import nodes
 
 from jaxlm.config.sections import READER_VERSION
 from jaxlm.data.model_folder import ModelFolder
+from jaxlm.data.new_tokens import as_flag, missing_tokens
 from jaxlm.data.tokenizer import JsonTokenizer, Tokenizer
 from jaxlm.data.tokenizer_files import GENERATION_FILE, SETTINGS_FILE, TEMPLATE_FILES, settings_file, template_setting
 from jaxlm.errors import InputError
+
+log = logging.getLogger(__name__)
 
 Message = Mapping[str, Any]
 
@@ -33,6 +37,8 @@ MAX_CHARACTERS = 2**28  # that one rendering stores, passes on and writes
 _BUILT_IN = {path.stem: path for path in sorted(Path(__file__).parent.glob("*.jinja"))}
 _NAME_ONE = f"set data.chat_template to {', '.join(_BUILT_IN)}, a .jinja file, or a chat model's folder or Hub id"
 _QUESTION, _ANSWER = {"role": "user", "content": "A question?"}, "The answer."
+# What special tokens look like: <|im_end|>, <end_of_turn> and [/INST]. Tags such as <think> are often plain text.
+_TOKEN = re.compile(r"<[|\uff5c][^\s<>]+>|<[^\s<>]+\|>|<\w+_of_\w+>|\[/?[A-Z_]+\]")
 _DICT_ATTRIBUTES = frozenset(dir(dict))
 _ITEM = 64  # the characters that one item of a list counts as
 # Filters and methods whose result may be as large as the product of their operands.
@@ -58,6 +64,8 @@ def for_chat(tokenizer: Tokenizer, template_name: str | None, version: int = REA
     if not tokenizer.chat_template:
         raise InputError(f"conversations need a chat template, and the model has none; {_NAME_ONE}")
     stops = list(dict.fromkeys([*tokenizer.stop_ids, _end_of_turn(tokenizer)]))
+    if template_name and (advice := _advice_to_add_tokens(tokenizer)):
+        log.warning(f"the chat template's markers are not all tokens, so some are read as plain text; {advice}")
     if version > 1 and set(stops).isdisjoint(closing := _tokens_after_call(tokenizer)):
         stops += closing[-1:]
     if tuple(stops) == tokenizer.stop_ids:
@@ -120,10 +128,19 @@ def _end_of_turn(tokenizer: JsonTokenizer) -> int:
     for index in tokenizer.encode_rendered([answer + closing])[0].tolist():
         if index in tokenizer.added_tokens:
             return index
+    advice = _advice_to_add_tokens(tokenizer) or "end the turn with {{ eos_token }}, or with a token of data.add_tokens"
     raise InputError(
         f"the chat template ends the assistant's turn with {closing!r}, which has no special token of this tokenizer, "
-        "so the model could never stop; use --data.chat_template plain, or end the turn with {{ eos_token }}"
+        f"so the model could never stop; use --data.chat_template plain, or {advice}"
     )
+
+
+def _advice_to_add_tokens(tokenizer: JsonTokenizer) -> str | None:
+    """If the template writes tokens that the tokenizer lacks. The flag has them all, to replace an incomplete one."""
+    system, answer = {"role": "system", "content": "A rule."}, {"role": "assistant", "content": _ANSWER}
+    text = _rendered_or_empty(tokenizer, [_QUESTION, answer]) + _rendered_or_empty(tokenizer, [system, _QUESTION])
+    tokens = [token for token in dict.fromkeys(_TOKEN.findall(text)) if token not in tokenizer.special_tokens.values()]
+    return f"train with {as_flag(tokens)}" if missing_tokens(tokenizer, tokens) else None
 
 
 def _tokens_after_call(tokenizer: JsonTokenizer) -> list[int]:
@@ -135,8 +152,12 @@ def _tokens_after_call(tokenizer: JsonTokenizer) -> list[int]:
 
 def _rendered_answer(tokenizer: Tokenizer, **fields: Any) -> str:
     """A question and an assistant message with these fields. It is empty if the template refuses them."""
+    return _rendered_or_empty(tokenizer, [_QUESTION, {"role": "assistant", **fields}])
+
+
+def _rendered_or_empty(tokenizer: Tokenizer, messages: Sequence[Message]) -> str:
     try:
-        return render_chat(tokenizer, [_QUESTION, {"role": "assistant", **fields}])
+        return render_chat(tokenizer, messages)
     except TemplateTimeout:
         raise
     except InputError:
