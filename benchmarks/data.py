@@ -141,7 +141,7 @@ def time_loader(sources: list[str], tokenizer: str, cache: Path, seq_len: int) -
         started = time.perf_counter()
         dataset.batch(step)
         result["seek"] = max(result["seek"], time.perf_counter() - started)
-    batches = dataset.batches(range(1, 151), range(dataset.batch_size))
+    batches = dataset.batches(range(1, 151), range(dataset.batch_size(1)))
     started = time.perf_counter()
     tokens = sum(batch.tokens.size for batch in batches)
     stores = [each.store for each in dataset.tokenized.values()]

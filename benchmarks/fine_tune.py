@@ -27,7 +27,6 @@ from jaxlm.config.loading import config_from_json
 from jaxlm.data.dataset import open_dataset
 from jaxlm.data.prepare import find_sources
 from jaxlm.training.optimizers import learning_rate
-from jaxlm.training.setup import budget_in_steps
 from jaxlm.training.starting_point import starting_point
 
 PEERS = {"peft, batches of 8": 8, "peft, one at a time": 1}
@@ -51,7 +50,7 @@ def peer_job(config: Config, steps: range, validates: bool) -> dict[str, Any]:
         "lora": dataclasses.asdict(config.lora),
         "optim": dataclasses.asdict(config.optim),
         "steps": [list(conversations(zip(*dataset.batch(step), strict=True))) for step in steps],
-        "learning_rates": [learning_rate(config.optim, step, budget_in_steps(config, dataset)) for step in steps],
+        "learning_rates": [learning_rate(config.optim, step, dataset.budget(config)) for step in steps],
         "held_out": list(conversations(held_out)),
     }
 

@@ -13,7 +13,7 @@ import json
 import logging
 import os
 import time
-from collections.abc import Awaitable, Callable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
@@ -35,6 +35,7 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 FORMAT = 1
+BEST_FILE = "best.json"  # in a run folder: the steps and scores of its best checkpoints, best first
 # A bucket cannot rename a folder, so there Orbax writes a checkpoint in place, and writes this file last.
 _COMMIT_FILE = "commit_success.txt"
 _ABOUT = "about"
@@ -173,15 +174,43 @@ def checkpoint_at(name: str) -> Checkpoint:
     path = full_path(name)
     if is_checkpoint(path):
         return Checkpoint(path)
-    series, damage = CheckpointSeries(path if path.endswith("/checkpoints") else f"{path}/checkpoints"), None
-    for step in reversed(series.steps()):
+    series = CheckpointSeries(path if path.endswith("/checkpoints") else f"{path}/checkpoints")
+    found = best_checkpoint(path) or _first_that_opens(series, reversed(series.steps()))
+    if not found:
+        raise InputError(f"{path} is not a jaxlm checkpoint, nor a run that has one")
+    return found
+
+
+def best_checkpoint(path: str) -> Checkpoint | None:
+    """The checkpoint that `RUN/best` stands for. None for any other path, or if a folder has that name."""
+    run, _, name = path.rpartition("/")
+    series = CheckpointSeries(f"{run}/checkpoints")
+    if name != "best" or storage.is_folder(path) or not (steps := series.steps()):
+        return None
+    try:
+        ranked = [entry["step"] for entry in json.loads(read_bytes(f"{run}/{BEST_FILE}"))]
+    except FileNotFoundError:
+        ranked = []
+    except (ValueError, RecursionError, LookupError, TypeError):
+        raise InputError(f"{run}/{BEST_FILE} is damaged; run the training command again, which rewrites it") from None
+    if not (found := _first_that_opens(series, (step for step in ranked if step in steps))):
+        raise InputError(f"{run} has kept no best checkpoint; train with --checkpoint.keep_best 1, or name a step's")
+    log.info(f"The best checkpoint is {found.path}")
+    return found
+
+
+def _first_that_opens(series: "CheckpointSeries", steps: Iterable[int]) -> Checkpoint | None:
+    damage = None
+    for step in steps:
         try:
             (checkpoint := Checkpoint(series.path(step))).confirm()
             return checkpoint
         except DamagedCheckpoint as error:
             log.warning(f"{error}; skipping it")
             damage = error
-    raise damage or InputError(f"{path} is not a jaxlm checkpoint, nor a run that has one")
+    if damage:
+        raise damage
+    return None
 
 
 # --- Saving ---
@@ -207,11 +236,9 @@ class CheckpointSeries:
         metadata: Mapping[str, Any],
         files: Mapping[str, bytes],
         prunes_from: int = 0,
+        is_kept: Callable[[int], bool] = lambda step: False,
     ) -> None:
-        """Returns once the arrays are copied off the devices. Writes, confirms and prunes in the background.
-
-        Checkpoints before `prunes_from` stay, and do not count among those that are kept.
-        """
+        """Returns once the arrays are copied off the devices. Writes, confirms and prunes in the background."""
         self.wait()
         require_held(self.folder)
         contents = checkpointables(trees, metadata, files)
@@ -225,8 +252,7 @@ class CheckpointSeries:
                     require_held(self.folder)
                     Checkpoint(self.path(step)).confirm()
                     self._confirmed.add(step)
-            if is_leader() and self._keep:
-                self._prune(prunes_from)
+            self.prune(prunes_from, is_kept)
 
         worker = ThreadPoolExecutor(1)
         self._saving = worker.submit(finish)
@@ -257,12 +283,12 @@ class CheckpointSeries:
                     remove(self.path(name))
         barrier("checkpoints rewound")
 
-    def _prune(self, first: int) -> None:
-        """Deletes those that are older than the newest `keep` that open."""
-        if len(steps := [step for step in self.steps() if step >= first]) > self._keep:
+    def prune(self, first: int, is_kept: Callable[[int], bool]) -> None:
+        """Deletes those that are older than the newest `keep` that open. Those before `first` do not count."""
+        if is_leader() and 0 < self._keep < len(steps := [step for step in self.steps() if step >= first]):
             kept = list(itertools.islice(filter(self._opens, reversed(steps)), self._keep))
             for old in steps:
-                if len(kept) == self._keep and old < kept[-1]:
+                if len(kept) == self._keep and old < kept[-1] and not is_kept(old):
                     _delete(self.path(old))
 
     def _opens(self, step: int) -> bool:
@@ -289,7 +315,11 @@ def set_aside(path: str, folder: str) -> None:
     require_held(folder)
     first = f"{folder}/{_SET_ASIDE}/{path.removeprefix(f'{folder}/').replace('/', '-')}"
     places = (f"{first}-{copy}" if copy else first for copy in itertools.count())
-    place = next(place for place in places if not exists(place))
+    move(path, next(place for place in places if not exists(place)))
+
+
+def move(path: str, place: str) -> None:
+    """Moves a file or a folder. In a bucket that copies it, and then deletes it."""
     if is_remote(place):
         with storage.remote(place) as filesystem:  # not its `copy`, which takes a pattern
             files = storage.files_under(path)

@@ -1,6 +1,8 @@
 """Saving, finding and restoring a run's state, in checkpoints and snapshots: the newest first, and past any damage."""
 
 import contextlib
+import json
+import logging
 import math
 import os
 import time
@@ -10,6 +12,7 @@ from typing import Any, NamedTuple, Self, TypeVar
 import jax
 
 from jaxlm.checkpoint.format import (
+    BEST_FILE,
     Checkpoint,
     CheckpointSeries,
     DamagedCheckpoint,
@@ -17,13 +20,16 @@ from jaxlm.checkpoint.format import (
     is_checkpoint,
     set_aside,
 )
+from jaxlm.checkpoint.retention import Retention
 from jaxlm.checkpoint.snapshot import Snapshot, SnapshotBuffer, SnapshotFolder
 from jaxlm.config.changes import differences
 from jaxlm.config.loading import config_from_json
-from jaxlm.config.sections import Config
-from jaxlm.errors import DamageError, InputError, Interrupted
+from jaxlm.config.sections import RESUME_MODES, Config
+from jaxlm.errors import DamageError, InputError, Interrupted, StorageError
 from jaxlm.parallel.distributed import all_gather_object, barrier, is_leader
-from jaxlm.storage import FolderLost, accessing, exists, full_path
+from jaxlm.storage import FolderLost, accessing, exists, full_path, write_bytes
+
+log = logging.getLogger(__name__)
 
 Saved = Checkpoint | Snapshot
 SavedT = TypeVar("SavedT", bound=Saved | None)
@@ -51,6 +57,7 @@ class CheckpointManager:
     """Every process makes the same calls. Creating one, and `restore`, change nothing in the folder."""
 
     snapshots: SnapshotBuffer  # set once the mesh and the size of the state are known
+    retention: Retention  # set once the budget is known
 
     def __init__(self, config: Config) -> None:
         self._folder, self._config = full_path(config.out_dir), config.checkpoint
@@ -59,9 +66,9 @@ class CheckpointManager:
         self._damage: dict[str, str] = {}  # causes by path; an exception would keep the loaded arrays alive
         self._saved_step = 0  # of the newest checkpoint
 
-        own = next(self._own(), None)
+        own = None if config.resume == "start_over" else next(self._own(), None)
         self.own_metadata, self.has_own = own.metadata if own else None, bool(own or self._damage)
-        named = None if config.resume in ("auto", "never", "must") else full_path(config.resume)
+        named = None if config.resume in RESUME_MODES else full_path(config.resume)
         must_resume = config.resume == "must" or named in (self._folder, self._series.folder)
         self._named = None if must_resume else named
         # A job that is requeued has gone back to the named checkpoint already, and must not do so again.
@@ -91,7 +98,8 @@ class CheckpointManager:
 
     def is_due(self, step: int, is_wanted: bool) -> bool:
         saved, every = self._saved_step, self._config.every
-        return step > saved and (is_wanted or (every > 0 and step // every > saved // every))
+        is_periodic = every > 0 and step // every > saved // every
+        return step > saved and (is_wanted or is_periodic or self.retention.is_kept(step))
 
     def save(
         self, trees: Mapping[str, Any], metadata: Mapping[str, Any], files: Mapping[str, bytes], in_doubt_from: int
@@ -99,8 +107,33 @@ class CheckpointManager:
         """Writes in the background. If the steps from `in_doubt_from` on are in doubt, all before those is kept."""
         step = metadata["position"]["step"]
         self.finish_saving(keeps_snapshots=bool(in_doubt_from))
-        self._series.save(step, trees, metadata, files, prunes_from=in_doubt_from)
+        self._series.save(step, trees, metadata, files, in_doubt_from, self.retention.is_kept)
         self._saved_step, self._saved_at = step, time.monotonic()
+
+    def note_validation(self, row: Mapping[str, Any], in_doubt_from: int) -> None:
+        """If the step is among the best, its checkpoint becomes due, or else it takes the place of another."""
+        self.retention.observe(row)
+        if row["step"] in self.retention.best():
+            self._write_best()
+            if row["step"] == self._saved_step:
+                self._series.wait()
+                self._series.prune(in_doubt_from, self.retention.is_kept)
+
+    def restore_retention(self, restored: Restored, last_row: Mapping[str, Any]) -> None:
+        """Call it after `rewind`. A snapshot's step can still get its checkpoint."""
+        steps = all_gather_object(self._series.steps())[0] + [restored.step] * (restored.source == "snapshot")
+        self.retention.restore(restored.metadata, last_row, steps)
+        self._write_best()
+
+    def _write_best(self) -> None:
+        """With one more, since the best one's checkpoint may never be written."""
+        retention, path = self.retention, f"{self._folder}/{BEST_FILE}"
+        best = [{"step": step, retention.metric: retention.score(step)} for step in retention.best(extra=1)]
+        try:
+            if is_leader() and (best or exists(path)):
+                write_bytes(path, json.dumps(best).encode())
+        except (OSError, StorageError) as error:
+            log.warning(f"cannot write {path} (training goes on): {error}")
 
     def raise_if_failed(self) -> None:
         self._series.check()

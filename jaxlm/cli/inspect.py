@@ -13,7 +13,7 @@ from jaxlm.data.prepare import find_sources
 from jaxlm.data.rows import Batch, ChatRows
 from jaxlm.data.tokenizer import Tokenizer
 from jaxlm.errors import printable
-from jaxlm.training.run_folder import resumed_model, warn_of_other_tokens, with_resumed_reader
+from jaxlm.training.run_folder import follow_run, resumed_model, with_resumed_reader
 from jaxlm.training.starting_point import starting_point
 
 _COLOUR, _BRACKETS = ("\x1b[1;32m", "\x1b[0m"), ("⟦", "⟧")
@@ -32,7 +32,7 @@ def main(arguments: Sequence[str]) -> None:
     run = resumed_model(config, sources)
     config, _, tokenizer = starting_point(config, run)
     dataset = open_dataset(config, sources, tokenizer)
-    warn_of_other_tokens(run, dataset)
+    follow_run(dataset, run)
     batch = dataset.batch(options.step)
     if options.json:
         print(json.dumps({name: array.tolist() for name, array in batch._asdict().items()}))
@@ -40,7 +40,7 @@ def main(arguments: Sequence[str]) -> None:
     if config.objective.name == "grpo":
         return _show_prompts(dataset, options.step)
     for number, arrays in enumerate(zip(*batch, strict=True)):
-        row, table = Batch(*arrays), dataset.table_of(options.step, number)
+        row, table = Batch(*arrays), dataset.locate(options.step, number)[0]
         for segment in range(1, row.segments.max() + 1):
             part = Batch(*(array[row.segments == segment] for array in row))
             side = f" ({'chosen' if segment % 2 else 'rejected'})" if config.objective.name == "dpo" else ""

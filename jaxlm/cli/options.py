@@ -10,7 +10,7 @@ import jaxlm
 from jaxlm.config import Config, ModelConfig
 from jaxlm.config.fields import flags_help, parse_flags
 from jaxlm.config.loading import load_config, read_config_file, read_json_config, shipped_configs, with_changes
-from jaxlm.config.sections import Quantize
+from jaxlm.config.sections import RESUME_MODES, Quantize
 from jaxlm.config.user_code import import_not_allowed, import_paths
 from jaxlm.errors import InputError, printable, refuse
 from jaxlm.storage import exists, full_path
@@ -41,7 +41,7 @@ def parse_with_config(parser: argparse.ArgumentParser, arguments: Sequence[str])
     if options.config is not None:
         return options, load_config(options.config, flags)
     resume = str(parse_flags(flags, Config)[0].get("resume", "auto"))
-    if resume in ("auto", "never", "must"):
+    if resume in RESUME_MODES:
         parser.error("--config is required; try --config tiny, or --resume RUN_FOLDER")
     return options, _saved_config(resume, flags)
 
@@ -52,7 +52,7 @@ def _saved_config(resume: str, flags: Sequence[str]) -> Config:
     if exists(f"{run}/config.json"):
         resume = "must"
     else:  # it is a checkpoint inside its run
-        run = re.sub(r"/checkpoints(/set-aside)?(/[\d-]+)?$", "", run)
+        run = re.sub(r"/(checkpoints(/set-aside)?(/[\d-]+)?|best)$", "", run)
     try:
         saved = read_json_config(f"{run}/config.json")  # no module is imported from the run's folder
     except InputError as error:
@@ -74,7 +74,9 @@ def model_parser(command: str, description: str | None) -> argparse.ArgumentPars
     )
     parser = argparse.ArgumentParser(f"jaxlm {command}", description=description, epilog=epilog, allow_abbrev=False)
     parser.add_argument(
-        "model", metavar="MODEL", help="a run, a checkpoint, a Hugging Face or PEFT folder, or a Hub id[@revision]"
+        "model",
+        metavar="MODEL",
+        help="a run, RUN/best, a checkpoint, a Hugging Face or PEFT folder, or a Hub id[@revision]",
     )
     parser.add_argument("--base", metavar="MODEL", help="the base model of a LoRA adapter, if it has moved")
     parser.add_argument(

@@ -9,13 +9,14 @@ from jaxlm.config import Config
 from jaxlm.data.cache import Cache, Shard
 from jaxlm.data.dataset import Dataset, open_dataset
 from jaxlm.data.listing import some_of
+from jaxlm.data.new_tokens import with_tokens
 from jaxlm.data.post_training import PromptRows
 from jaxlm.data.prepare import Sources, choose_tokenizer, data_problems, find_sources
 from jaxlm.data.rows import ChatRows
 from jaxlm.data.sources import RecordSource
 from jaxlm.data.tokenizer import open_tokenizer
 from jaxlm.errors import InputError, printable
-from jaxlm.training.run_folder import resumed_model, warn_of_other_tokens, with_resumed_reader
+from jaxlm.training.run_folder import follow_run, resumed_model, with_resumed_reader
 from jaxlm.training.starting_point import starting_point
 
 _HEADINGS = ("source", "documents", "tokens", "trained tokens", "tokens/char", "share", "epochs")
@@ -47,7 +48,7 @@ def main(arguments: Sequence[str]) -> None:
             print(f"Shard {options.shard.number}/{options.shard.total} is done; others are not yet.")
             return
     dataset = open_dataset(config, sources, tokenizer)
-    warn_of_other_tokens(run, dataset)
+    follow_run(dataset, run)
     _show_statistics(dataset, config)
     _show_unused_fields(sources)
 
@@ -62,6 +63,7 @@ def _shard(text: str) -> Shard:
 def _check(config: Config) -> None:
     config, _, inherited = starting_point(config, resumed_model(config))
     tokenizer = open_tokenizer(config.data.tokenizer, config.data.version) if config.data.tokenizer else inherited
+    tokenizer = tokenizer and with_tokens(tokenizer, config.data.add_tokens)
     vocab_size = tokenizer.vocab_size if tokenizer else config.model.vocab_size or 2**31
     count = 0
     for problem in data_problems(config, tokenizer, vocab_size):
@@ -73,9 +75,8 @@ def _check(config: Config) -> None:
 
 
 def _show_statistics(dataset: Dataset, config: Config) -> None:
-    from jaxlm.training.setup import budget_in_steps
-
-    shares, epochs, lines = dataset.shares, dataset.epochs(budget_in_steps(config, dataset)), [_HEADINGS]
+    steps = dataset.budget(config)
+    shares, epochs, lines = dataset.shares(steps), dataset.epochs(steps), [_HEADINGS]
     for name, (store, _, stats) in dataset.tokenized.items():
         density = f"{len(store) / stats.characters:.3f}" if stats.characters else "-"
         trained, share, passes = "-", "validation", "-"

@@ -26,7 +26,7 @@ AFFECT_BATCHES = (
 def differences(saved: Config, now: Config) -> dict[str, tuple[Any, Any]]:
     """The old and new value of each changed setting that would give other weights: any not in `_FREE_TO_CHANGE`."""
     old, new = (flatten(replace(each, objective=each.objective.resolved(each.data.seq_len))) for each in (saved, now))
-    if new["model.vocab_size"] is None:  # it follows the tokenizer, which is compared by itself
+    if new["model.vocab_size"] is None or now.init_from:  # it follows the tokenizer or the base, which are compared
         del new["model.vocab_size"]
     if now.lora.rank:  # its base, too, counts by content
         del new["init_from"]

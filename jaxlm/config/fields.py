@@ -179,7 +179,8 @@ def conform(value: Any, kind: Any) -> Any:
             return value
     elif origin is tuple:
         items = value if isinstance(value, list | tuple) else [value]
-        return tuple(conform(item, parts[0]) for item in items)
+        kinds = [parts[0]] * len(items) if ... in parts else parts
+        return tuple(conform(item, each) for item, each in zip(items, kinds, strict=True))
     elif origin is dict:
         if isinstance(value, Mapping):
             return {conform(key, str): _plain(item) for key, item in value.items()}
@@ -205,7 +206,7 @@ def describe(kind: Any) -> str:
     if origin is Literal:
         return "one of " + ", ".join(parts)
     if origin is tuple:
-        return f"a list (each item {describe(parts[0])})"
+        return f"a list (each item {describe(parts[0])})" if ... in parts else f"[{', '.join(map(describe, parts))}]"
     if origin is dict:
         return "name=value pairs of plain data"
     words = {

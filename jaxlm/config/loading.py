@@ -10,7 +10,7 @@ from typing import Any
 
 from jaxlm.config.fields import conform, flatten, override, parse_flags, settings, suggest_setting
 from jaxlm.config.model import ModelConfig
-from jaxlm.config.sections import BUDGETS, Config, checked
+from jaxlm.config.sections import BUDGETS, RESUME_MODES, Config, checked
 from jaxlm.config.user_code import is_config_file, run_config_file, search_for_modules_in
 from jaxlm.errors import InputError, did_you_mean, refuse
 from jaxlm.storage import exists, full_path, is_remote, names_in, read_bytes
@@ -140,7 +140,7 @@ def read_json_config(name: str) -> Config:
 def _for_resuming(config: Config, folder: str) -> Config:
     """Adjusts the config that the run in `folder` saved, so that it continues that run."""
     values: dict[str, Any] = {"allow_changes": False, "train.stop_at": None}  # these applied to one start only
-    if config.resume in ("never", "must") or any(map(str.isdecimal, names_in(f"{folder}/checkpoints"))):
+    if config.resume in RESUME_MODES or any(map(str.isdecimal, names_in(f"{folder}/checkpoints"))):
         values["resume"] = "auto"  # a saved path would rewind the run as soon as any setting changed
     if exists(f"{folder}/events.jsonl"):  # it is a run folder, which may have moved
         values["out_dir"] = folder

@@ -20,6 +20,7 @@ from jaxlm.config.fields import (
     Count,
     Fraction,
     Natural,
+    NonNegative,
     Positive,
     Section,
     conform_fields,
@@ -38,6 +39,7 @@ Target = Literal["q", "k", "v", "o", "gate", "up", "down"]
 
 BUDGETS = ("train.steps", "train.tokens", "train.epochs")
 READER_VERSION = 2
+RESUME_MODES = ("auto", "never", "must", "start_over")  # any other value of `resume` is a path
 
 # The names in PEFT's `target_modules`, for Llama, GPT-NeoX, Phi-3, GPT-2 and Qwen3.5.
 _PEFT_TARGETS = {
@@ -67,8 +69,11 @@ class DataConfig(Section):
     Parquet, Arrow, and the token files of Megatron, llm.c and nanoGPT. `tfds:NAME` is a TensorFlow data set, and
     `builtin` is Python's standard library. A data set with splits gives its training split; add `#SPLIT` or
     `#CONFIG/SPLIT` for another."""
-    weights: tuple[Positive, ...] = ()
+    weights: tuple[NonNegative, ...] = ()
     """Data mixture weights: each training source's relative share of the tokens. By default, its size."""
+    stages: tuple[tuple[Count, tuple[NonNegative, ...]], ...] = ()
+    """Changes of the data mixture during training (a curriculum, or annealing data), as pairs of a first step and
+    weights: `'[[41, [0.5, 0.5]]]'`. Each source goes on from where it was."""
     valid: str | tuple[str, ...] = ()
     """Validation data. A data set with splits gives its validation split, or else its test split. By default,
     `data.holdout` is split off the training data."""
@@ -121,8 +126,14 @@ class DataConfig(Section):
             yield "data.train is empty; give a file, a folder or a glob"
         if twice := [name for name, count in Counter(names).items() if count > 1]:
             yield f"data.train names {twice[0]} twice; give it more weight with data.weights"
-        if self.weights and len(self.weights) != len(names):
-            yield f"data.weights has {len(self.weights)} values for the {len(names)} sources in data.train"
+        mixtures = [("data.weights", self.weights)] if self.weights else []
+        for label, weights in mixtures + [(f"data.stages at step {step:,}", each) for step, each in self.stages]:
+            if len(weights) != len(names):
+                yield f"{label} has {len(weights)} values for the {len(names)} sources in data.train"
+            elif not any(weights):
+                yield f"{label} must give some source a weight above 0"
+        if (steps := [1, *(step for step, _ in self.stages)]) != sorted(set(steps)):
+            yield "the steps in data.stages must rise, from 2 or later; data.weights is the mixture from step 1"
         if (self.cache_dir or "").startswith("hf://"):
             yield "data.cache_dir cannot be on the Hub; use a folder or gs://"
         if not self.text_field:
@@ -271,6 +282,9 @@ class EvalConfig(Section):
     """Validate after the last step."""
     prompt: str | None = None
     """A prompt from which to generate a sample at each validation after step 0."""
+    patience: Natural = 0
+    """Early stopping: finish after this many validations in a row without a new lowest `val_loss`, or in GRPO a new
+    highest `val_reward`. 0 turns it off."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -282,7 +296,13 @@ class CheckpointConfig(Section):
     every_seconds: Positive | None = None
     """Also save when this many seconds have passed since the last checkpoint."""
     keep: Natural = 3
-    """Number of checkpoints to keep; older ones are deleted. 0 keeps all."""
+    """Number of recent checkpoints to keep; older ones are deleted. 0 keeps all. The checkpoint of a finished budget,
+    and the one before a `wsd` decay, are always kept."""
+    keep_best: Natural = 0
+    """Also save and keep this many checkpoints with the lowest `val_loss`, or in GRPO the highest `val_reward`.
+    `RUN/best` then names the best one."""
+    keep_every: Natural = 0
+    """Also save and keep a checkpoint at every multiple of this many steps. 0 turns that off."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -364,7 +384,8 @@ class Config(Section):
     instead."""
     resume: str = "auto"
     """`auto` resumes the run in `out_dir` if there is one. `never` makes an existing run an error, and `must` a missing
-    one. The path of a checkpoint or a run resumes from there; without `--config`, it uses that run's saved config."""
+    one. `start_over` moves an existing run to `previous/` in its folder, and trains from step 1. The path of a
+    checkpoint or a run resumes from there; without `--config`, it uses that run's saved config."""
     allow_changes: bool = False
     """Resume even though the data, or settings that affect the result, have changed."""
     model: ModelConfig = field(default_factory=ModelConfig)
@@ -379,13 +400,22 @@ class Config(Section):
     log: LogConfig = field(default_factory=LogConfig)
     recovery: RecoveryConfig = field(default_factory=RecoveryConfig)
 
+    @property
+    def is_new_run(self) -> bool:
+        """Whether it asks not to resume. A launcher that restarts such a run must change `resume` to `auto`."""
+        return self.resume in ("never", "start_over")
+
     def problems(self) -> Iterator[str]:
         if not self.out_dir or self.out_dir.startswith("hf://"):
             yield f"out_dir must be a folder or on gs://, not {self.out_dir!r}"
         if (tokens := self.train.batch_size * self.data.seq_len) > MOST_TOKENS_IN_A_STEP:
             yield f"train.batch_size x data.seq_len must be at most {MOST_TOKENS_IN_A_STEP:,} tokens, not {tokens:,}"
-        if self.data.weights and self.train.epochs:
-            yield "with data.weights each source has its own epochs; give train.steps or train.tokens, not train.epochs"
+        if self.train.epochs and (self.data.weights or self.data.stages):
+            name = "data.weights" if self.data.weights else "data.stages"
+            yield f"with {name} each source has its own epochs; give train.steps or train.tokens, not train.epochs"
+        if not self.eval.every and (self.eval.patience or self.checkpoint.keep_best):
+            name = "eval.patience" if self.eval.patience else "checkpoint.keep_best"
+            yield f"{name} compares validations, so eval.every cannot be 0"
         if self.lora.rank and not self.init_from:
             yield "LoRA needs a model to adapt: give init_from, or train every weight with --lora.rank 0"
         if self.init_from and self.model.preset:

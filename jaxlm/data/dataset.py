@@ -4,22 +4,23 @@
     dataset = open_dataset(config, sources)   # tokenizes them once, and divides the tokens into rows
     batch = dataset.batch(step)               # looks up that step's rows
 
-There is no iterator state. A batch depends only on the config and the step, so it is the same on any mesh, on any
-number of hosts and after any restart.
+There is no iterator state. A batch depends only on the config, the step and the stages that the run has been through,
+so it is the same on any mesh, on any number of hosts and after any restart.
 """
 
-import bisect
 import functools
 import hashlib
-import itertools
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from fractions import Fraction
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 from jaxlm.config import Config
+from jaxlm.config.loading import config_from_json
+from jaxlm.config.sections import listed
 from jaxlm.data.cache import Tokenized
 from jaxlm.data.files import fetch_all
+from jaxlm.data.mixture import Part, RowOrder, Stage, continued
 from jaxlm.data.post_training import ExampleSource, PromptRows, StoredPrompt
 from jaxlm.data.prepare import ProcessGroup, Sources, tokenize_sources
 from jaxlm.data.rows import Batch, ChatRows, TextRows, stack_rows
@@ -29,27 +30,31 @@ from jaxlm.errors import InputError
 
 Rows = TextRows | ChatRows | PromptRows
 
-_FEISTEL_ROUNDS = 6
-_UINT64 = 2**64 - 1
 
-
-@dataclass(frozen=True)
+@dataclass
 class Dataset:
     """Training and validation rows. The three dictionaries are keyed by the source's name."""
 
+    config: Config
     tokenizer: Tokenizer
     tokenized: dict[str, Tokenized]
     train: dict[str, Rows]
     valid: dict[str, Rows]
-    mixture: "Mixture"  # the training rows of all sources, shuffled and mixed into one endless sequence
-    batch_size: int
-    samples: int = 1  # how many consecutive rows of a batch are the same: GRPO's completions of one prompt
+    order: RowOrder = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.resume({})
+
+    def resume(self, metadata: Mapping[str, Any]) -> None:
+        """Has each source go on from where it was in the state that has this `metadata`."""
+        step = metadata["position"]["step"] if metadata else 0
+        self.order = RowOrder(continued(self.past_stages(metadata), step, self._stages(self.config)), self.config.seed)
 
     def batch(self, step: int, rows: Iterable[int] | None = None) -> Batch:
         """The global batch of `step`, counted from 1. With `rows`, only those rows of it."""
-        indices = [self._index(step, int(row)) for row in (range(self.batch_size) if rows is None else rows)]
+        places = [self.locate(step, int(row)) for row in (range(self.batch_size(step)) if rows is None else rows)]
         is_remote = any(table.store.is_remote for table in self.train.values())
-        return stack_rows(fetch_all(self.mixture.__getitem__, indices, is_remote))
+        return stack_rows(fetch_all(lambda place: place[0][place[1]], places, is_remote))
 
     def batches(self, steps: range, rows: Iterable[int]) -> Iterator[Batch]:
         """`batch` for each of `steps`, prefetched in a background thread."""
@@ -59,18 +64,46 @@ class Dataset:
         batches = grain.MapDataset.range(steps.start, steps.stop).map(lambda step: self.batch(step, local_rows))
         return iter(batches.to_iter_dataset(grain.ReadOptions(num_threads=1, prefetch_buffer_size=4)))
 
-    def table_of(self, step: int, row: int) -> Rows:
-        """The source's table that a row of a batch comes from."""
-        return list(self.train.values())[self.mixture.locate(self._index(step, row))[0]]
-
     def prompts(self, step: int) -> list[StoredPrompt]:
         """The prompts of a GRPO step, each once."""
-        tables: list[Any] = list(self.train.values())
-        places = (self.mixture.locate(self._index(step, row)) for row in range(0, self.batch_size, self.samples))
-        return [tables[table].prompt(row) for table, row in places]
+        rows = range(0, self.batch_size(step), self.order.stage_at(step).samples)
+        places: list[Any] = [self.locate(step, row) for row in rows]
+        return [table.prompt(row) for table, row in places]
 
-    def _index(self, step: int, row: int) -> int:
-        return ((step - 1) * self.batch_size + row) // self.samples
+    def locate(self, step: int, row: int) -> tuple[Rows, int]:
+        """The table that a row of a batch comes from, and which of its rows it is."""
+        source, row = self.order.locate(step, row)
+        if source not in self.names:
+            raise InputError(f"step {step:,} read data that data.train no longer has, or read it with other settings")
+        return self.train[self.names[source]], row
+
+    def batch_size(self, step: int) -> int:
+        return self.order.stage_at(step).batch_size
+
+    def budget(self, config: Config) -> int:
+        """The training length that `config` gives, in steps."""
+        train, steps_for = config.train, self.order.steps_for
+        if train.tokens:
+            return steps_for(lambda stage: stage.batch_size * stage.seq_len, train.tokens)
+        rows = round((train.epochs or 0) * self.rows_per_epoch, 6)
+        return train.steps or steps_for(lambda stage: stage.batch_size, rows) or 1
+
+    def epoch(self, step: int) -> float:
+        return self.order.total(lambda stage: stage.batch_size, step) / self.rows_per_epoch
+
+    def epochs(self, steps: int) -> dict[str, float]:
+        """How many passes `steps` steps make over each source."""
+        read = self.order.rows_read(steps)
+        return {name: read.get(source, 0) / len(self.train[name]) for source, name in self.names.items()}
+
+    def shares(self, steps: int) -> dict[str, float]:
+        """Each source's share of the tokens that `steps` steps read from the present sources."""
+        tokens = {name: epochs * self.train[name].tokens for name, epochs in self.epochs(steps).items()}
+        return {name: count / (sum(tokens.values()) or 1) for name, count in tokens.items()}
+
+    @property
+    def samples(self) -> int:
+        return self.order.stages[-1].samples
 
     @property
     def rows_per_epoch(self) -> int:
@@ -79,18 +112,6 @@ class Dataset:
     @property
     def tokens(self) -> int:
         return sum(table.tokens for table in self.train.values())
-
-    def epochs(self, steps: int) -> dict[str, float]:
-        """How many passes `steps` steps make over each source."""
-        tables = zip(self.train.items(), self.mixture.row_shares, strict=True)
-        return {name: steps * self.batch_size // self.samples * share / len(table) for (name, table), share in tables}
-
-    @property
-    def shares(self) -> dict[str, float]:
-        """Each source's share of the training tokens."""
-        tokens_per_step = {name: epochs * self.train[name].tokens for name, epochs in self.epochs(1).items()}
-        total = sum(tokens_per_step.values())
-        return {name: tokens / total for name, tokens in tokens_per_step.items()}
 
     @property
     def chat_tokens(self) -> dict[int, str]:
@@ -101,8 +122,50 @@ class Dataset:
     @property
     def fingerprint(self) -> str:
         """A hash of the training tokens and their loss mask. It does not depend on how they are stored."""
-        contents = [(self.tokenized[name].hash, table.tokens) for name, table in self.train.items()]
+        return self.fingerprint_of(self.train)
+
+    @property
+    def validation_fingerprint(self) -> str:
+        """It changes with what a validation scores, and how."""
+        config = self.config
+        rows = config.eval.batches * config.train.batch_size, config.data.seq_len, config.data.documents
+        return f"{self.fingerprint_of(self.valid)} {rows} {config.objective.name} {config.objective.beta}"
+
+    def fingerprint_of(self, tables: Mapping[str, Rows]) -> str:
+        contents = [(self.tokenized[name].hash, table.tokens) for name, table in tables.items()]
         return hashlib.sha256(str(contents).encode()).hexdigest()[:32]
+
+    @functools.cached_property
+    def names(self) -> dict[str, str]:
+        """The name of each training source, by the `Part.source` that identifies its rows."""
+        names, copies = {}, Counter[str]()
+        for name, table in self.train.items():
+            copies[content := f"{self.fingerprint_of({name: table})}-{len(table)}"] += 1
+            names[f"{content}-{copies[content]}"] = name
+        return names
+
+    def past_stages(self, metadata: Mapping[str, Any]) -> list[Stage]:
+        """Earlier releases saved none. Theirs is known if the run's sources are still here, in the same rows."""
+        if not metadata or "stages" in metadata:
+            return [Stage.from_json(saved) for saved in metadata.get("stages", ())]
+        earlier = config_from_json(metadata["config"])
+        for names in (list(self.train), listed(earlier.data.train)):
+            tables = {name: self.train[name] for name in names if name in self.train}
+            if self.fingerprint_of(tables) == metadata["data"]["data fingerprint"]:
+                return self._stages(earlier, tables) if earlier.data.seq_len == self.config.data.seq_len else []
+        return []
+
+    def _stages(self, config: Config, tables: Mapping[str, Rows] | None = None) -> list[Stage]:
+        data, tables, stages = config.data, tables or self.train, []
+        samples = config.objective.resolved(data.seq_len).samples or 1
+        sources = {name: source for source, name in self.names.items()}
+        for step, weights in [(1, data.weights or [None] * len(tables)), *data.stages]:
+            pairs = zip(tables.items(), weights, strict=True)
+            parts = [Part(sources[name], len(rows), rows.tokens, share) for (name, rows), share in pairs if share != 0]
+            if len(parts) == 1 < len(tables):  # as if data.train had no other source
+                parts = [parts[0]._replace(weight=None)]
+            stages.append(Stage(step, config.train.batch_size, samples, data.seq_len, tuple(parts)))
+        return stages
 
 
 def open_dataset(
@@ -128,79 +191,4 @@ def open_dataset(
             valid[source.name] = held_out
         if not len(train[source.name]):
             raise InputError(f"data.train: {source.name} has too few tokens to train on")
-    mixture = Mixture(list(train.values()), data.weights, config.seed)
-    samples = config.objective.resolved(data.seq_len).samples or 1
-    return Dataset(tokenizer, tokenized, train, valid, mixture, config.train.batch_size, samples)
-
-
-class Mixture:
-    """The order of the training rows. It is computed from the index, so any step costs the same to find.
-
-    `weights` are the tables' shares of the tokens. Without weights, an epoch is one shuffle of all their rows.
-    A library could change its order, and with it the batches of a resumed run, so the order is defined here.
-    """
-
-    def __init__(self, tables: Sequence[Rows], weights: Sequence[float], seed: int) -> None:
-        self._tables, self._is_weighted, self._seed = tables, bool(weights), seed
-        sizes = [len(table) for table in tables]
-        if weights:
-            # A table with more padding needs more rows. Sizes are integers, so every host rounds alike at any step.
-            rates = [
-                Fraction(weight) * len(table) / table.tokens for weight, table in zip(weights, tables, strict=True)
-            ]
-            scale = 2**64 / sum(rates)
-            sizes = [max(round(rate * scale), 1) for rate in rates]
-        self._bounds = [0, *itertools.accumulate(sizes)]
-        self.row_shares = [size / self._bounds[-1] for size in sizes]
-
-    def __getitem__(self, index: int) -> Batch:
-        table, row = self.locate(index)
-        return self._tables[table][row]
-
-    def locate(self, index: int) -> tuple[int, int]:
-        """Returns the number of the table, and of the row in it."""
-        if not self._is_weighted:
-            epoch, index = divmod(index, self._bounds[-1])
-            index = shuffled(index, self._bounds[-1], self._seed, epoch)
-            table = bisect.bisect_right(self._bounds, index) - 1
-            return table, index - self._bounds[table]
-        table, index = self._interleave(index)
-        epoch, index = divmod(index, len(self._tables[table]))
-        return table, shuffled(index, len(self._tables[table]), self._seed, epoch, table)
-
-    def _interleave(self, index: int) -> tuple[int, int]:
-        """Returns the table that supplies `index`, and how many rows it has supplied before.
-
-        It bisects the list of tables. Of the first n indices, the first half gets its share of n, rounded. So a table
-        is off its exact share by at most half a row for each bisection.
-        """
-        low, high = 0, len(self._tables)
-        while high - low > 1:
-            middle = (low + high) // 2
-            part, whole = self._bounds[middle] - self._bounds[low], self._bounds[high] - self._bounds[low]
-            before, after = ((n * part + whole // 2) // whole for n in (index, index + 1))
-            low, high, index = (low, middle, before) if after > before else (middle, high, index - before)
-        return low, index
-
-
-def shuffled(index: int, size: int, *seed: int) -> int:
-    """Element `index` of a permutation of `range(size)`. Each `seed` gives an unrelated one."""
-    half = max(((size - 1).bit_length() + 1) // 2, 2)
-    mask, keys = (1 << half) - 1, _round_keys(seed)
-    # A Feistel network permutes a power of four; repeating it until the value is in range permutes `size`.
-    while True:
-        left, right = index >> half, index & mask
-        for key in keys:
-            x = right + key  # through SplitMix64's finalizer
-            x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9 & _UINT64
-            x = (x ^ x >> 27) * 0x94D049BB133111EB & _UINT64
-            left, right = right, left ^ (x ^ x >> 31) & mask
-        index = left << half | right
-        if index < size:
-            return index
-
-
-@functools.lru_cache(maxsize=1024)
-def _round_keys(seed: tuple[int, ...]) -> list[int]:
-    stream = hashlib.shake_128(" ".join(map(str, seed)).encode()).digest(8 * _FEISTEL_ROUNDS)
-    return [int.from_bytes(stream[start : start + 8]) for start in range(0, len(stream), 8)]
+    return Dataset(config, tokenizer, tokenized, train, valid)

@@ -22,6 +22,7 @@ from jaxlm.data.chat.masking import Masker
 from jaxlm.data.chat.templates import for_chat
 from jaxlm.data.encoding import length_problem, no_assistant_row, split_document
 from jaxlm.data.listing import HUB, TRAIN, is_held_out, split_in
+from jaxlm.data.new_tokens import with_tokens
 from jaxlm.data.post_training import ExampleSource, as_examples
 from jaxlm.data.pretokenized import TokenSource
 from jaxlm.data.records import BadRow, LongText
@@ -104,6 +105,7 @@ def choose_tokenizer(config: Config, sources: Sources, fallback: Tokenizer | Non
     data, vocab_size = config.data, config.model.vocab_size
     tokenizer = open_tokenizer(data.tokenizer, data.version) if data.tokenizer else fallback
     tokenizer = tokenizer or Cache(data).trained_tokenizer(sources.train, vocab_size or TRAINED_VOCAB_SIZE)
+    tokenizer = with_tokens(tokenizer, data.add_tokens)
     if (vocab_size or tokenizer.vocab_size) < tokenizer.vocab_size:
         fix = "use the tokenizer of init_from" if config.init_from else f"add --model.vocab_size {tokenizer.vocab_size}"
         raise InputError(
@@ -180,7 +182,7 @@ def _row_problems(
     source: TextSource | ChatSource, tokenizer: Tokenizer | None, data: DataConfig
 ) -> Generator[str, None, int]:
     """Yields each bad row, and warns of the others that do not train in full. Returns the number that train."""
-    knows_lengths, tokenizer = tokenizer is not None, tokenizer or ByteTokenizer()
+    knows_lengths, tokenizer = tokenizer is not None, with_tokens(tokenizer or ByteTokenizer(), data.add_tokens)
     mask, documents, stats = None, 0, ReadStats()
     if isinstance(source, ChatSource):
         try:
@@ -219,7 +221,8 @@ def _example_problems(
     source: ExampleSource, tokenizer: Tokenizer | None, data: DataConfig
 ) -> Generator[str, None, int]:
     """`_row_problems` for pairs and prompts."""
-    source, tokenizer = source if tokenizer else replace(source, room=sys.maxsize), tokenizer or ByteTokenizer()
+    source = source if tokenizer else replace(source, room=sys.maxsize)
+    tokenizer = with_tokens(tokenizer or ByteTokenizer(), data.add_tokens)
     if data.chat_template:
         tokenizer = for_chat(tokenizer, data.chat_template, data.version)
     encode, count, stats = source.encoder(tokenizer, data), 0, ReadStats()

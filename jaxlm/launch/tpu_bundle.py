@@ -24,7 +24,7 @@ from packaging.utils import canonicalize_name
 
 from jaxlm.config import Config
 from jaxlm.config.fields import flatten, override
-from jaxlm.config.sections import listed
+from jaxlm.config.sections import RESUME_MODES, listed
 from jaxlm.config.user_code import required_libraries, user_source_files
 from jaxlm.errors import InputError
 from jaxlm.launch.tpu_pod import PodRequest
@@ -142,7 +142,7 @@ def _local_inputs(config: Config) -> Iterator[tuple[str, str]]:
     data = config.data
     for setting, names in [("data.train", data.train), ("data.valid", data.valid)]:
         yield from ((setting, name) for name in listed(names) if not re.match(r"builtin$|tfds:|\w+://", name))
-    if config.resume not in ("auto", "never", "must") and not is_remote(config.resume):
+    if config.resume not in RESUME_MODES and not is_remote(config.resume):
         yield "resume", config.resume
     # Each of these may also be a word or a Hub id.
     for setting, name in [

@@ -1,18 +1,20 @@
 """Reads a run folder for the report. The run may be writing to it, or may have been killed in the middle of a line."""
 
 import codecs
+import contextlib
 import datetime
 import json
 import logging
+import os
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.json
 
-from jaxlm.errors import Diverged, InputError
+from jaxlm.errors import Diverged, InputError, StorageError, printable
 from jaxlm.monitor.records import Row, is_number, parse_line
 from jaxlm.storage import full_path, read_bytes
 
@@ -23,8 +25,9 @@ T = TypeVar("T")
 # Kinds of event.
 _ENDS = ("finished", "paused", "interrupted", "diverged", "failed")
 _ROUTINE = ("sample", "worker_started")
+_REWINDS = ("started", "resumed", "recovered", "rolled_back")
 _MARKS = {"resumed": "restart", "recovered": "restart", "rolled_back": "rollback"}
-_REWINDS = ("started", *_MARKS)
+_MARKS |= dict.fromkeys(("changed", "branched", "stage"), "change")
 
 _STEP_SCHEMA = pa.schema({"step": pa.float64()})
 
@@ -37,7 +40,7 @@ class Incident(NamedTuple):
     step: int | None
     cause: str
     details: str
-    mark: str | None  # on the charts: "restart" or "rollback"
+    mark: str | None  # on the charts: "restart", "rollback" or "change"
     event: Row
 
 
@@ -78,7 +81,34 @@ class History:
         return kept
 
 
-def read_history(name: str) -> History:
+def read_history(name: str, children: tuple[str, ...] = ()) -> History:
+    """A branch begins with its parent's metrics and changes. `children` are the runs that branched from this one."""
+    run = _read_own(name)
+    branch = next((each.event for each in reversed(run.incidents) if each.event["event"] == "branched"), None)
+    if not branch or not (parent := _parent(run.folder, branch, (*children, run.folder))):
+        return run
+    before, after = parent.column("step") <= branch["step"], run.column("step") > branch["step"]
+    names = parent.metrics | run.metrics
+    metrics = {name: np.concatenate([parent.column(name)[before], run.column(name)[after]]) for name in names}
+    inherited = [each for each in parent.incidents if each.mark == "change" and (each.step or 0) < branch["step"]]
+    return replace(run, metrics=metrics, incidents=inherited + run.incidents)
+
+
+def _parent(folder: str, branch: Row, children: tuple[str, ...]) -> History | None:
+    """It looks beside the branch first, since runs are often copied together."""
+    beside = f"{os.path.dirname(folder)}/{os.path.basename(branch['parent'])}"
+    for place in dict.fromkeys([beside, branch["parent"]]):
+        with contextlib.suppress(InputError, StorageError, OSError):
+            if full_path(place) not in children:
+                parent = read_history(place, children)
+                losses = parent.column("loss")[parent.column("step") <= branch["step"]]
+                if losses.size and branch.get("parent_loss") in (None, losses[-1]):
+                    return parent
+    log.warning(printable(f"{folder} is drawn without its parent, since {branch['parent']} no longer holds that run"))
+    return None
+
+
+def _read_own(name: str) -> History:
     folder = full_path(name)
     config, rows, events = (_read(f"{folder}/{file}") for file in ("config.json", "metrics.jsonl", "events.jsonl"))
     if not (config or rows):
@@ -154,12 +184,20 @@ def _valid_incident(event: Row) -> Incident | None:
         return None
     if event["event"] == "sample":
         return incident if is_number(incident.step) and "text" in event else None
+    if incident.mark == "change":
+        has_parent = event["event"] != "branched" or isinstance(event.get("parent"), str)
+        return incident if is_number(incident.step) and has_parent else None
     return incident if incident.step is None or is_number(incident.step) else None
 
 
 def _worth_listing(incidents: list[Incident]) -> list[Incident]:
     """Leaves out routine events. A recovery stands for the start or resume next to it."""
-    listed = [each for each in incidents if each.event["event"] not in _ROUTINE]
+    listed: list[Incident] = []
+    for each in incidents:
+        if each.event["event"] in _REWINDS and each.step is not None:  # the changes that it undoes are logged again
+            listed = [kept for kept in listed if not _is_undone(kept, each.step)]
+        if each.event["event"] not in _ROUTINE:
+            listed.append(each)
 
     def is_part_of_a_recovery(index: int) -> bool:
         neighbours = listed[index - 1 : index + 2]
@@ -168,6 +206,11 @@ def _worth_listing(incidents: list[Incident]) -> list[Incident]:
         )
 
     return [each for index, each in enumerate(listed) if not (index and is_part_of_a_recovery(index))]
+
+
+def _is_undone(incident: Incident, step: int) -> bool:
+    """Whether it is a change that only steps after `step` have followed."""
+    return incident.mark == "change" and (incident.step or 0) >= step
 
 
 def _flattened(section: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -180,6 +223,10 @@ def _flattened(section: dict[str, Any], prefix: str = "") -> Iterator[tuple[str,
 
 def _incident(event: Row) -> Incident:
     details = []
+    if event.get("parent"):
+        details.append(f"from {event['parent']}")
+    if event.get("lr_jump"):
+        details.append("the learning rate jumps from {:.3g} to {:.3g}".format(*event["lr_jump"]))
     if event.get("source"):
         details.append(f"from the {event['source']}")
     if event.get("from_step") is not None:
@@ -199,5 +246,6 @@ def _incident(event: Row) -> Incident:
     if isinstance(phases := event.get("seconds"), dict):
         details += [f"{phase} {seconds:,.1f} s" for phase, seconds in phases.items()]
     time = datetime.datetime.fromtimestamp(event["time"], datetime.UTC).strftime("%F %T") if "time" in event else ""
-    title, cause = event["event"].replace("_", " ").capitalize(), str(event.get("cause") or "")
+    changes = "; ".join(f"{name}: {old} → {new}" for name, (old, new) in event.get("changes", {}).items())
+    title, cause = event["event"].replace("_", " ").capitalize(), str(event.get("cause") or changes)
     return Incident(time, title, event.get("step"), cause, ", ".join(details), _MARKS.get(event["event"]), event)

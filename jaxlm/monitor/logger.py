@@ -37,7 +37,7 @@ _TRAINING_PHASES = ("step", "data", "protection", "other")  # all but validating
 class MetricsLogger:
     """A row is begun when its step is done, so that it is saved with the state, and ended after validation.
 
-    `steps` is the budget, and `first_step` where the progress bar starts.
+    `steps` is the budget, `epoch` gives that of a step, and `first_step` where the progress bar starts.
     """
 
     def __init__(
@@ -46,12 +46,12 @@ class MetricsLogger:
         timers: Timers,
         throughput: "Throughput",
         steps: int,
-        rows_per_epoch: float,
+        epoch: Callable[[int], float],
         first_step: int = 0,
     ) -> None:
         folder, tokens_per_step = full_path(config.out_dir), config.train.batch_size * config.data.seq_len
         self._config, self._timers, self._throughput = config, timers, throughput
-        self._steps, self._rows_per_epoch, self._tokens_per_step = steps, rows_per_epoch, tokens_per_step
+        self._steps, self._epoch, self._tokens_per_step = steps, epoch, tokens_per_step
         self._records = Records(folder, writes=is_leader())
         self._trackers = Trackers(config, folder, own_rank())
         self._progress = Progress(first_step, steps, tokens_per_step, is_leader())
@@ -92,7 +92,7 @@ class MetricsLogger:
         row = {
             "step": step,
             "tokens": tokens,
-            "epoch": step * self._config.train.batch_size / self._rows_per_epoch,
+            "epoch": self._epoch(step),
             "lr": lr,
             **(columns or {"loss": None, "grad_norm": None, "skipped": 1}),
             "skipped_steps": skipped_steps,
@@ -147,6 +147,12 @@ class MetricsLogger:
         if restored.path:
             log.info(f"Resuming from {restored.path}")
 
+    def log_stage(self, step: int, stages: Mapping[int, Sequence[float]]) -> None:
+        """As with a change on resuming, the event has the last step before it."""
+        before = [self._config.data.weights, *(weights for first, weights in stages.items() if first < step)][-1]
+        self.log_event("stage", step=step - 1, changes={"data.weights": [before, stages[step]]})
+        log.info(f"From step {step:,}, the data's weights are {' '.join(f'{weight:g}' for weight in stages[step])}")
+
     def log_sample(self, step: int, text: str, is_shown: bool = True) -> None:
         self.log_event("sample", step=step, text=text)
         self._trackers.add_text("sample", step, text)
@@ -174,14 +180,18 @@ class MetricsLogger:
         where = {"source": restored.source, "step": restored.step}
         self.log_event(event, cause=cause, **where, steps_lost=lost, seconds=seconds, **more)
 
-    def log_end(self, step: int, tokens: int, is_interrupted: bool, abnormal_since: int) -> None:
+    def log_end(self, step: int, tokens: int, is_interrupted: bool, abnormal_since: int, stops_early: bool) -> None:
         """The times are the whole run's, over all its starts."""
+        cause = {}
+        if stops_early := stops_early and step < self._steps:
+            cause = {"cause": f"stopped early: no improvement in {self._config.eval.patience:,} validations"}
+            log.info(f"{cause['cause'].capitalize()}. To continue, raise eval.patience")
         if abnormal_since:
             log.warning(f"the steps from {abnormal_since:,} on have looked abnormal; older checkpoints are kept")
-        outcome = "interrupted" if is_interrupted else "finished" if step >= self._steps else "paused"
+        outcome = "interrupted" if is_interrupted else "finished" if step >= self._steps or stops_early else "paused"
         memory, times, speed = peak_memory(jax.local_devices()[0]), self._timers.seconds(), self._throughput
         seconds = sum(times.values())
-        self.log_event(outcome, step=step, seconds=seconds, peak_bytes=memory, goodput=goodput(times))
+        self.log_event(outcome, step=step, **cause, seconds=seconds, peak_bytes=memory, goodput=goodput(times))
         rate = f", {speed.tokens / speed.seconds:,.0f} tokens/s" if speed.tokens else ""
         log.info(
             f"{outcome.capitalize()} at step {step:,} of {self._steps:,}: {tokens:,} tokens. "

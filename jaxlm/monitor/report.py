@@ -62,6 +62,7 @@ _BINS = 1000  # of a long curve: about one to a pixel
 _COLORS = ("#2563eb", "#0d9488", "#9333ea", "#ca8a04", "#db2777", "#475569", "#65a30d", "#0891b2")
 _GRID, _FAINT = "#eef0f4", "#6b7280"
 _MARKS = {"restart": ("#f59e0b", "triangle-down"), "rollback": ("#dc2626", "triangle-left")}
+_MARKS |= {"change": ("#7c3aed", "diamond")}
 
 
 def render_report(folders: Sequence[str]) -> str:
@@ -243,7 +244,7 @@ def _non_finite_losses(run: History, label: str) -> Iterator[Json]:
 
 
 def _marks(run: History, label: str, labelled: bool) -> Iterator[Json]:
-    """A vertical line at each step that the run restarted from or rolled back to."""
+    """A vertical line at each step at which the run changed, or that it restarted from or rolled back to."""
     for kind, (color, symbol) in _MARKS.items():
         if not (marked := [found for found in run.incidents if found.mark == kind and found.step is not None]):
             continue

@@ -9,7 +9,7 @@ import itertools
 import logging
 import math
 import statistics
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
 from jaxlm.config import RecoveryConfig
@@ -46,7 +46,11 @@ class Rollback(NamedTuple):
 class SpikeDetector:
     """Checkpoints hold its public attributes by name, so none may be renamed. A new one starts at its value here."""
 
-    def __init__(self, config: RecoveryConfig, vocab_size: int = 1, steps: int = 0) -> None:
+    def __init__(
+        self, config: RecoveryConfig, vocab_size: int = 1, steps: int = 0, stages: Collection[int] = ()
+    ) -> None:
+        """`stages` are the steps at which the data mixture changes, and with it what loss is normal."""
+        self._stages = stages
         self._config, self._uniform_loss, self._steps = config, math.log(vocab_size), steps
         self._corruptions: list[int] = []  # the steps at which replicas have differed, in this process's life
         self._reset()
@@ -81,6 +85,8 @@ class SpikeDetector:
         A gradient that only `overflowed` its loss scale is no sign of divergence.
         """
         self._count_idle(step, not updated)
+        if step in self._stages:
+            self.forget_losses()
         if not self._config.rollback:
             self.rising_from, self.is_high = 0, False  # a checkpoint may hold them, and nothing else would end them
             return None
@@ -117,6 +123,8 @@ class SpikeDetector:
 
     def skips(self, step: int, batch_loss: Callable[[], float]) -> bool:
         """Whether this step's batch is left out. Bad data can go on, so a range grows while its loss is abnormal."""
+        if step in self._stages and self.may_skip(step):
+            self.forget_losses()
         if self.is_probing and step == self.skipped[-1][1] + 1:
             self.is_probing = self._config.rollback and not self._is_normal(batch_loss(), is_wary=True)
             self.skipped[-1][1] += self.is_probing

@@ -29,7 +29,8 @@ from jaxlm.training.batches import device_batch
 from jaxlm.training.diagnostics import to_metrics
 from jaxlm.training.optimizers import learning_rate
 from jaxlm.training.rewards import RewardError
-from jaxlm.training.run_folder import changes_since, write_config
+from jaxlm.training.run_changes import announce, event_of_start
+from jaxlm.training.run_folder import write_config
 from jaxlm.training.setup import Run, prepare_run, training_process
 from jaxlm.training.state import State, abstract_state, initial_state, step_seed
 
@@ -55,6 +56,7 @@ class Trainer:
     """Owns the state. The objects that it calls return values, and change neither the state nor each other."""
 
     state: TrainState  # set by `restore`
+    history: list[Row]  # its changes and branches; set by `record_changes`
 
     def __init__(self, run: Run, timers: Timers, watchdog: Watchdog, callbacks: Sequence[Callback] = ()) -> None:
         self.run, self.timers, self.watchdog = run, timers, watchdog
@@ -62,7 +64,8 @@ class Trainer:
         self.callbacks = Callbacks(callbacks)
         self.logger = run.metrics_logger(timers)
         recovery = replace(self.config.recovery, spike=self.config.recovery.spike * run.program.objective._loss_unit)
-        self.spikes = SpikeDetector(recovery, self.config.model.vocab_size, run.steps)
+        self.stages = dict(self.config.data.stages)  # the weights, by their first step
+        self.spikes = SpikeDetector(recovery, self.config.model.vocab_size, run.steps, self.stages)
         self.consensus = Consensus(run.program.mesh)
         self.replicas = ReplicaChecker(run.program.mesh, self.config.recovery.compare_replicas)
         self.profiler = Profiler(self.config.log, run.folder)
@@ -94,7 +97,8 @@ class Trainer:
                 raise
             with self.timers("checkpoint"):
                 self.checkpoints.finish_saving(keeps_snapshots=bool(self.spikes.abnormal_since))
-            self.logger.log_end(self.state.step, self.state.tokens, self.vote.interrupt, self.spikes.abnormal_since)
+            ending = self.vote.interrupt, self.spikes.abnormal_since, self.stops_early()
+            self.logger.log_end(self.state.step, self.state.tokens, *ending)
         self.leave_cluster()
         self.callbacks.raise_if_failed()
         self.watchdog.raise_if_interrupted(self.vote.interrupt, self.state.step)
@@ -111,9 +115,11 @@ class Trainer:
             return rollback
 
         for step in steps:
-            if self.vote.stop:
+            if self.vote.stop or self.stops_early():
                 break
             self.profiler.before(step, state.arrays)
+            if step in self.stages:
+                self.logger.log_stage(step, self.stages)
             with timers("data"):
                 batch = None if run.rollouts else device_batch(run.program, next(batches))
             with timers("protection"):  # the time that fault tolerance costs
@@ -194,9 +200,14 @@ class Trainer:
             snapshot_interval=self.checkpoints.snapshots.interval(self.timers.mean("step")),
         )
 
+    def stops_early(self) -> bool:
+        """Every change and every stage gets the whole of `eval.patience`."""
+        changes = [event["step"] for event in self.history] + [at - 1 for at in self.stages if at <= self.state.step]
+        return 0 < self.config.eval.patience <= self.checkpoints.retention.since_best(after=max(changes, default=0))
+
     def save_is_due(self) -> bool:
-        step = self.state.step
-        return self.checkpoints.is_due(step, is_wanted=step == self.last_step or self.vote.stop or self.vote.save)
+        ends = self.state.step == self.last_step or self.vote.stop or self.stops_early()
+        return self.checkpoints.is_due(self.state.step, is_wanted=ends or self.vote.save)
 
     def save_and_validate(self) -> Rollback | None:
         """Saves first, so that no step is lost if a long validation is cut short. Then the callbacks get the row."""
@@ -209,6 +220,9 @@ class Trainer:
                     scores = validation(self.weights, self.is_interrupted, step)
         finally:
             row = self.logger.end_row(scores, is_complete=bool(scores) or not validates)
+        if scores and row:
+            with self.timers("checkpoint"):
+                self.checkpoints.note_validation(row, self.spikes.in_doubt_from(step))
         if scores and step and (prompt := self.config.eval.prompt) is not None:
             with self.timers("eval"):
                 if (text := validation.sample(self.weights, prompt)) is not None:
@@ -217,7 +231,7 @@ class Trainer:
             with self.timers("eval"):
                 self.callbacks(row)
                 self.vote |= self.consensus.agree(Vote(pause=self.callbacks.want_to_stop))
-        if self.save_is_due():  # told to stop since the save above
+        if self.save_is_due():  # among the best, or told to stop since the save above
             with self.timers("protection"):
                 if rollback := self.compare_replicas():
                     return rollback
@@ -259,6 +273,7 @@ class Trainer:
         restored = self.restore(before=rollback.first, lost_work=True)
         skipped = self.spikes.skip(rollback, restored.step)
         self.logger.log_rollback(rollback.cause, reached, restored, skipped)
+        self.record_changes(restored)
 
     def resume(self) -> None:
         fault = self.watchdog.supervisor and self.watchdog.supervisor.fault  # if this start is a restart
@@ -268,6 +283,18 @@ class Trainer:
         if fault:
             seconds = {"start": restored.began_at - fault.restarted_at - compiling, "compile": compiling}
             self.logger.log_recovery("recovered", fault.cause, fault.step, restored, fault.seconds | seconds)
+        self.record_changes(restored)
+
+    def record_changes(self, restored: Restored) -> None:
+        self.history = list(restored.metadata.get("history", []))
+        if event := event_of_start(self.run, restored):
+            self.history.append(event)
+            announce(self.run, restored, event)
+            if event["changes"]:
+                self.spikes.forget_losses()  # another kind of loss is normal now
+        for event in self.history:
+            if event["step"] == restored.step:  # the report forgets what came after a state that the run goes back to
+                self.logger.log_event(**event)
 
     def restore(self, lost_work: bool, before: int | None = None) -> Restored:
         """Loads the newest intact state, or the newest `before` a step. The folder changes only once that is loaded."""
@@ -286,17 +313,19 @@ class Trainer:
             write_config(self.config, run.metadata["data"])
         self.logger.log_damage(self.checkpoints.rewind(restored))
         self.spikes.load_state_dict(restored.metadata.get("guard", {}), keeps_skipped=before is not None)
-        if restored.metadata and changes_since(restored.metadata, self.config, run.metadata["data"]):
-            self.spikes.forget_losses()  # another kind of loss is normal now
+        run.dataset.resume(restored.metadata)
         self.replicas.rewind(restored.step)
         self.timers.restore(restored.metadata, lost_work)
         self.logger.rewind(restored, run.validation.is_due(restored.step))
+        self.checkpoints.restore_retention(restored, (self.logger.rows or [{}])[-1])
         return restored
 
     def metadata(self) -> dict[str, Any]:
         """All that is saved beside the arrays. The keys are part of the format; `guard` is the spike detector's."""
         position = {"step": self.state.step, "tokens": self.state.tokens}
         progress = {"position": position, "guard": self.spikes.state_dict(), "rows": self.logger.rows}
+        progress |= {"stages": [stage.to_json() for stage in self.run.dataset.order.stages], "history": self.history}
+        progress |= {"retention": self.checkpoints.retention.state_dict()}
         return self.run.metadata | progress | {"seconds": self.timers.seconds(), "time": time.time()}
 
     @property

@@ -5,6 +5,7 @@ JAX is imported only if there is such a run, since commands that look at the dat
 
 import contextlib
 import importlib.metadata
+import itertools
 import json
 import logging
 import platform
@@ -14,12 +15,12 @@ from typing import TYPE_CHECKING, Any
 from jaxlm.config.changes import AFFECT_BATCHES, NEVER_TO_CHANGE, differences
 from jaxlm.config.fields import override
 from jaxlm.config.loading import config_from_json, config_to_json
-from jaxlm.config.sections import Config
+from jaxlm.config.sections import RESUME_MODES, Config
 from jaxlm.data.dataset import Dataset
 from jaxlm.data.prepare import Sources
 from jaxlm.errors import InputError
 from jaxlm.monitor.records import Records
-from jaxlm.storage import exists, full_path, read_bytes, write_bytes
+from jaxlm.storage import exists, full_path, read_bytes, require_held, write_bytes
 
 if TYPE_CHECKING:
     from jaxlm.checkpoint.format import Checkpoint
@@ -31,6 +32,11 @@ log = logging.getLogger(__name__)
 Metadata = Mapping[str, Any]  # of a checkpoint, with its `config` and the fingerprints of its `data`
 
 FORMAT = 1  # of a run folder
+# What belongs to one run. The lock, the token cache and the launcher's logs stay when a folder starts over.
+_RUN_FILES = (
+    *("checkpoints", "snapshots", "best.json", "metrics.jsonl", "metrics.csv", "events.jsonl"),
+    *("tensorboard", "trackers", "wandb", "config.json"),
+)
 _PACKAGES = ("jaxlm", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "grain", "numpy")
 
 
@@ -38,6 +44,11 @@ def earlier_runs(config: Config, checkpoints: "CheckpointManager") -> dict[str, 
     """By path: the run that has trained in `out_dir`, and the state that this start resumes, if there are such."""
     folder = full_path(config.out_dir)
     started = _read_config(folder, has_checkpoints=checkpoints.has_own)
+    if config.resume == "start_over":
+        for name in filter(None, (config.init_from, config.objective.reference, config.objective.teacher)):
+            if full_path(name) in (folder, f"{folder}/best") or full_path(name).startswith(f"{folder}/checkpoints"):
+                raise InputError(f"this run needs {name}, which starting over would move; choose another out_dir")
+        return {}
     rows = Records(folder, writes=False).metrics()
     has_trained = started and (checkpoints.has_own or any(row["step"] for row in rows))
     here = checkpoints.own_metadata or (started if has_trained else None)
@@ -55,7 +66,21 @@ def refuse_other_run(earlier: Mapping[str, Metadata], config: Config, fingerprin
         if changes and not (is_allowable and config.allow_changes):
             listed = "".join(f"\n  {name}: was {old}, now {new}" for name, (old, new) in changes.items())
             hint = ", or continue this one with --allow_changes" if is_allowable else ""
-            raise InputError(f"{place} holds a different run:{listed}\nChoose another out_dir{hint}.")
+            again = "" if config.resume not in RESUME_MODES else " To train from step 1 here, give --resume start_over."
+            raise InputError(f"{place} holds a different run:{listed}\nChoose another out_dir{hint}.{again}")
+
+
+def move_run_aside(folder: str) -> None:
+    """Moves the run in `folder` to `previous/N` in it, where it is a run folder like any other."""
+    from jaxlm.checkpoint.format import move
+
+    if exists(f"{folder}/config.json") or exists(f"{folder}/checkpoints"):
+        require_held(folder)
+        place = next(place for number in itertools.count(1) if not exists(place := f"{folder}/previous/{number}"))
+        for name in _RUN_FILES:
+            if exists(f"{folder}/{name}"):
+                move(f"{folder}/{name}", f"{place}/{name}")
+        log.info(f"Starting over. The earlier run is now in {place}")
 
 
 def changes_since(metadata: Metadata, config: Config, fingerprints: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
@@ -124,15 +149,17 @@ def resumed_model(config: Config, sources: Sources | None = None) -> "Checkpoint
     return CheckpointModel(checkpoint) if config.allow_changes or not changes else None
 
 
-def warn_of_other_tokens(run: "CheckpointModel | None", dataset: Dataset) -> None:
+def follow_run(dataset: Dataset, run: "CheckpointModel | None") -> None:
+    """Gives `dataset` the stages that the run has been through."""
+    dataset.resume(run.checkpoint.metadata if run else {})
     if run and run.checkpoint.metadata["data"]["data fingerprint"] != dataset.fingerprint:
         log.warning(f"these are not the tokens that {run.name} was trained on: the data or the tokenizer has changed")
 
 
 def _resumed_checkpoint(config: Config) -> "Checkpoint | None":
     folder = full_path(config.out_dir)
-    is_named = config.resume not in ("auto", "never", "must") and full_path(config.resume) != folder
-    if not (is_named or exists(f"{folder}/config.json")):
+    is_named = config.resume not in RESUME_MODES and full_path(config.resume) != folder
+    if config.resume == "start_over" or not (is_named or exists(f"{folder}/config.json")):
         return None  # without importing JAX
     from jaxlm.checkpoint.format import Checkpoint, CheckpointSeries, DamagedCheckpoint, checkpoint_at
 

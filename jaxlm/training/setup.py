@@ -1,7 +1,6 @@
 """From a config to a run that is ready for its first step: the cluster, the data, the mesh and the compiled step."""
 
 import contextlib
-import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -9,6 +8,7 @@ from typing import Any
 import jax
 
 from jaxlm.checkpoint.manager import CheckpointManager, step_of
+from jaxlm.checkpoint.retention import Retention
 from jaxlm.checkpoint.snapshot import SnapshotBuffer
 from jaxlm.config import Config
 from jaxlm.config.fields import override
@@ -16,7 +16,7 @@ from jaxlm.config.loading import config_to_json
 from jaxlm.data.cache import Shard
 from jaxlm.data.dataset import Dataset, open_dataset
 from jaxlm.data.prepare import ProcessGroup, find_sources
-from jaxlm.errors import InputError, OutOfMemoryError, refuse
+from jaxlm.errors import OutOfMemoryError, refuse
 from jaxlm.formats.saved_model import BASE_FINGERPRINT, CheckpointModel, SavedModel
 from jaxlm.model.lora import is_adapter
 from jaxlm.model.weights import Params
@@ -26,7 +26,7 @@ from jaxlm.monitor.timers import Timers
 from jaxlm.parallel.compiling import use_compile_cache
 from jaxlm.parallel.cpu import synchronous_cpu_dispatch
 from jaxlm.parallel.devices import is_out_of_memory, lift_pinned_memory_limit, memory_limit
-from jaxlm.parallel.distributed import all_gather_object, is_leader, join_cluster
+from jaxlm.parallel.distributed import all_gather_object, barrier, is_leader, join_cluster
 from jaxlm.parallel.sharding import build_mesh, division_problems
 from jaxlm.recovery.channel import report, supervisor_info
 from jaxlm.recovery.preflight import check_data, check_links, hold_run_folder
@@ -36,7 +36,8 @@ from jaxlm.training import reference as references
 from jaxlm.training.autofit import autofit, peak_bytes
 from jaxlm.training.estimates import host_bytes, shard_bytes
 from jaxlm.training.rollouts import Rollouts, check_rewards
-from jaxlm.training.run_folder import earlier_runs, refuse_other_run, with_reader_version
+from jaxlm.training.run_changes import check_steps_left
+from jaxlm.training.run_folder import earlier_runs, move_run_aside, refuse_other_run, with_reader_version
 from jaxlm.training.starting_point import open_reference, starting_point
 from jaxlm.training.state import REFERENCE, Program, abstract_frozen, abstract_state, precision_on
 from jaxlm.training.step_checks import check_objective_sums, check_step
@@ -69,7 +70,7 @@ class Run:
     def metrics_logger(self, timers: Timers) -> MetricsLogger:
         program, newest = self.program, self.checkpoints.newest
         throughput, first_step = Throughput(program.flops, program.mesh, timers), step_of(newest) if newest else 0
-        return MetricsLogger(program.config, timers, throughput, self.steps, self.dataset.rows_per_epoch, first_step)
+        return MetricsLogger(program.config, timers, throughput, self.steps, self.dataset.epoch, first_step)
 
 
 @contextlib.contextmanager
@@ -130,9 +131,9 @@ def prepare_run(config: Config, on_data_ready: Callable[[], None] = lambda: None
     fingerprints |= {"data fingerprint": dataset.fingerprint, "tokenizer fingerprint": dataset.tokenizer.fingerprint}
     refuse_other_run(earlier, config, fingerprints)
     check_data(fingerprints)
-    steps = budget_in_steps(config, dataset)
-    if newest and step_of(newest) > steps:
-        raise InputError(f"{newest.path} is at step {step_of(newest):,}, past the budget of {steps:,} steps")
+    dataset.resume(saved)
+    check_steps_left(newest, config, fingerprints, steps := dataset.budget(config))
+    checkpoints.retention = Retention(config, dataset.budget, dataset.validation_fingerprint)
     program = Program(config, mesh, has_conversations=sources.has_conversations, other=other)
     references.check_vocabulary(config, reference, dataset.tokenizer)
     check_validation(config, dataset)
@@ -157,15 +158,9 @@ def prepare_run(config: Config, on_data_ready: Callable[[], None] = lambda: None
     validation = Validation(program, dataset, steps, rollouts)
     run = Run(program, dataset, folder, checkpoints, base, reference, rollouts, validation, train_step, steps, metadata)
     print_summary(run)
+    if config.resume == "start_over":
+        if is_leader():
+            move_run_aside(folder)
+        barrier("started over")
     report(mesh=dict(mesh.shape), group_size=program.group_size)
     return run
-
-
-def budget_in_steps(config: Config, dataset: Dataset) -> int:
-    train = config.train
-    if train.tokens:
-        return -(-train.tokens // (train.batch_size * config.data.seq_len))
-    if train.epochs:
-        return math.ceil(round(train.epochs * dataset.rows_per_epoch / train.batch_size, 6)) or 1
-    assert train.steps
-    return train.steps

@@ -7,7 +7,9 @@ from typing import TYPE_CHECKING
 import jax
 
 from jaxlm.config import Config
+from jaxlm.data.dataset import Dataset
 from jaxlm.data.listing import BUILTIN
+from jaxlm.data.mixture import Stage
 from jaxlm.errors import gibibytes
 from jaxlm.formats.export import warn_unless_exportable
 from jaxlm.model.transformer import Transformer
@@ -24,7 +26,7 @@ log = logging.getLogger(__name__)
 
 def print_summary(run: "Run") -> None:
     program, config, dataset = run.program, run.program.config, run.dataset
-    epochs = run.steps * config.train.batch_size / dataset.rows_per_epoch
+    epochs, tokens = dataset.epoch(run.steps), dataset.order.total(lambda at: at.batch_size * at.seq_len, run.steps)
     hosts = f", in {jax.process_count()} processes" if jax.process_count() > 1 else ""
     size = f"{count_parameters(Transformer(config.model)):,} parameters"
     if config.lora.rank:
@@ -35,7 +37,7 @@ def print_summary(run: "Run") -> None:
         "model": ", ".join([size, program.precision, *_quantization(config)]),
         "attention": f"{program.kernel}, checked against the reference",
         "data": f"{dataset.tokens:,} tokens, {vocabulary}",
-        "budget": f"{run.steps:,} steps, {run.steps * program.tokens_per_step:,} tokens, {epochs:,.2f} epochs",
+        "budget": f"{run.steps:,} steps, {tokens:,} tokens, {epochs:,.2f} epochs",
         "step": f"{config.train.batch_size} x {config.data.seq_len:,} tokens, {program.micro_batch_size} at once "
         f"on a device, in {gibibytes(peak_bytes(run.train_step))}",
         "folder": run.folder,
@@ -61,10 +63,14 @@ def print_summary(run: "Run") -> None:
     if config.model.experts:
         active = f"{count_parameters(Transformer(config.model), active=True):,} parameters active for a token"
         log.info(f"{'experts':<10} {active}; grouped matmul: {program.backend}, checked against the reference")
-    if config.data.weights:
-        shares = dataset.shares
+    if config.data.weights or len(dataset.order.stages) > 1:
+        shares = dataset.shares(run.steps)
         for name, passes in dataset.epochs(run.steps).items():
             log.info(f"{'source':<10} {name}: {shares[name]:.2%} of the tokens, {passes:,.2f} epochs")
+    for stage in dataset.order.stages if len(dataset.order.stages) > 1 else ():
+        log.info(f"{'stage':<10} from step {stage.step:,}: {_describe(stage, dataset)}")
+    if late := [step for step, _ in config.data.stages if step > run.steps]:
+        log.warning(f"the budget ends at step {run.steps:,}, before the stage at step {late[0]:,} of data.stages")
     warn_unless_exportable(config.model)
     if (kind := config.train.quantize) != "none" and program.device.platform == "cpu":
         log.warning(f"a CPU only emulates train.quantize={kind}: it shows the effect on the loss, and is slower")
@@ -79,6 +85,12 @@ def print_summary(run: "Run") -> None:
         log.warning(f"log.{named[0]} is for wandb or mlflow, and log.to has neither")
     if config.data.train in (BUILTIN, (BUILTIN,)):
         log.info("This is demo data, Python's standard library. Train on your own with --data.train FILE")
+
+
+def _describe(stage: Stage, dataset: Dataset) -> str:
+    sizes = [(dataset.names.get(part.source, "earlier data"), part.weight or part.tokens) for part in stage.parts]
+    shares = (f"{name} {size / sum(size for _, size in sizes):.1%}" for name, size in sizes)
+    return f"{stage.batch_size:,} x {stage.seq_len:,} tokens of {', '.join(shares)}"
 
 
 def _quantization(config: Config) -> Iterator[str]:

@@ -12,8 +12,9 @@ import jax
 import numpy as np
 
 from jaxlm.config import Config
-from jaxlm.data.dataset import Dataset, shuffled
+from jaxlm.data.dataset import Dataset
 from jaxlm.data.files import fetch_all
+from jaxlm.data.mixture import shuffled
 from jaxlm.data.post_training import PromptRows
 from jaxlm.data.rows import Batch, ChatRows, padding_row, stack_rows
 from jaxlm.errors import InputError

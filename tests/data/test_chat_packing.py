@@ -19,6 +19,10 @@ def pairs(count):
     return [{"prompt": str(number), "completion": "y" * (1 + number * 7 % 40)} for number in range(count)]
 
 
+def rows_of(dataset, indices):
+    return (table[row] for table, row in (dataset.locate(1, index) for index in indices))
+
+
 def conversations_in(rows):
     """The ids and the weights of each segment, which must have positions from 0."""
     for tokens, targets, segments, positions, weights in rows:
@@ -51,7 +55,7 @@ def test_an_epoch_has_each_conversation_once_and_the_next_a_new_order(tmp_path, 
     rows = pairs(100)
     dataset = dataset_of(write_rows(tmp_path / "a.jsonl", rows), documents=documents, holdout=0.05, **PLAIN)
     size, (valid,) = dataset.rows_per_epoch, dataset.valid.values()
-    epochs = [list(conversations_in(dataset.mixture[epoch * size + i] for i in range(size))) for epoch in (0, 1)]
+    epochs = [list(conversations_in(rows_of(dataset, range(first, first + size)))) for first in (0, size)]
     assert Counter(epochs[0]) == Counter(epochs[1]) == Counter(map(by_hand, rows[:95]))
     assert epochs[0] != epochs[1]
     assert Counter(conversations_in(valid)) == Counter(map(by_hand, rows[95:]))
@@ -110,7 +114,7 @@ def test_chat_and_text_mix_by_their_share_of_tokens(tmp_path):
     chat, text = write_rows(tmp_path / "a.jsonl", pairs(50)), write_jsonl(tmp_path / "b.jsonl", make_texts())
     dataset = dataset_of(chat, text, weights=(3, 1), **PLAIN)
     tokens = Counter()
-    for row in map(dataset.mixture.__getitem__, range(200)):
+    for row in rows_of(dataset, range(200)):
         tokens[bytes(row.tokens[:5].clip(0, 255).tolist()) == b"User:"] += (row.segments > 0).sum()
     assert tokens[True] / tokens.total() == pytest.approx(0.75, abs=0.01)
     assert (dataset.chat_tokens, dataset_of(text).chat_tokens) == ({256: "<|endoftext|>"}, {})

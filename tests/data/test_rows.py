@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import jaxlm
-from jaxlm.data.dataset import shuffled
+from jaxlm.data.mixture import shuffled
 from jaxlm.data.rows import stack_rows
 from jaxlm.kernels.logprobs import token_losses
 from jaxlm.model.weights import bind
@@ -105,7 +105,7 @@ def test_a_shuffle_is_a_permutation(size):
 def test_sorted_topics_come_out_mixed_and_in_a_new_order_each_epoch(tmp_path):
     dataset = dataset_of(write_jsonl(tmp_path / "a.jsonl", [topic * 4000 for topic in "abcde"]), seq_len=8)
     size = dataset.rows_per_epoch
-    first, second = ([dataset.mixture.locate(epoch * size + i)[1] for i in range(size)] for epoch in range(2))
+    first, second = ([dataset.locate(1, epoch * size + i)[1] for i in range(size)] for epoch in range(2))
     for start in range(size - 200):
         counts = collections.Counter(5 * row // size for row in first[start : start + 200])
         assert all(18 < counts[topic] < 62 for topic in range(5))  # 40, within four standard deviations

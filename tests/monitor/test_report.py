@@ -225,3 +225,31 @@ def test_a_browser_draws_the_page_offline_and_shows_text_as_text(report, two_run
     title, zoomed, curves, hover = json.loads(unquote(message))
     assert (title, zoomed, curves) == ("<b>a/run, b/run · jaxlm", [2, 6], [6, 3, 3, 3])  # with the marks
     assert hover == f"<b>a/run Recovered at step 3. {MARKUP[:80]}"
+
+
+def changed(step, event="changed", **more):
+    return {"event": event, "step": step, "changes": {"optim.lr": [0.1, MARKUP]}, **more}
+
+
+def test_changes_are_marked_unless_they_were_undone(tmp_path, report):
+    events = [changed(2, "stage"), changed(4), {"event": "resumed", "step": 4}, changed(4, lr_jump=[0.01, 0.1])]
+    events += [changed(8), {"event": "resumed", "step": 6}, {"event": "changed", "changes": 3}]
+    page = report(write_run(tmp_path / "run", steps(), events))
+    assert [trace["x"] for trace in page.traces(mode="markers") if trace["marker"]["symbol"] == "diamond"] == [[2, 4]]
+    assert page.after("Changed", 3) == ["4", f"optim.lr: 0.1 → {MARKUP}", "the learning rate jumps from 0.01 to 0.1"]
+    assert "b" not in [tag for tag, attributes in page.tags if not attributes]
+
+
+def test_a_branch_is_drawn_with_its_ancestors_while_they_hold_the_same_run(tmp_path, capsys, report):
+    def branch(name, parent, step, loss, own_loss):
+        event = changed(step, "branched", parent=f"/moved/{parent}", parent_loss=loss)
+        return write_run(tmp_path / name, [row | {"loss": own_loss} for row in steps()[step:]], [event])
+
+    write_run(tmp_path / "root", steps(), [changed(1), changed(5)])
+    branch("child", "root", 2, 0.5, 7)
+    history = read_history(str(branch("grandchild", "child", 6, 7, 9)))
+    assert history.column("loss").tolist() == [1, 0.5, 7, 7, 7, 7, 9, 9, 9, 9]
+    assert [(each.title, each.step) for each in history.incidents] == [("Changed", 1), ("Branched", 2), ("Branched", 6)]
+    for name, parent in [("other", "root"), ("orphan", "gone"), ("circle", "circle")]:
+        assert report(branch(name, parent, 2, 0.6, 7)).traces()[-1]["x"][0] == 3
+        assert f"{name} is drawn without its parent" in capsys.readouterr().err

@@ -73,7 +73,7 @@ def rank(request, monkeypatch):
 def test_the_process_that_has_the_metrics_feeds_the_trackers(rank, tmp_path):
     saved, timers = [{"step": 1, "loss": 2.5}], Timers()
     program = small_program({"log.to": ("csv",), "out_dir": str(tmp_path)})
-    logger = MetricsLogger(program.config, timers, Throughput(FlopsPerToken(1, 1), program.mesh, timers), 6, 1)
+    logger = MetricsLogger(program.config, timers, Throughput(FlopsPerToken(1, 1), program.mesh, timers), 6, float)
     with logger, pytest.MonkeyPatch.context() as patch:
         patch.setattr("jaxlm.monitor.logger.all_gather_object", lambda _: [saved])
         logger.rewind(Restored("checkpoint", 0.0, step=1, metadata={"rows": saved}, is_own=True), validates=False)

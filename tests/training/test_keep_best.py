@@ -1,0 +1,99 @@
+"""Which checkpoints a run keeps, and early stopping. The validation losses are scripted."""
+
+import math
+from pathlib import Path
+
+import pytest
+
+from jaxlm.checkpoint.format import checkpoint_at
+from jaxlm.checkpoint.retention import Retention
+from jaxlm.config.fields import override
+from jaxlm.config.loading import config_to_json
+from jaxlm.config.sections import checked
+from jaxlm.errors import InputError
+from jaxlm.formats.saved_model import open_model
+from jaxlm.training.validation import Validation
+from tests.support import small_config
+from tests.training.runs import events, fit
+
+LOSSES = [9, 5, 3, math.nan, 4, 2, 6, 6, 6, 6, 1]  # by step
+
+
+@pytest.fixture
+def scripted(config, monkeypatch):
+    monkeypatch.setattr(Validation, "__call__", lambda self, params, is_interrupted, step: {"val_loss": LOSSES[step]})
+    return override(config, {"train.steps": 10, "eval.every": 1, "checkpoint.keep": 1})
+
+
+def kept(config):
+    return sorted(int(path.name) for path in Path(config.out_dir, "checkpoints").iterdir())
+
+
+def test_the_best_and_every_nth_are_kept_across_restarts(scripted):
+    config, best = (
+        override(scripted, {"checkpoint.keep_best": 2, "checkpoint.keep_every": 3}),
+        f"{scripted.out_dir}/best",
+    )
+    fit(config, {"train.stop_at": 2})  # saved before it is validated
+    fit(config, {"train.stop_at": 8})
+    assert kept(config) == [2, 3, 5, 6, 8]
+    assert open_model(best).location == checkpoint_at(best).path == f"{config.out_dir}/checkpoints/5"
+    fit(config)
+    assert kept(config) == [3, 5, 6, 9, 10]
+    assert checkpoint_at(best).path.endswith("/10")
+
+
+def test_patience_stops_a_run_until_it_is_raised(scripted):
+    assert fit(scripted, {"eval.patience": 2})["step"] == 4
+    assert fit(scripted, {"eval.patience": 2})["step"] == 4
+    assert fit(scripted, {"eval.patience": 3})["step"] == 8
+    assert kept(scripted) == [8]
+    assert "no improvement in 3 validations" in events(scripted.out_dir, "finished")[-1]["cause"]
+    with pytest.raises(InputError, match=r"--checkpoint\.keep_best 1"):
+        open_model(f"{scripted.out_dir}/best")
+
+
+@pytest.mark.exhaustive
+def test_a_change_gets_the_whole_patience(scripted):
+    fit(scripted, {"eval.patience": 3})
+    assert fit(scripted, {"eval.patience": 3, "optim.lr": 1e-4, "allow_changes": True})["step"] == 10
+
+
+def retention(validation="a", **changes):
+    return Retention(small_config({"checkpoint.keep_best": 1} | changes), lambda config: config.train.steps, validation)
+
+
+def test_grpo_keeps_the_highest_reward():
+    kept = retention(**{"objective.name": "grpo"})
+    for step, reward in enumerate([0.1, 0.7, 0.3], 1):
+        kept.observe({"step": step, "val_reward": reward})
+    assert kept.best() == [2]
+
+
+def test_a_best_that_was_never_written_does_not_displace_one_that_was():
+    first, second = retention(), retention()
+    first.observe({"step": 1, "val_loss": 2.0})
+    pruning = first.is_kept
+    first.observe({"step": 2, "val_loss": 1.0})
+    second.restore({"position": {"step": 3}, "retention": first.state_dict()}, {}, saved_steps=[1])
+    assert (first.best(), second.best(), pruning(1)) == ([2], [1], True)
+
+
+def test_other_validation_data_starts_a_new_ranking_and_the_old_best_stays():
+    first, second = retention(), retention("b")
+    first.observe({"step": 1, "val_loss": 1.0})
+    second.restore({"position": {"step": 3}, "retention": first.state_dict()}, {"step": 3, "val_loss": 0.5}, [1, 3])
+    second.observe({"step": 4, "val_loss": 7.0})
+    assert (second.best(), second.is_kept(1)) == ([4], True)
+
+
+def test_the_end_of_a_released_run_is_kept_when_it_is_extended():
+    extended = retention(**{"train.steps": 20})
+    extended.restore({"position": {"step": 6}, "config": config_to_json(small_config())}, {}, [6])
+    assert list(filter(extended.is_kept, range(30))) == [6, 20]
+
+
+@pytest.mark.parametrize("name", ["eval.patience", "checkpoint.keep_best"])
+def test_they_need_validations(name):
+    with pytest.raises(InputError, match=f"{name} compares validations"):
+        checked(small_config({name: 1}))

@@ -1,0 +1,108 @@
+"""Changing a run on its way: stages of the data, the record of changes and branches, and starting over."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from jaxlm.checkpoint.format import Checkpoint
+from jaxlm.cli import main
+from jaxlm.config import RecoveryConfig
+from jaxlm.config.fields import override
+from jaxlm.errors import InputError
+from jaxlm.monitor.history import read_history
+from jaxlm.recovery.spikes import SpikeDetector
+from tests.data.support import write_jsonl
+from tests.support import config_file, snapshot
+from tests.training.runs import assert_same_run, events, fit, history
+
+ALLOWED = {"allow_changes": True}
+
+
+def checkpoints(run):
+    return sorted(int(path.name) for path in Path(run, "checkpoints").iterdir())
+
+
+def test_new_weights_on_resuming_equal_the_stage_declared(config, tmp_path, capsys):
+    digits = write_jsonl(tmp_path / "digits.jsonl", [str(7**power) for power in range(300)])
+    config = override(config, {"data.train": (config.data.train, str(digits)), "data.weights": (0.9, 0.1)})
+    declared = override(config, {"out_dir": str(tmp_path / "declared"), "data.stages": [[4, [0.5, 0.5]]]})
+    fit(declared)
+    fit(config, {"train.stop_at": 3})
+    fit(config, {"data.weights": (0.5, 0.5)} | ALLOWED)
+    assert_same_run(config.out_dir, declared.out_dir, 6)
+    for event in events(config.out_dir, "changed") + events(declared.out_dir, "stage"):
+        assert (event["step"], event["changes"]) == (3, {"data.weights": [[0.9, 0.1], [0.5, 0.5]]})
+    saved = [Checkpoint(Path(run.out_dir, "checkpoints/6")).metadata for run in (config, declared)]
+    assert [[stage["step"] for stage in each["stages"]] for each in saved] == [[1, 4]] * 2
+    assert saved[0]["guard"] == saved[1]["guard"]
+    assert [event["step"] for event in saved[0]["history"]] == [3]
+
+    def inspected(*flags):
+        capsys.readouterr()
+        assert main(["inspect", "--json", *map(str, flags)]) == 0
+        return capsys.readouterr().out
+
+    fresh = config_file(override(declared, {"out_dir": str(tmp_path / "unused")}), tmp_path / "config.py")
+    for step in (2, 5):
+        assert inspected("--step", step, "--resume", config.out_dir) == inspected("--step", step, "--config", fresh)
+
+
+@pytest.mark.parametrize("stages", [(), (41,)])
+def test_a_higher_loss_in_a_new_stage_is_no_spike(stages):
+    spikes = SpikeDetector(RecoveryConfig(), 1000, 100, stages)
+    rollbacks = [spikes.observe(step, 2.0 if step < 41 else 4.0, True) for step in range(1, 46)]
+    assert any(rollbacks) == (not stages)
+
+
+def test_a_finished_wsd_run_is_extended_with_a_warning_and_keeps_its_milestones(config, tmp_path, capsys):
+    config = override(config, {"optim.schedule": "wsd", "optim.decay_share": 0.5, "checkpoint.keep": 1})
+    run = Path(config.out_dir)
+    fit(config)
+    before = snapshot(run)
+    for idle in ({"optim.lr": 0.02}, {"train.steps": 9, "train.stop_at": 6}):
+        with pytest.raises(InputError, match=f"changing {next(iter(idle))} would train nothing"):
+            fit(config, idle | ALLOWED)
+    assert snapshot(run) == before
+
+    longer = {"train.steps": 16, "checkpoint.every": 7} | ALLOWED
+    fit(config, longer)
+    warning = f"jumps from 0.0001 to 0.001 at step 7. To go on from before the decay, give --resume {run}/checkpoints/3"
+    assert warning in capsys.readouterr().err
+    assert checkpoints(run) == [3, 6, 8, 16]
+
+    branch = tmp_path / "branch"
+    fit(config, longer | {"out_dir": branch, "resume": run / "checkpoints/3", "train.stop_at": 5})
+    assert "jumps" not in capsys.readouterr().err
+    (event,) = events(branch, "branched")
+    assert (event["step"], event["parent"], event["changes"]) == (3, str(run), {"train.steps": [6, 16]})
+    assert read_history(str(branch)).column("step").tolist() == [0, 1, 2, 3, 4, 5]
+
+
+@pytest.mark.exhaustive
+def test_another_batch_size_keeps_the_budget_in_tokens(config):
+    config = override(config, {"train.steps": None, "train.tokens": 6 * 8 * 32})
+    fit(config, {"train.stop_at": 4})
+    fit(config, {"train.batch_size": 4, "train.stop_at": 5} | ALLOWED)
+    last = fit(config, {"train.batch_size": 4})
+    assert (last["step"], last["tokens"]) == (8, config.train.tokens)
+    assert len(events(config.out_dir, "changed")) == 1
+
+
+def test_starting_over_moves_the_earlier_run_aside(config):
+    run = Path(config.out_dir)
+    fit(config, {"train.stop_at": 4})
+    earlier, before, again = history(run), snapshot(run), {"resume": "start_over", "optim.lr": 0.01}
+    with pytest.raises(InputError, match="give --resume start_over"):
+        fit(config, {"optim.lr": 0.01})
+    for bad, message in [({"data.train": "missing.txt"}, "missing.txt"), ({"init_from": run}, "would move")]:
+        with pytest.raises(InputError, match=message):
+            fit(config, again | bad)
+    assert snapshot(run) == before
+
+    fit(config, again | {"train.stop_at": 2})
+    assert (checkpoints(run), checkpoints(run / "previous/1"), history(run / "previous/1")) == ([2], [4], earlier)
+    assert [row["step"] for row in history(run)] == [0, 1, 2]
+    assert json.loads((run / "previous/1/config.json").read_text())["optim"]["lr"] == 0.001
+    assert main(["train", "--resume", str(run)]) == 0
+    assert [event["step"] for event in events(run, "resumed")] == [2]
