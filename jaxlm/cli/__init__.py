@@ -20,6 +20,7 @@ COMMANDS = {
     "launch": "train in several processes or on a cluster, with automatic restarts",
     "eval": "measure a model's loss and perplexity, or run benchmark tasks",
     "generate": "generate text from prompts",
+    "chat": "chat with a model in the terminal",
     "export": "save a model in Hugging Face format, or a LoRA adapter in PEFT format",
     "report": "plot the metrics of runs in one HTML page",
     "models": "list the model presets",

@@ -30,7 +30,7 @@ from jaxlm.parallel.sharding import jit_on, row_shards, sharding, spec
 log = logging.getLogger(__name__)
 
 _UNFINISHED = "\N{REPLACEMENT CHARACTER}"  # what a part of a character's bytes decodes to
-_MIN_CHUNK, _MAX_CHUNK, _MIN_SLOTS = 16, 256, 128
+_MIN_CHUNK, MAX_CHUNK, _MIN_SLOTS = 16, 256, 128
 
 Cache = list[tuple[jax.Array, jax.Array]]
 """Each layer's keys and values, [rows, kv_heads, capacity, head_dim], or the two arrays of its `DeltaCache`."""
@@ -74,7 +74,7 @@ class BatchShape(NamedTuple):
 
 def group_shape(prompts: int, samples: int, longest: int, max_tokens: int, shards: int) -> BatchShape:
     """One shape for all batches of up to `prompts` prompts, with up to `longest` tokens each."""
-    chunk = min(max(power_of_two(longest) // 8, _MIN_CHUNK), _MAX_CHUNK)
+    chunk = min(max(power_of_two(longest) // 8, _MIN_CHUNK), MAX_CHUNK)
     rows = _round_up(prompts * samples, shards)
     return BatchShape(_round_up(prompts, shards), samples, rows, chunk, _round_up(longest, chunk) + max_tokens)
 
@@ -87,7 +87,7 @@ class Generator:
     """
 
     def __init__(self, model: Transformer, dtype: Any, mesh: Mesh) -> None:
-        self._model, self._config, self._dtype, self._mesh = model, model.config, dtype, mesh
+        self.model, self._config, self._dtype, self._mesh = model, model.config, dtype, mesh
         self._cache_layout = NamedSharding(mesh, spec(*CACHE_AXES, mesh=mesh))
         forward = functools.partial(_next_logits, model, dtype)
         self._forward = jit_on(mesh, forward, donate_argnums=1, out_shardings=(sharding(mesh), self._cache_layout))
@@ -102,7 +102,7 @@ class Generator:
             # An empty prompt becomes EOS, so the model starts as it would after another document.
             batch = [ids if len(ids) else np.array([tokenizer.eos_id]) for ids in prompts[first:][:batch_size]]
             budgets = [min(sampling.max_tokens, self._config.context_length - len(ids)) for ids in batch]
-            texts = {row: _Continuation(tokenizer, ids, sampling.stop) for row, ids in enumerate(batch)}
+            texts = {row: Continuation(tokenizer, ids, sampling.stop) for row, ids in enumerate(batch)}
             limited = dataclasses.replace(sampling, max_tokens=max(budgets))
             for count, (tokens, _) in enumerate(self.steps(weights, batch, limited, tokenizer.vocab_size, first), 1):
                 for row in list(texts):
@@ -144,13 +144,31 @@ class Generator:
         if shape.samples > 1:
             origins = np.arange(shape.rows, dtype=np.int32) // shape.samples % shape.prompts
             (logits, cache), starts = self._repeat((logits, cache), origins), starts[origins]
-        seed = np.random.SeedSequence(sampling.seed).generate_state(2)
-        static = Sampling(temperature=sampling.temperature, top_k=sampling.top_k, top_p=sampling.top_p)  # compiled in
         for step in range(sampling.max_tokens):
-            tokens, used = self._sample(static, vocab, logits, seed, np.int32(first), np.int32(step)), logits
+            tokens, used = self.sample(sampling, vocab, logits, first, step), logits
             if step + 1 < sampling.max_tokens:  # sent before the host waits for this token
                 logits, cache = self._forward(weights, cache, tokens, np.int32(length + step), starts)
             yield np.asarray(tokens)[: len(prompts) * shape.samples, 0], used
+
+    def sample(self, sampling: Sampling, vocab: int, logits: jax.Array, first: int, step: int) -> jax.Array:
+        """The tokens of one of the `steps`, [rows, 1]."""
+        seed = np.random.SeedSequence(sampling.seed).generate_state(2)
+        static = Sampling(temperature=sampling.temperature, top_k=sampling.top_k, top_p=sampling.top_p)  # compiled in
+        return self._sample(static, vocab, logits, seed, np.int32(first), np.int32(step))
+
+    def run(self, weights: Weights, cache: Cache, ids: Sequence[int], slot: int) -> tuple[jax.Array, Cache]:
+        """Continues one unpadded sequence from `slot`, and consumes its `cache`. Each shard of rows holds a copy."""
+        rows = row_shards(self._mesh)
+        tokens, starts = np.tile(np.array(ids, np.int32), (rows, 1)), np.zeros(rows, np.int32)
+        return self._forward(weights, cache, tokens, np.int32(slot), starts)
+
+    def empty_cache(self, slots: int) -> Cache:
+        """For `run`."""
+        return self._empty_cache(row_shards(self._mesh), slots)
+
+    def cache_shapes(self, slots: int) -> list[Any]:
+        """Those of an `empty_cache`."""
+        return cache_shapes(self.model, row_shards(self._mesh), slots, self._dtype)
 
     def check_custom_block(self, weights: Weights) -> None:
         """Refuses a block whose tokens affect each other outside `attend`. The padding before a prompt shows that."""
@@ -171,13 +189,13 @@ class Generator:
 
     def _shape(self, prompts: int, longest: int, max_tokens: int) -> BatchShape:
         """In powers of two, so that few programs are compiled."""
-        shards, chunk = row_shards(self._mesh), min(power_of_two(max(longest, _MIN_CHUNK)), _MAX_CHUNK)
+        shards, chunk = row_shards(self._mesh), min(power_of_two(max(longest, _MIN_CHUNK)), MAX_CHUNK)
         rows = shards * power_of_two(-(-prompts // shards))
         return BatchShape(rows, 1, rows, chunk, power_of_two(max(_round_up(longest, chunk) + max_tokens, _MIN_SLOTS)))
 
     def _empty_cache(self, rows: int, slots: int) -> Cache:
         zeros = functools.partial(jnp.zeros_like, device=self._cache_layout)
-        return jax.tree.map(zeros, cache_shapes(self._model, rows, slots, self._dtype))
+        return jax.tree.map(zeros, cache_shapes(self.model, rows, slots, self._dtype))
 
 
 def cache_shapes(model: Transformer, rows: int, slots: int, dtype: Any) -> list[Any]:
@@ -189,7 +207,7 @@ def cache_shapes(model: Transformer, rows: int, slots: int, dtype: Any) -> list[
             return getattr(model, kind.group).attention.cache_shapes(rows, dtype)
         window = kind.window if own_window is None else own_window
         # Room for the window of a chunk's first token, and for the rest of that chunk, in whole chunks.
-        capacity = min(slots, _MAX_CHUNK * (1 + math.ceil((window - 1) / _MAX_CHUNK))) if window else slots
+        capacity = min(slots, MAX_CHUNK * (1 + math.ceil((window - 1) / MAX_CHUNK))) if window else slots
         keys = jax.ShapeDtypeStruct((rows, config.kv_heads, capacity, config.head_dim), dtype)
         return keys, keys
 
@@ -280,7 +298,7 @@ def _transposed(weight: Any) -> Any:
     return weight if isinstance(weight, Quantized) or weight.ndim > 2 else weight.T
 
 
-class _Continuation:
+class Continuation:
     """Detokenizes as tokens arrive. It holds back an unfinished character, and what may be the start of a stop text."""
 
     def __init__(self, tokenizer: Tokenizer, prompt: np.ndarray, stop: Sequence[str]) -> None:
@@ -293,6 +311,7 @@ class _Continuation:
         tails = (whole[-size:] for size in range(1, len(prompt)))
         self._ids = next((ids for ids in tails if tokenizer.decode(ids)[:1] not in ("", _UNFINISHED)), whole)
         self._start = self._given = len(tokenizer.decode(self._ids))
+        self.has_stopped = False  # at a stop token or a stop text
 
     def add(self, token: int, is_last: bool) -> tuple[str, bool]:
         """The new text, and whether it is the last."""
@@ -302,7 +321,8 @@ class _Continuation:
         text = self._tokenizer.decode(self._ids)
         if found := [place for stop in self._stop if (place := text.find(stop, self._start)) >= 0]:
             text = text[: min(found)]
-        is_last = is_last or stops or bool(found)
+        self.has_stopped = stops or bool(found)
+        is_last = is_last or self.has_stopped
         if not is_last:
             text = text.rstrip(_UNFINISHED)
             begun = (size for stop in self._stop for size in range(1, len(stop)) if text.endswith(stop[:size]))

@@ -12,6 +12,7 @@ from jax.sharding import Mesh
 from jaxlm.config import MeshConfig, ModelConfig
 from jaxlm.config.fields import typed
 from jaxlm.config.model import or_extend
+from jaxlm.data.chat.conversation import Conversation
 from jaxlm.data.chat.templates import Message, render_chat
 from jaxlm.data.records import NOT_UTF8, text_problem
 from jaxlm.errors import InputError, refuse
@@ -23,13 +24,13 @@ from jaxlm.kernels.selection import KERNELS, Workload, candidates, choose_kernel
 from jaxlm.model.custom_block import attention_options
 from jaxlm.model.experts import expert_workload, with_backend
 from jaxlm.model.transformer import Execution
-from jaxlm.model.weights import abstract_params
+from jaxlm.model.weights import Weights, abstract_params
 from jaxlm.parallel.compiling import use_compile_cache
 from jaxlm.parallel.devices import multiplies_in_bfloat16
 from jaxlm.parallel.distributed import join_cluster
 from jaxlm.parallel.sharding import build_mesh, row_shards
 
-Prompt = str | Sequence[Message]
+Prompt = str | Sequence[Message] | Conversation
 """Text to continue, or a conversation to answer."""
 
 _MIN_SEQ_LEN, _DEFAULT_SEQ_LEN = 64, 2048
@@ -58,7 +59,7 @@ class LanguageModel:
 
     def generate(self, prompts: Prompt | Sequence[Prompt], *, batch_size: int = 8, **sampling: Any) -> Any:
         """The text that follows a prompt, or a list for a list of prompts. `sampling` sets `Sampling`'s fields."""
-        encoded = list(map(self._encode, _listed(prompts)))
+        encoded = list(map(self.encode, _listed(prompts)))
         texts = [""] * len(encoded)
         for piece in self.stream_ids(encoded, Sampling(**sampling), batch_size):
             texts[piece.prompt] += piece.text
@@ -66,7 +67,7 @@ class LanguageModel:
 
     def stream(self, prompts: Prompt | Sequence[Prompt], *, batch_size: int = 8, **sampling: Any) -> Iterator[Piece]:
         """As `generate`, but yields the text as it is generated."""
-        return self.stream_ids(list(map(self._encode, _listed(prompts))), Sampling(**sampling), batch_size)
+        return self.stream_ids(list(map(self.encode, _listed(prompts))), Sampling(**sampling), batch_size)
 
     def score(self, texts: str | Sequence[str], *, seq_len: int | None = None) -> Any:
         """The `Score` of a text, or a list for a list. It covers every token but the first, and a closing EOS."""
@@ -84,17 +85,22 @@ class LanguageModel:
             for number, ids in enumerate(prompts, 1)
             if len(ids) >= self.config.context_length
         )
-        with use_compile_cache():
-            weights = self._weights_for(decoding=True)
-            if not self._block_is_checked:
-                self._generator.check_custom_block(weights)
-                self._block_is_checked = True
+        generator, weights = self.decoder()
 
         def pieces() -> Iterator[Piece]:
             with use_compile_cache():
-                yield from self._generator.stream(weights, self.tokenizer, prompts, sampling, batch_size)
+                yield from generator.stream(weights, self.tokenizer, prompts, sampling, batch_size)
 
         return pieces()
+
+    @use_compile_cache()
+    def decoder(self) -> tuple[Generator, Weights]:
+        """The generator, and the weights in the form that it takes."""
+        weights = self._weights_for(decoding=True)
+        if not self._block_is_checked:
+            self._generator.check_custom_block(weights)
+            self._block_is_checked = True
+        return self._generator, weights
 
     @use_compile_cache()
     def score_ids(self, passages: Sequence[Passage], seq_len: int | None, count_misses: bool = False) -> list[Score]:
@@ -111,13 +117,18 @@ class LanguageModel:
             parts[passage].append(Score.of(scored[row][:, columns]))
         return list(map(total, parts))
 
-    def _encode(self, prompt: Prompt) -> np.ndarray:
+    def encode(self, prompt: Prompt, add_generation_prompt: bool = True) -> np.ndarray:
         if isinstance(prompt, str):
             return self.tokenizer.encode([_checked(prompt)])[0]
-        if not (_is_one(prompt) and all("role" in message for message in prompt)):
+        if isinstance(prompt, Conversation):
+            text = render_chat(
+                self.tokenizer, prompt.messages, prompt.tools, add_generation_prompt, None, prompt.variables
+            )
+        elif _is_one(prompt) and all("role" in message for message in prompt):
+            text = render_chat(self.tokenizer, prompt, None, add_generation_prompt)
+        else:
             raise InputError(f"a prompt is text or a list of messages, each with a role, not {prompt!r:.100}")
-        text = _checked(render_chat(self.tokenizer, prompt, add_generation_prompt=True))
-        return self.tokenizer.encode_rendered([text])[0]
+        return self.tokenizer.encode_rendered([_checked(text)])[0]
 
     def _weights_for(self, decoding: bool) -> dict[str, Any]:
         """Scoring and decoding want the weights in different forms. Only one is kept."""

@@ -12,10 +12,11 @@ from jaxlm.cli.generate import read_prompts
 from jaxlm.data.tokenizer import ByteTokenizer
 from jaxlm.errors import InputError
 from jaxlm.formats.saved_model import open_model
-from jaxlm.inference.generation import Generator, Sampling, _Continuation, by_layer, sample
+from jaxlm.inference.generation import Continuation, Generator, Sampling, by_layer, sample
 from jaxlm.model.transformer import Transformer
 from jaxlm.model.weights import abstract_params
 from jaxlm.parallel.sharding import build_mesh
+from tests.data.chats import write_rows
 from tests.formats.support import NEOX, amend, logits_of, write_model
 
 WINDOWED = {"window": 8, "attention_pattern": ("local", "global"), "qk_norm": True, "tie_embeddings": True}
@@ -71,7 +72,7 @@ def test_a_hybrid_decodes_in_bfloat16_with_its_decay_rates_unrounded(tmp_path):
 
 @pytest.mark.parametrize("window", [17, 18])
 def test_a_windowed_layers_cache_stays_small_and_forgets_nothing_that_it_needs(tmp_path, monkeypatch, window):
-    monkeypatch.setattr("jaxlm.inference.generation._MAX_CHUNK", 16)
+    monkeypatch.setattr("jaxlm.inference.generation.MAX_CHUNK", 16)
     write_model(tmp_path, window=window)
     saved, mesh = open_model(str(tmp_path)), build_mesh(MeshConfig(), jax.devices()[:1])
     model, prompt = Transformer(saved.config), np.arange(70)
@@ -131,7 +132,7 @@ def test_lengths_within_a_bucket_compile_nothing_new(model, caplog):
     ],
 )
 def test_streamed_text_is_never_taken_back(tokens, stop, pieces):
-    text, given = _Continuation(ByteTokenizer(), np.array(list("日<".encode())), stop), []
+    text, given = Continuation(ByteTokenizer(), np.array(list("日<".encode())), stop), []
     for count, token in enumerate(tokens, 1):
         piece, is_last = text.add(token, is_last=count == len(tokens))
         given.append(piece)
@@ -173,6 +174,44 @@ def test_prompt_files_from_windows_and_bad_ones(tmp_path):
         read_prompts(tmp_path / "in.jsonl")
 
 
+def test_a_prompt_file_takes_message_lists_in_the_forms_that_training_does(tmp_path, use_devices, capsys):
+    use_devices(1)
+    write_model(tmp_path)
+    template = (
+        "{{ tools[0].name if tools }}{{ mode }}{% for m in messages %}{{ m.role[0] }}:{{ m.content }};{% endfor %}"
+    )
+    amend(tmp_path / "tokenizer_config.json", chat_template=template)
+    asked = [{"role": "user", "content": "a"}]
+    rendered = {
+        "u:a;": asked,
+        "u:a;a:b;u:a;": {"prompt": [*asked, {"role": "assistant", "content": "b"}, *asked], "label": False},
+        "s:b;u:a;": {"conversations": [{"from": "human", "value": "a"}], "system": "b"},
+        "f!u:a;": {"messages": asked, "tools": [{"name": "f"}], "chat_template_kwargs": {"mode": "!"}},
+        "plain": {"prompt": "plain"},
+    }
+    file = write_rows(tmp_path / "in.jsonl", rendered.values())
+    assert main(["generate", str(tmp_path), "--prompts", str(file), "--json", "--max_tokens", "6"]) == 0
+    rows = list(map(json.loads, capsys.readouterr().out.splitlines()))
+    assert [row["text"] for row in rows] == jaxlm.load(tmp_path).generate(list(rendered), max_tokens=6)
+    assert (rows[0]["prompt"], rows[-1]["prompt"]) == (asked, "plain")
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ({"messages": []}, "expected an object"),
+        ({"messages": [{"role": "narrator", "content": "a"}]}, ".*narrator"),
+        (
+            [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}],
+            "the prompt ends with the assistant",
+        ),
+    ],
+)
+def test_a_bad_message_list_is_refused_with_its_line(tmp_path, row, message):
+    with pytest.raises(InputError, match=f"in.jsonl:2: {message}"):
+        read_prompts(write_rows(tmp_path / "in.jsonl", [{"prompt": "a"}, row]))
+
+
 def test_one_conversation_gives_one_answer(model):
     chat = [{"role": "user", "content": "a"}]
     assert model.generate(chat, max_tokens=4) == model.generate("[a]", max_tokens=4)
@@ -187,4 +226,4 @@ def test_the_models_stop_strings_and_a_special_token_as_stop_text_end_a_text(tmp
     amend(tmp_path / "tokenizer_config.json", additional_special_tokens=["<turn>"])
     tokenizer = open_model(str(tmp_path)).tokenizer
     for token in (ord("b"), 257):
-        assert _Continuation(tokenizer, np.array([97]), ["<turn>"]).add(token, False) == ("", True)
+        assert Continuation(tokenizer, np.array([97]), ["<turn>"]).add(token, False) == ("", True)
