@@ -111,15 +111,18 @@ def export(
     overwrite: bool = False,
     base: str | os.PathLike[str] | None = None,
     quantize: str | None = None,
+    push: str | None = None,
     **changes: Any,
 ) -> Path:
-    """Writes a model to the local folder `out`, as `jaxlm export` does. Returns the folder's absolute path.
+    """Writes a model to the local folder or GGUF file `out`, as `jaxlm export` does. Returns its absolute path.
 
-    `format="hf"` writes a folder for `transformers`, and merges any LoRA adapter into the base weights.
-    `format="peft"` writes only the adapter. `dtype` is "float32" or "bfloat16".
+    `format="hf"` writes a folder for `transformers`, and `"gguf"` a file for llama.cpp. Both merge any LoRA adapter
+    into the base weights. `"peft"` and `"gguf-lora"` write only the adapter.
+    `dtype` is "float32" or "bfloat16", or for `"gguf"` also "q8_0" or "q4_0".
+    `push="OWNER/NAME"` then uploads the export to the Hugging Face Hub, with a model card.
     `overwrite` allows replacing an earlier export. `model`, `base`, `quantize` and `changes` are as in `load`.
     """
     check_versions()
     from jaxlm.formats.export import export_model
 
-    return export_model(model, out, format, dtype, overwrite, base, ModelConfig(**changes), quantize)
+    return export_model(model, out, format, dtype, overwrite, base, ModelConfig(**changes), quantize, push)

@@ -20,6 +20,7 @@ from jaxlm.config.sections import listed
 from jaxlm.data.chat.templates import for_chat
 from jaxlm.data.sources import find_source
 from jaxlm.data.tokenizer import ByteTokenizer
+from jaxlm.storage import remove
 from tests.data.chats import write_rows
 from tests.formats.support import write_model
 from tests.support import ROOT, write_documents
@@ -100,7 +101,7 @@ def test_commands_and_flags_parse(page):
         "train --config tiny --train.remat some",
         "train --config configs/huge.py",
         "generate runs/tiny --top 5",
-        "export runs/tiny out --format gguf",
+        "export runs/tiny out --format onnx",
         "launch local --nodes 2 -- --config tiny",
         "launch local -- --config tiny --lr 1",
     ],
@@ -143,7 +144,7 @@ SMALL_RUN += " --train.remat none --eval.at_start false --eval.batches 1 --data.
 SMALL_RUN += " --train.tokens none --train.epochs none"
 SMALL_MODEL = "--model.layers 1 --model.width 16 --model.heads 2 --model.kv_heads 2 --model.mlp_width 16"
 SMALL_MODEL += " --model.vocab_size 512"
-NEEDS_MORE = re.compile(r"://|\$|^\w+=|--tasks|--help|--target|--resume|my_block|sort_digits|\b(launch|srun|mpirun)\b")
+NEEDS_MORE = re.compile(r"://|\$|^\w+=|--(push|tasks|help|target|resume)|my_block|sort_digits|\b(launch|srun|mpirun)\b")
 
 
 def can_run_here(line, config):
@@ -194,7 +195,7 @@ def provide(arguments, options, config):
             if model:
                 provide_model(str(model))
         if arguments[0] == "export":
-            shutil.rmtree(options.out, ignore_errors=True)
+            remove(options.out)
         if arguments[0] == "eval":
             provide_data(options.data, options.rename)
         if getattr(options, "prompts", None):

@@ -1,4 +1,4 @@
-"""Export a model as a Hugging Face folder that `transformers` loads, or a LoRA adapter as one that `peft` loads."""
+"""Export a model, or only its LoRA adapter, as a Hugging Face folder or as a GGUF file for llama.cpp and Ollama."""
 
 from collections.abc import Sequence
 
@@ -9,18 +9,24 @@ from jaxlm.errors import printable
 
 def main(arguments: Sequence[str]) -> None:
     parser = model_parser("export", __doc__)
-    parser.add_argument("out", metavar="OUT", help="the local folder to create")
+    parser.add_argument("out", metavar="OUT", help="the local folder, or the .gguf file, to create")
     parser.add_argument(
         "--format",
-        choices=["hf", "peft"],
+        choices=["hf", "peft", "gguf", "gguf-lora"],
         default="hf",
-        help="hf (the default) writes the whole model, and merges any LoRA adapter into the base weights; "
-        "peft writes only the adapter",
+        help="hf (the default) and gguf write the whole model, and merge any LoRA adapter into the base weights; "
+        "peft and gguf-lora write only the adapter",
     )
     parser.add_argument(
-        "--dtype", choices=["float32", "bfloat16"], default="float32", help="the weights' dtype (default: float32)"
+        "--dtype",
+        choices=["float32", "bfloat16", "q8_0", "q4_0"],
+        default="float32",
+        help="the weights' dtype; q8_0 and q4_0 need --format gguf (default: float32)",
     )
-    parser.add_argument("--overwrite", action="store_true", help="replace an earlier export in OUT")
+    parser.add_argument(
+        "--push", metavar="OWNER/NAME", help="also upload it to the Hugging Face Hub, with a model card"
+    )
+    parser.add_argument("--overwrite", action="store_true", help="replace an earlier export, in OUT and on the Hub")
     options, changes = parse_with_changes(parser, arguments)
 
     import jax

@@ -148,10 +148,10 @@ def open_weights(folder: ModelFolder, family: Family, config: ModelConfig) -> Te
 
 
 def read_weights(files: TensorFiles, family: Family, config: ModelConfig, abstract: Mapping[str, Any]) -> Params:
-    """All the weights, with the dtypes and shardings of `abstract`."""
+    """The weights in `abstract`, with its dtypes and shardings."""
     params: Params = {}
     # A group exists twice while it moves to the devices, so the largest go first, when the most memory is free.
-    groups = _stored_groups(files, family, config)
+    groups = (group for group in _stored_groups(files, family, config) if abstract.keys() & group.weights)
     for group in sorted(groups, key=lambda group: -len(group.tensors) * math.prod(group.shape)):
         params |= _read_group(files, group, abstract)
     return params
@@ -247,7 +247,8 @@ def _mismatches(files: TensorFiles, family: Family, config: ModelConfig) -> Iter
 
 def _read_group(files: TensorFiles, group: TensorGroup, abstract: Mapping[str, Any]) -> Params:
     """Gathers the shards of this host's devices in host memory, layer by layer, and then moves them to the devices."""
-    shards, like = {name: HostShards(abstract[name]) for name in group.weights}, abstract[group.weights[0]]
+    wanted = [name for name in group.weights if name in abstract]
+    shards, like = {name: HostShards(abstract[name]) for name in wanted}, abstract[wanted[0]]
     for place, tensor in zip(group.places, group.tensors, strict=True):
         if isinstance(like, Quantized):
             weights: list[Any] = group.split_quantized(
@@ -256,8 +257,9 @@ def _read_group(files: TensorFiles, group: TensorGroup, abstract: Mapping[str, A
         else:
             weights = group.split(files.read(tensor))
         for name, values in zip(group.weights, weights, strict=True):
-            shards[name].put(place, values)
-    return {name: shards.pop(name).to_devices() for name in group.weights}  # each is freed before the next is copied
+            if name in wanted:
+                shards[name].put(place, values)
+    return {name: shards.pop(name).to_devices() for name in wanted}  # each is freed before the next is copied
 
 
 class HostShards:

@@ -10,13 +10,16 @@ import jax
 import numpy as np
 import pytest
 import safetensors.numpy
+from sentencepiece import SentencePieceProcessor
 
 import jaxlm
 from jaxlm.cli import main
+from jaxlm.data.new_tokens import with_tokens
 from jaxlm.errors import InputError
 from jaxlm.formats import export
 from jaxlm.formats.config_json import family_for
 from jaxlm.formats.saved_model import open_model
+from tests.formats.gguf_tokenizers import CHATML, awkward_texts, our_sentencepiece
 from tests.formats.support import refusal, write_model
 from tests.formats.test_adapter_files import write_adapter
 from tests.support import ROOT, snapshot
@@ -51,7 +54,12 @@ def test_the_function_writes_what_the_command_does_and_returns_the_folder(folder
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ({"format": "gguf"}, "format must be hf or peft, not 'gguf'"),
+        ({"format": "onnx"}, "format must be hf, peft, gguf or gguf-lora, not 'onnx'"),
+        ({"format": "gguf"}, "writes one file, whose name must end in .gguf"),
+        ({"dtype": "q8_0"}, "q8_0 needs --format gguf"),
+        ({"push": "no-owner"}, "--push takes OWNER/NAME"),
+        ({"push": "a/b/c"}, "--push takes OWNER/NAME"),
+        ({"push": True}, "--push takes OWNER/NAME"),
         ({"dtype": "float16"}, "dtype must be the string float32 or bfloat16, not 'float16'"),
         ({"dtype": np.dtype("float32")}, "dtype must be the string"),
         ({"overwrite": "no"}, "overwrite must be True or False, not 'no'"),
@@ -150,3 +158,31 @@ def test_export_never_overwrites_unasked_or_leaves_half_a_folder(folder, tmp_pat
     assert open_model(str(out)).identity() == open_model(str(folder)).identity()
     (out / "README.md").write_text("A model card")
     assert "README.md" in refusal(capsys, "export", folder, out, "--overwrite")
+
+
+@pytest.mark.parametrize("new_tokens", [(), CHATML])
+def test_llama_cpp_s_converter_gets_the_sentencepiece_model_and_its_flags(tmp_path, new_tokens):
+    """With new tokens, only a `tokenizer.json` is left to make it from."""
+    ours = with_tokens(our_sentencepiece(), new_tokens)
+    write_model(tmp_path / "model", ours, vocab_size=704)
+    settings = json.loads((tmp_path / "model/tokenizer_config.json").read_text())
+    assert (settings["add_bos_token"], settings["add_prefix_space"]) == (False, False)
+    theirs, texts = SentencePieceProcessor(str(tmp_path / "model/tokenizer.model")), awkward_texts(200)
+    assert theirs.encode(texts) == [ids.tolist() for ids in ours.encode(texts)]
+    assert (theirs.vocab_size(), theirs.eos_id()) == (ours.vocab_size, ours.eos_id)
+
+
+@pytest.mark.parametrize(
+    ("out", "format", "commands"),
+    [
+        ("a b", "hf", ['from_pretrained("a b")', "vllm serve 'a b'"]),
+        ("a", "peft", ['AutoPeftModelForCausalLM.from_pretrained("a")', "--lora-modules tuned=a"]),
+        ("a.gguf", "gguf", ["llama-completion -m a.gguf", "'FROM ./a.gguf' > Modelfile"]),
+        ("a.gguf", "gguf-lora", ["-m BASE.gguf --lora a.gguf", "'ADAPTER ./a.gguf' > Modelfile"]),
+    ],
+)
+def test_an_export_says_how_to_load_it(folder, tmp_path, monkeypatch, capsys, out, format, commands):
+    monkeypatch.chdir(tmp_path)
+    assert main(["export", str(write_adapter(tmp_path / "adapter", folder)), out, "--format", format]) == 0
+    last_lines = capsys.readouterr().err.splitlines()[-2:]
+    assert all(command in line for command, line in zip(commands, last_lines, strict=True))
