@@ -164,6 +164,7 @@ def test_the_first_loss_with_biases_is_the_models_own_on_any_mesh(config, tmp_pa
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_run_resumes_samples_and_exports_without_its_base(folder, config, tmp_path, use_devices):
     use_devices(2)
     amend(folder / "tokenizer_config.json", chat_template="[{{ messages[0].content }}]")

@@ -100,7 +100,7 @@ VISION = {
         for name in ("qwen3_5", "qwen3_5_moe")
     },
 }
-IN_CI = ("llama3", "qwen3-yarn", "pythia", "gpt-oss", "qwen3.5-moe")
+IN_CI = ("llama3", "qwen3-yarn", "pythia", "qwen3.5-moe")
 EVERY_VARIANT = [name if name in IN_CI else pytest.param(name, marks=pytest.mark.exhaustive) for name in VARIANTS]
 TOKENS = np.random.default_rng(0).integers(0, 257, (2, 80))
 

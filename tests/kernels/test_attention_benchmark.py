@@ -9,6 +9,7 @@ from tests.support import ROOT
 
 
 @pytest.mark.reference
+@pytest.mark.exhaustive
 def test_the_small_size_runs_on_a_cpu_and_agrees_with_pytorch():
     command = [sys.executable, ROOT / "benchmarks/attention.py", "--small", "--window", "200", "--json"]
     report = json.loads(subprocess.check_output(command, cwd=ROOT))

@@ -169,6 +169,7 @@ def test_an_integer_weight_is_never_trained():
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_experts_train_and_generate_and_a_saved_float_is_never_cast_to_an_integer(config, use_devices, monkeypatch):
     use_devices(1)
     last = jaxlm.fit(override(config, EXPERTS | {"optim.lr": 0.01, "optim.name": "muon"}))

@@ -29,6 +29,7 @@ def test_lora_with_remat_copies_no_frozen_matrices():
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_matrices_read_in_place_give_the_unrolled_gradients():
     pattern = {"model.layers": 5, "model.attention_pattern": ("local", "global", "local", "global", "local")}
     changes = ALTERNATING | LORA | pattern | {"lora.dropout": 0.1, "lora.also_train": ("norms",)}

@@ -51,7 +51,8 @@ def test_the_loss_and_gradients_are_one_device_s(model, mesh, devices):
     assert_trees_close(actual, expected, 1e-5)
 
 
-@pytest.mark.parametrize("name", [pytest.param("dpo", marks=slow), pytest.param("distill", marks=exhaustive)])
+@exhaustive
+@pytest.mark.parametrize("name", ["dpo", "distill"])
 def test_a_checkpoint_moves_between_contexts_under_each_objective(tmp_path, use_devices, name):
     changes = {"objective.ce_weight": 0.5, "optim.name": "sgd", "optim.lr": 0.03, "eval.at_start": False}
     config = post_config(name, tmp_path, changes)

@@ -141,6 +141,7 @@ def test_a_step_that_gives_no_estimate_leaves_the_averages(weights):
 
 
 @pytest.mark.gpu_compiler
+@pytest.mark.exhaustive
 def test_on_a_gpu_diagnostics_need_no_branch():
     from tests.accelerators import h100s
 

@@ -129,6 +129,7 @@ def test_the_bad_batch_probe_gets_the_extra_arrays(config):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_run_trains_on_pairs_and_validates(config, use_devices):
     use_devices(2)
     last = jaxlm.fit(override(config, PAIRWISE | {"train.micro_batch_size": 2, "optim.lr": 0.01}))

@@ -83,6 +83,7 @@ def four_steps(precision, devices):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_one_device_and_two_agree_in_float32():
     assert_trees_close(four_steps("float32", 2), four_steps("float32", 1), 1e-4)
 

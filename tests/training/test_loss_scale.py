@@ -77,6 +77,7 @@ def test_other_precisions_keep_their_checkpoints_counters():
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_run_validates_samples_resumes_and_opens(config, tmp_path, use_devices):
     use_devices(2)
     changes = {"train.steps": 20, "train.micro_batch_size": 2, "optim.lr": 1e-2, "eval.prompt": "the"}

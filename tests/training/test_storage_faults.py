@@ -106,7 +106,7 @@ def seeds(kinds, in_ci, more):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("kinds", "seed"),
-    seeds("EIO ENOSPC ECONNRESET EACCES", [2, 9], [0, 1, *range(3, 9), *range(10, 20)])
+    seeds("EIO ENOSPC ECONNRESET EACCES", [2], [0, 1, *range(3, 20)])
     + seeds("SIGKILL", [20], range(21, 26)),
 )
 def test_no_name_and_no_fault_costs_a_checkpoint(config, tmp_path, monkeypatch, capfd, kinds, seed):

@@ -155,7 +155,10 @@ def test_grpo_on_the_same_completions(tmp_path, loss, beta, temperature):
     assert_same_step(config, row, trainer.model, {ours: logged[theirs] for ours, theirs in names.items()})
 
 
-@pytest.mark.parametrize(("loss", "temperature", "ce_weight"), [("forward_kl", 2, 0.5), ("reverse_kl", 0.8, 0)])
+@pytest.mark.parametrize(
+    ("loss", "temperature", "ce_weight"),
+    [("forward_kl", 2, 0.5), pytest.param("reverse_kl", 0.8, 0, marks=pytest.mark.exhaustive)],
+)
 def test_distillation(tmp_path, loss, temperature, ce_weight):
     import torch
     from trl.trainer.distillation_trainer import _chunked_divergence_loss
