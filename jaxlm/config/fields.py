@@ -52,7 +52,7 @@ LIMITS: dict[str, int] = {
     "lora.rank": 2**16,
     **dict.fromkeys(("train.epochs", "model.rope_original_length"), 10**9),
     "model.window": 2**31 - 1,
-    **dict.fromkeys(("optim.balance_loss", "optim.router_z_loss"), 10**6),
+    **dict.fromkeys(("optim.balance_loss", "optim.router_z_loss", "optim.head_lr", "model.init_scale"), 10**6),
     **dict.fromkeys(("optim.lr", "optim.embedding_lr", "optim.weight_decay", "optim.z_loss", "lora.alpha"), 10**6),
 }
 _WORDS = {"true": True, "false": False, "none": None}  # in a flag

@@ -58,6 +58,12 @@ def check_step(program: Program) -> None:
             "optim.embedding_lr has nothing to train, because LoRA freezes the embeddings and the head; "
             "add embeddings or head to lora.also_train"
         )
+    has_head = not config.model.tie_embeddings and (not config.lora.rank or "head" in config.lora.also_train)
+    refuse(
+        f"optim.{name} needs an output head that trains and is not tied to the embeddings; give --optim.{name} {off}"
+        for name, off in (("head_lr", "none"), ("muon_head", "false"))
+        if getattr(config.optim, name) and not has_head
+    )
     rows, least = program.micro_batch_size, program.group_size
     autofit_will_split = not config.train.micro_batch_size and rows > least
     if config.log.noise_scale and program.micro_batches == 1 and not autofit_will_split:
