@@ -17,12 +17,14 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
+_MAX_TOKENS = 1024
+
 
 def main(arguments: Sequence[str]) -> None:
     parser = model_parser("chat", __doc__)
     parser.add_argument("--system", metavar="TEXT", help="the system prompt")
     add_precision(parser)
-    add_sampling(parser, max_tokens=1024)
+    add_sampling(parser, _MAX_TOKENS)
     options, changes = parse_with_changes(parser, arguments)
 
     import jax
@@ -34,7 +36,7 @@ def main(arguments: Sequence[str]) -> None:
     model = load_model(options, changes)
     if jax.process_count() > 1:
         raise InputError(f"cannot chat in a job of {jax.process_count()} processes; use `jaxlm generate --chat`")
-    chat = Chat(model, Sampling(**sampling_options(options)), options.system)
+    chat = Chat(model, Sampling(**{"max_tokens": _MAX_TOKENS, **sampling_options(options)}), options.system)
     with use_compile_cache():
         if sys.stdin.isatty():
             _converse(chat)

@@ -57,9 +57,10 @@ def main(arguments: Sequence[str]) -> None:
 
 
 def add_sampling(parser: argparse.ArgumentParser, max_tokens: int) -> None:
+    """A flag that is not given sets no option. `max_tokens` is the default that the help names."""
     group = parser.add_argument_group("sampling", argument_default=argparse.SUPPRESS)
     length = f"maximum number of new tokens (default: {max_tokens:,})"
-    group.add_argument("--max_tokens", type=int, default=max_tokens, help=length)
+    group.add_argument("--max_tokens", type=int, help=length)
     group.add_argument("--temperature", type=float, help="0 is greedy (default: 0, or 1 with --top_k or --top_p)")
     group.add_argument("--top_k", type=int, help="top-k sampling: use only the k most likely tokens")
     group.add_argument(

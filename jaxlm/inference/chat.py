@@ -10,6 +10,7 @@ from jaxlm.config.fields import typed
 from jaxlm.config.model import or_extend
 from jaxlm.data.chat.examples import shared_length
 from jaxlm.data.chat.templates import Message
+from jaxlm.data.records import NOT_UTF8, text_problem
 from jaxlm.errors import InputError
 from jaxlm.inference.generation import Continuation, Sampling
 from jaxlm.inference.language_model import LanguageModel
@@ -42,6 +43,8 @@ class Chat:
 
     def answer(self, text: str) -> Iterator[str]:
         """Streams the answer to a user's message. If it is interrupted, the conversation keeps what was yielded."""
+        if text_problem(text) == NOT_UTF8:
+            raise InputError(f"the message {text[:40]!r} is not UTF-8 text")
         question, answer = {"role": "user", "content": text}, ""
         turns, prompt = self._fitted(question)
         if len(turns) < len(self._turns):

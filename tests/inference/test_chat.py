@@ -73,7 +73,7 @@ def script(monkeypatch, answers):
     [
         pytest.param({}, 4, [0, 50, 45, 200, 100, 590, 1090, 5], marks=pytest.mark.exhaustive, id="full"),
         # The window's ring buffer has 512 slots. Once it has wrapped round, only a snapshot or the start will do.
-        pytest.param(WINDOWED, 1, [0, 50, 45, 200, 100, 580, 1080, 0], marks=pytest.mark.slow, id="window"),
+        pytest.param(WINDOWED, 1, [0, 50, 45, 200, 100, 580, 1080, 0], marks=pytest.mark.exhaustive, id="window"),
         pytest.param(HYBRID, 1, [0, 50, 0, 200, 0, 580, 1080, 0], marks=pytest.mark.slow, id="hybrid"),
     ],
 )
@@ -127,7 +127,7 @@ def test_each_token_runs_once_and_later_turns_compile_nothing(folder, monkeypatc
     assert chat.warning is None
 
 
-@pytest.mark.parametrize("calls", [pytest.param(1, marks=pytest.mark.exhaustive), 12])
+@pytest.mark.parametrize("calls", [1, pytest.param(12, marks=pytest.mark.exhaustive)])
 def test_an_interrupted_answer_leaves_a_conversation_that_goes_on(folder, monkeypatch, calls):
     model, run, count = jaxlm.load(folder), Generator.run, iter(range(1, 10**6))
 
@@ -146,7 +146,7 @@ def test_an_interrupted_answer_leaves_a_conversation_that_goes_on(folder, monkey
     assert "".join(chat.answer("Hi")) == expected
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_full_context_forgets_the_oldest_turns_and_keeps_the_system_prompt(folder, caplog):
     model = jaxlm.load(folder, context_length=256)
     chat, answers, prompts = Chat(model, Sampling(**SAMPLING), "Be kind."), [], []
@@ -178,11 +178,13 @@ def test_piped_lines_are_messages_and_output_cannot_drive_the_terminal(folder, m
     assert err == "warning: the answer was cut off after 16 tokens; raise --max_tokens for more\n"
 
 
-def test_what_cannot_work_is_refused_before_the_first_message(folder, tmp_path, capsys):
+def test_what_cannot_work_is_refused(folder, tmp_path, monkeypatch, capsys):
     write_model(tmp_path)
     assert "has no chat template. Continue text with `jaxlm generate`" in refusal(capsys, "chat", tmp_path)
     assert "the system prompt makes a prompt of" in refusal(capsys, "chat", folder, "--system", "x" * 600)
     assert "top_p must be" in refusal(capsys, "chat", folder, "--top_p", "0")
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO("café".encode("latin-1"))))
+    assert "the message 'caf\\udce9' is not UTF-8" in refusal(capsys, "chat", folder)
 
 
 @pytest.mark.exhaustive

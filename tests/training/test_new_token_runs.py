@@ -149,13 +149,10 @@ def test_a_run_from_nothing_has_them_and_resumes(tuning, tmp_path):
 
 
 @pytest.mark.reference
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     "settings",
-    [
-        {"vocab_size": 258},
-        pytest.param({"vocab_size": 258, "tie_embeddings": True}, marks=pytest.mark.exhaustive),
-        pytest.param({"vocab_size": 264, **NEOX}, marks=pytest.mark.exhaustive),
-    ],
+    [{"vocab_size": 258}, {"vocab_size": 258, "tie_embeddings": True}, {"vocab_size": 264, **NEOX}],
     ids=["padded", "tied", "spare rows"],
 )
 def test_stock_peft_and_transformers_give_the_same_ids_and_logits(tuning, tmp_path, settings):
@@ -176,6 +173,26 @@ def test_stock_peft_and_transformers_give_the_same_ids_and_logits(tuning, tmp_pa
         with torch.no_grad():
             logits = loader.from_pretrained(folder).eval()(torch.tensor(TOKENS)).logits
         np.testing.assert_allclose(logits[..., :259], expected, atol=1e-4)
+
+
+@pytest.mark.reference
+def test_jaxlm_loads_an_adapter_that_peft_saved_with_new_tokens(tmp_path):
+    import peft
+    import torch
+    import transformers
+
+    write_model(tmp_path / "base", vocab_size=257)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "base")
+    tokenizer.add_tokens(list(CHATML), special_tokens=True)
+    base = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "base")
+    base.resize_token_embeddings(len(tokenizer), mean_resizing=False)
+    model = peft.get_peft_model(base, peft.LoraConfig(r=4, task_type="CAUSAL_LM", init_lora_weights=False))
+    model.save_pretrained(tmp_path / "adapter", save_embedding_layers=True)
+    tokenizer.save_pretrained(tmp_path / "adapter")
+    with torch.no_grad():
+        expected = model.eval()(torch.tensor(TOKENS)).logits
+    np.testing.assert_allclose(logits_of(tmp_path / "adapter", TOKENS), expected, atol=1e-4)
+    assert open_model(str(tmp_path / "adapter")).tokenizer.encode(["".join(CHATML)])[0].tolist() == [257, 258]
 
 
 def test_a_peft_adapter_that_resizes_only_one_table_is_refused(tmp_path):
