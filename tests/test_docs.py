@@ -42,7 +42,8 @@ def words_of(text):
     """Up to any comment, pipe or redirection. What is [optional] is given, and a $VARIABLE is 1."""
     text = re.sub(r"\$(\w+|\{\w+\})", "1", re.sub(r"\[(--[^\]]*)\]", r"\1", text))
     words = [word for word in shlex.split(re.sub(r"\s# .*", "", text)) if word != "..."]
-    return words[: next((at for at, word in enumerate(words) if re.fullmatch(r"\d?[<>|&;]+\S*", word)), None)]
+    is_operator = re.compile(r"(?!<\S+>)\d?[<>|&;]+\S*").fullmatch  # a token such as <|im_end|> is none
+    return words[: next((at for at, word in enumerate(words) if is_operator(word)), None)]
 
 
 def commands_in(page):

@@ -68,7 +68,8 @@ def model_card(saved: SavedModel, format: str, dtype: str, repository: str, file
     parameters = sum(math.prod(param.shape) for param in declared(Transformer(saved.config)).values())
     what = f"{_code(family_for(saved.config).model_type)} model with {parameters:,} parameters"
     origin = f" It {'applies to' if is_adapter else 'comes from'} {_code(base)}." if base else ""
-    commands = loading_commands(saved, format, file if is_gguf else repository)
+    commands = {"Download": shlex.join(["hf", "download", repository, file, "--local-dir", "."])} if is_gguf else {}
+    commands |= loading_commands(saved, format, file if is_gguf else repository)
     parts = [
         "\n".join(["---", *(f"{key}: {json.dumps(value)}" for key, value in header.items() if value), "---"]),
         f"# {_code(repository.partition('/')[2])}",

@@ -54,6 +54,8 @@ def sentencepiece_model(tokenizer: Tokenizer) -> Any:
     if "merges" not in spec["model"]:
         raise ValueError(f"it is {spec['model'].get('type')}, and not BPE")
     ids = model_vocabulary(spec) | {token["content"]: token["id"] for token in spec["added_tokens"]}
+    if "<0x09>" not in ids and "\t" in ids:  # `transformers` renamed it in Gemma 2's vocabulary
+        ids["<0x09>"] = ids.pop("\t")
     if not (spec["model"].get("byte_fallback") and ids.keys() >= set(_BYTES)):
         raise ValueError("it is neither byte-level BPE nor SentencePiece's BPE with byte fallback")
     scores = _scores(merges_of(spec))

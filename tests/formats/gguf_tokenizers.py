@@ -68,6 +68,18 @@ def metaspace(scheme):
     return changed(other_sentencepiece(), normalizer=None, pre_tokenizer=spaces)
 
 
+def gemma2():
+    """Its tab is no byte, its runs of spaces are added tokens, and it splits at spaces once none is left."""
+    tokenizer = other_sentencepiece(add_dummy_prefix=False).as_json
+    vocab = {text.replace("<0x09>", "\t"): index for text, index in tokenizer.vocabulary.items()}
+    return changed(
+        tokenizer,
+        model=lambda model: model | {"vocab": vocab},
+        added_tokens=lambda added: [*added, added_token("▁▁", vocab["▁▁"], special=False)],
+        pre_tokenizer={"type": "Split", "pattern": {"String": " "}, "behavior": "MergedWithPrevious", "invert": False},
+    )
+
+
 def phi3():
     tokenizer = with_tokens(other_sentencepiece(), ("<|endoftext|>", *CHATML))
     return changed(

@@ -74,14 +74,11 @@ TOKENIZERS = {
     "Llama 2's": made.other_sentencepiece,
     "user's symbols": lambda: made.other_sentencepiece(add_dummy_prefix=False, user_defined_symbols=["Case", "aaa"]),
     "Metaspace": lambda: made.metaspace("never"),
+    "Gemma 2's": made.gemma2,
     "Phi-3's": made.phi3,
     **{
         each.name: lambda each=each: made.byte_level(*each.patterns, ignore_merges=each.ignores_merges, word="Hello")
         for each in SPLITTERS
-    },
-    **{
-        name: lambda name=name: open_tokenizer(published(name))
-        for name in ("openai-community/gpt2", "EleutherAI/pythia-70m")
     },
 }
 IN_CI = ("llama", "gemma3_text", "qwen3_5_moe_text", "bytes", "ours with new tokens", "Llama 2's", "llama-bpe")
@@ -98,6 +95,7 @@ OPTIONS = [
     *({"normalize_top_k": True}, {"normalize_top_k": False}, {"dense_layers": 1}, {"experts_per_token": 3}),
     *({"parallel_residual": False}, {"delta_value_dim": 32}, {"delta_conv_size": 3}),
 ]
+QUIET = {"eval.at_start": False, "eval.at_end": False, "log.to": (), "log.every": 20}
 PROMPT = list(b"The quick brown fox jumps over")
 
 
@@ -197,11 +195,19 @@ def served_with(tokenizer, folder):
 @pytest.mark.parametrize("name", in_ci_or_exhaustive(TOKENIZERS))
 def test_awkward_text_gets_the_same_ids(name, tmp_path):
     tokenizer = TOKENIZERS[name]()
-    texts = awkward_texts(300, list(tokenizer.as_json.added_tokens.values())[:6])
+    texts = awkward_texts(300, [text for text in tokenizer.as_json.added_tokens.values() if "▁" not in text])
     if name in ("tekken", "gpt-4o"):  # the export warns of these capitals
         texts = [text.replace("П", "п") for text in texts]
     with served_with(tokenizer, tmp_path) as server:
         assert_same_ids(server, tokenizer.as_json, texts)
+
+
+@pytest.mark.reference
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", ["openai-community/gpt2", "EleutherAI/pythia-70m"])
+def test_a_published_tokenizer_gives_the_same_ids(name, tmp_path):
+    with served_with(tokenizer := open_tokenizer(published(name)), tmp_path) as server:
+        assert_same_ids(server, tokenizer, awkward_texts(300, ["<|endoftext|>"]))
 
 
 @pytest.mark.exhaustive
@@ -230,7 +236,7 @@ def test_a_model_trained_from_nothing_writes_chats_and_stops_alike(tokenizer, co
     rows = [{"text": f"Day {number}:\n the café is shut."} for number in range(200)]
     changes = {"data.train": str(write_rows(tmp_path / "days.jsonl", rows)), "data.tokenizer": tokenizer}
     changes |= {"model.vocab_size": 300, "model.context_length": 256, "data.seq_len": 64, "data.documents": "isolated"}
-    config = override(config, changes | {"train.steps": 60, "optim.lr": 0.02, "eval.at_start": False, "log.to": ()})
+    config = override(config, changes | {"train.steps": 40, "optim.lr": 0.02} | QUIET)
     jaxlm.fit(config)
     model = jaxlm.load(config.out_dir)
     with serving(jaxlm.export(config.out_dir, tmp_path / "base.gguf", format="gguf")) as server:
@@ -269,6 +275,7 @@ def test_it_renders_the_built_in_templates_alike(tokenizer, template, tmp_path):
     assert rendered == render_chat(tokenizer, messages, add_generation_prompt=True)
 
 
+@pytest.mark.reference
 @pytest.mark.exhaustive
 def test_smollm2_with_an_adapter_merged_and_separate(config, tmp_path, use_devices):
     use_devices(1)
@@ -276,8 +283,7 @@ def test_smollm2_with_an_adapter_merged_and_separate(config, tmp_path, use_devic
     rows = [{"prompt": f"Name a number after {n}.", "completion": f"Arr, that be {n + 1}, matey!"} for n in range(60)]
     changes = {"init_from": base, "model": jaxlm.ModelConfig(), "data.tokenizer": None, "data.seq_len": 64}
     changes |= {"data.train": str(write_rows(tmp_path / "chats.jsonl", rows)), "lora.rank": 4, "optim.lr": 0.005}
-    quick = {"train.steps": 12, "train.batch_size": 1, "eval.at_start": False, "eval.at_end": False, "log.to": ()}
-    jaxlm.fit(override(config, changes | quick))
+    jaxlm.fit(override(config, changes | {"train.steps": 12, "train.batch_size": 1} | QUIET))
     merged, plain, adapter = (
         jaxlm.export(model, tmp_path / f"{number}.gguf", format=format)
         for number, (model, format) in enumerate(
@@ -295,6 +301,7 @@ def test_smollm2_with_an_adapter_merged_and_separate(config, tmp_path, use_devic
         assert "matey" in answers[0]
 
 
+@pytest.mark.reference
 @pytest.mark.exhaustive
 def test_smollm2_s_perplexity_at_q8_0_is_within_1_percent(tmp_path):
     base, found = published("HuggingFaceTB/SmolLM2-135M-Instruct"), {}
