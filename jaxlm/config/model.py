@@ -134,6 +134,8 @@ class ModelConfig(Section):
     """Multiplies the last hidden states, and so the logits."""
     logit_soft_cap: Positive = _unset()
     """Soft-caps the logits, to cap x tanh(logits / cap), as Gemma 2 does. By default there is no cap."""
+    init_scale: Positive = _unset(1.0)
+    """Multiplies the initial weights of the layers' input projections, such as the queries' and the MLP's first."""
     parallel_residual: bool = _unset(False)
     """Run attention and the MLP in parallel on the layer's input, as GPT-NeoX does."""
     block: str | None = _unset()

@@ -27,6 +27,10 @@ class OptimConfig(Section):
     """Peak learning rate."""
     embedding_lr: Positive | None = None
     """Peak learning rate of the embeddings and the output head, on the same schedule. By default, `optim.lr`."""
+    head_lr: Positive | None = None
+    """Peak learning rate of an output head that is not tied to the embeddings. By default, the embeddings' rate."""
+    muon_head: bool = False
+    """With `muon`: orthogonalize the output head's update too. The head must not be tied to the embeddings."""
     min_lr: NonNegative | None = None
     """Learning rate at the last step. By default, a tenth of the peak."""
     warmup_steps: Natural | Fraction = 100
@@ -79,6 +83,8 @@ class OptimConfig(Section):
             return
         if self.args and not self.is_imported:
             yield f"optim.args is for an optimizer that is given by its import path, not for {self.name}"
+        if self.muon_head and self.name != "muon":
+            yield f"optim.muon_head is for muon, not for {self.name}; give --optim.muon_head false"
         for name in _ADAM_SETTINGS:
             if name not in _OPTIMIZERS.get(self.name, ()) and getattr(self, name) != getattr(OptimConfig, name):
                 hint = "; give its own arguments in optim.args" if self.is_imported else ""

@@ -214,9 +214,14 @@ def embed(table: jax.Array, tokens: jax.Array, dtype: Any) -> jax.Array:
     return constrain(look_up(table, tokens), "batch", "seq", None)
 
 
-def input_std(config: ModelConfig) -> float:
-    """The initial size of embeddings and of projections that read the residual stream: GPT-NeoX's `small_init`."""
+def embedding_std(config: ModelConfig) -> float:
+    """The initial size of the embeddings and the head: GPT-NeoX's `small_init`."""
     return math.sqrt(2 / (5 * config.width))
+
+
+def input_std(config: ModelConfig) -> float:
+    """The initial size of projections that read the residual stream."""
+    return config.init_scale * embedding_std(config)
 
 
 def output_std(config: ModelConfig) -> float:

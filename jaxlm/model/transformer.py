@@ -19,7 +19,7 @@ from jaxlm.kernels.attention_xla import xla_attention
 from jaxlm.model.custom_block import custom_block
 from jaxlm.model.delta_net import GatedDeltaNet
 from jaxlm.model.experts import Experts
-from jaxlm.model.layers import Aux, Block, Norm, embed, input_std, scaled
+from jaxlm.model.layers import Aux, Block, Norm, embed, embedding_std, scaled
 from jaxlm.model.remat import rematerialized
 from jaxlm.model.rope import rotations
 from jaxlm.model.stack import LayerKind, layer_kinds, run_stack
@@ -64,7 +64,7 @@ class Transformer(nnx.Module):
     """Holds only the declarations of its weights, until `bind` gives it arrays."""
 
     def __init__(self, config: ModelConfig) -> None:
-        table = functools.partial(weight, role="embedding", std=input_std(config))
+        table = functools.partial(weight, role="embedding", std=embedding_std(config))
         vocab, width, groups = ("vocab", config.vocab_size), ("width", config.width), block_groups(config)
         self.config = config
         self.embedding = table(vocab, width)

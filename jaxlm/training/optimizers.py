@@ -40,6 +40,8 @@ def build_optimizer(
 ) -> optax.GradientTransformation:
     """The optimizer of the declared `weights`, for a step with the learning rate `lr`."""
     direction = optax.scale_by_adam(config.beta1, config.beta2, config.eps)
+    if config.muon_head:
+        direction = with_orthogonal_head(direction)
     if config.name == "sgd":
         direction = optax.trace(config.beta1)
     elif config.name == "muon":
@@ -49,11 +51,13 @@ def build_optimizer(
     elif config.is_imported:
         direction = imported_optimizer(config, {name for name, weight in weights.items() if is_stacked(weight)})
 
+    def rate(name: str) -> Any:
+        peak = config.embedding_lr if weights[name].role == "embedding" else None
+        peak = (config.head_lr or peak) if name == "head" else peak
+        return lr * (peak / config.lr) if peak else lr
+
     def scale_by_learning_rate(directions: Params, _: Any) -> Params:
-        embedding_lr = lr * (config.embedding_lr / config.lr) if config.embedding_lr else lr
-        return {
-            name: -(embedding_lr if weights[name].role == "embedding" else lr) * x for name, x in directions.items()
-        }
+        return {name: -rate(name) * x for name, x in directions.items()}
 
     decay = optax.add_decayed_weights(config.weight_decay, {name: is_matrix(x) for name, x in weights.items()})
     # A checkpoint names the moments by their position in this chain, so add new transformations only at its end.
@@ -111,6 +115,39 @@ def _newton_schulz(x: jax.Array) -> jax.Array:
         return a * x + (b * gram + c * (gram @ gram)) @ x
 
     return jax.lax.fori_loop(0, _NEWTON_SCHULZ_STEPS, iterate, x)
+
+
+def with_orthogonal_head(adam: optax.GradientTransformation) -> optax.GradientTransformation:
+    """`adam`, except that the head's direction is its momentum, orthogonalized. The state stays Adam's own."""
+
+    def update(grads: Params, state: Any, params: Any = None) -> tuple[Params, Any]:
+        directions, state = adam.update(grads, state, params)
+        # Each token's row is first divided by the size of its gradients, or only the commonest tokens would count.
+        rows = state.mu["head"] * jax.lax.rsqrt(state.nu["head"].mean(-1, keepdims=True) + 1e-30)
+        return directions | {"head": _MUON_UPDATE_RMS * math.sqrt(max(rows.shape)) * _orthogonalize_tall(rows)}, state
+
+    return optax.GradientTransformation(adam.init, update)
+
+
+def _orthogonalize_tall(x: jax.Array) -> jax.Array:
+    """`_newton_schulz` of one matrix of any norm, iterating on its Gram matrix alone.
+
+    The tall matrix is multiplied twice, not twice in each iteration, and its rows can stay sharded.
+    The Gram matrix squares the condition number, so this needs all of float32.
+    """
+    a, b, c = _NEWTON_SCHULZ_COEFFICIENTS
+    identity = jnp.eye(x.shape[1])
+
+    def iterate(_: Any, carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        gram, product = carry
+        factor = a * identity + b * gram + c * (gram @ gram)
+        return factor @ gram @ factor, product @ factor
+
+    with jax.default_matmul_precision("highest"):
+        gram = x.T @ x
+        squared_norm = jnp.maximum(jnp.trace(gram), 1e-30)
+        _, product = jax.lax.fori_loop(0, _NEWTON_SCHULZ_STEPS, iterate, (gram / squared_norm, identity))
+        return x @ (product * jax.lax.rsqrt(squared_norm))
 
 
 def imported_optimizer(config: OptimConfig, stacked: Collection[str]) -> optax.GradientTransformation:

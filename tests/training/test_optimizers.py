@@ -1,5 +1,6 @@
 import json
 import math
+import re
 import subprocess
 import sys
 
@@ -15,8 +16,10 @@ from jaxlm.config.loading import config_from_json, config_to_json, load_config
 from jaxlm.config.sections import checked
 from jaxlm.errors import InputError
 from jaxlm.extend import Block, weight
+from jaxlm.formats.config_json import family_for
+from jaxlm.model.weights import declared
 from jaxlm.parallel.sharding import jit_on
-from jaxlm.training.optimizers import imported_optimizer, learning_rate
+from jaxlm.training.optimizers import imported_optimizer, learning_rate, with_orthogonal_head
 from jaxlm.training.precision import working_copy
 from jaxlm.training.state import abstract_state, shardings_of
 from jaxlm.training.step_checks import check_step
@@ -77,6 +80,40 @@ def test_sgd_and_the_embeddings_rate_by_hand():
         assert_trees_close(update, -(3 * LR if name in ("embedding", "head") else LR) * direction, 1e-6)
 
 
+def test_muon_for_a_sharded_head_matches_its_singular_value_decomposition():
+    mesh = {"mesh.fsdp": 2, "mesh.tensor": 2, "model.vocab_size": 256}
+    rates = {"optim.lr": 0.5, "optim.embedding_lr": 1.5, "optim.head_lr": 1.0}
+    params, first, second, actual = second_update(mesh | rates | {"optim.name": "muon", "optim.muon_head": True}, 4)
+    old, new = first["head"].astype(float), second["head"].astype(float)
+    rows = (0.9 * old + new) / np.sqrt((0.95 * old**2 + new**2).mean(-1, keepdims=True))
+    left, values, right = np.linalg.svd(rows / np.linalg.norm(rows), full_matrices=False)
+    for _ in range(5):
+        values = 3.4445 * values - 4.7750 * values**3 + 2.0315 * values**5
+    direction = 0.2 * math.sqrt(256) * (left * values) @ right
+    np.testing.assert_allclose(actual["head"], -2 * LR * (direction + DECAY * params["head"]), atol=1e-6)
+    adamw = jax.jit(lambda *trees: after_two_steps(optax.adamw(3 * LR, 0.9, 0.95, weight_decay=DECAY), *trees))
+    assert_trees_close(actual["embedding"], adamw(*(tree["embedding"] for tree in (params, first, second))), 1e-6)
+
+
+def test_muon_for_the_head_stays_bounded_on_a_gradient_of_low_rank_or_of_zeros():
+    """Rounding gives such a Gram matrix negative eigenvalues, which the iteration amplifies."""
+    muon, random = with_orthogonal_head(optax.scale_by_adam()), np.random.default_rng(0)
+    direction = jax.jit(lambda head: muon.update({"head": head}, muon.init({"head": head}))[0]["head"])
+    gradient = np.outer(random.standard_normal(400, np.float32), random.standard_normal(64, np.float32))
+    largest, second, *_ = np.linalg.svdvals(direction(gradient)) / (0.2 * math.sqrt(400))
+    assert abs(largest - 1) < 0.35
+    assert second < 0.01
+    assert not direction(0 * gradient).any()
+
+
+def test_init_scale_shrinks_only_the_input_projections_and_the_model_is_still_a_llama():
+    plain, small = small_program(), small_program({"model.init_scale": 0.25})
+    before, after = ({name: x.initial[1] for name, x in declared(each.model).items()} for each in (plain, small))
+    ratios = {name.split(".")[-2]: after[name] / std for name, std in before.items() if after[name] != std}
+    assert ratios == dict.fromkeys(("q", "k", "v", "gate", "up"), 0.25)
+    assert family_for(override(small.config, {"model.context_length": 32}).model).model_type == "llama"
+
+
 def test_an_imported_optimizer_sees_each_layer_alone_and_follows_the_schedule():
     """LAMB scales an array's update by that array's norm."""
     params, first, second, actual = second_update({"optim.name": "optax.lamb", "optim.args": {"b1": 0.5}})
@@ -119,6 +156,11 @@ def test_an_optimizer_is_found_beside_the_config_or_in_the_working_folder(tmp_pa
     config_file(small_config(), tmp_path / "configs/mine.py")
     check_step(small_program({"optim": load_config("configs/mine.py", ["--optim.name", "myopt.make"]).optim}))
     assert sys.modules.pop("myopt").make is optax.lion
+
+
+def test_muon_for_the_head_keeps_the_state_so_a_run_can_resume_with_it():
+    states = (abstract_state(small_program({"optim.name": "muon", "optim.muon_head": on})) for on in (False, True))
+    assert next(states) == next(states)
 
 
 def test_adamws_moments_keep_the_names_that_checkpoints_have():
@@ -179,6 +221,7 @@ def test_arguments_come_from_flags_and_survive_json(words):
         ({"name": "optax.noisy_sgd", "args": {"key": 0}}, "only real numbers"),
         ({"schedule": "constant", "min_lr": 0.0}, "never falls"),
         ({"decay_share": 0.5}, "for the wsd schedule"),
+        ({"muon_head": True}, "is for muon, not for adamw"),
     ],
     ids=str,
 )
@@ -196,6 +239,13 @@ def test_a_rate_for_frozen_embeddings_is_refused():
     check_step(small_program(changes | {"lora.also_train": ("head",)}))
     with pytest.raises(InputError, match="nothing to train"):
         check_step(small_program(changes))
+
+
+@pytest.mark.parametrize("model", [{"model.tie_embeddings": True}, {"lora.rank": 4}], ids=str)
+@pytest.mark.parametrize("setting", [{"optim.head_lr": 0.1}, {"optim.name": "muon", "optim.muon_head": True}], ids=str)
+def test_a_setting_for_a_tied_or_frozen_head_is_refused(model, setting):
+    with pytest.raises(InputError, match="needs an output head"):
+        check_step(small_program(model | setting))
 
 
 class OddlyNamed(Block):
@@ -265,13 +315,15 @@ def test_muon_trains_an_adapter_in_float16(config, text_file, tmp_path, use_devi
 
 @pytest.mark.slow
 @pytest.mark.exhaustive
-def test_the_benchmark_runs(text_file):
+def test_the_benchmark_runs(text_file, tmp_path):
     small = "--model.layers 1 --model.width 16 --model.mlp_width 16 --model.vocab_size none --data.seq_len 16"
-    brief = f"--steps 40 --pairs 1 --timed-steps 10 --eval.batches 2 --data.tokenizer bytes --data.train {text_file}"
-    command = [sys.executable, ROOT / "benchmarks/optimizers.py", *small.split(), *brief.split()]
+    brief = "--steps 30 --seeds 1 --pairs 1 --timed-steps 10 --eval.batches 2 --ablate"
+    data = ["--data.tokenizer", "bytes", "--data.train", text_file, "--out", tmp_path / "results"]
+    command = [sys.executable, ROOT / "benchmarks/optimizers.py", *small.split(), *brief.split(), *data]
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
-    assert "of the tokens" in result.stdout
-    for name, rate, *_ in map(str.split, result.stdout.splitlines()[1:3]):
-        swept = {float(line.split()[1]) for line in result.stderr.splitlines() if line.startswith(name)}
-        assert min(swept) < float(rate) < max(swept)
+    assert all(row in result.stdout for row in ("share of the tokens", "share of the time", "without low momentum"))
+    runs = [json.loads(path.read_text())["settings"] for path in (tmp_path / "results").iterdir()]
+    for name, best in re.findall(r"--(\S+) (\S+)", result.stdout.splitlines()[0]):
+        swept = [run.get(name, getattr(OptimConfig, name.removeprefix("optim."))) for run in runs]
+        assert {float(best) / 2, float(best) * 2} <= set(swept)
