@@ -180,9 +180,9 @@ def test_qlora_on_llama_3_8b_peaks_under_10_gib(depth, monkeypatch):
 def test_131_072_tokens_fit_32_h100s_and_only_keys_and_values_are_whole(depth, capfd):
     candidate = candidate_of("llama_8b_128k", "h100-32", depth, preset="llama3-8b")
     step = compile_step(candidate.on_devices())
+    assert "Involuntary full rematerialization" not in capfd.readouterr().err
     print(candidate.settings)
     assert_fits(candidate, step)
-    assert "Involuntary full rematerialization" not in capfd.readouterr().err
     text, length = step.as_text(), 131_072
     shapes = [[int(size) for size in sizes.split(",")] for sizes in set(re.findall(r"\w\[([\d,]+)\]", text))]
     assert max(math.prod(shape) for shape in shapes if length in shape) == length * 8 * 128
