@@ -113,7 +113,7 @@ def steps_to(target: float, loss_after: Callable[[int], float], steps: int) -> f
 
 
 def print_row(label: str, values: list[float]) -> None:
-    print(f"{label:44}", *(f"{value:7.3f}" for value in values), f"  mean {statistics.mean(values):.3f}", flush=True)
+    print(f"{label:46}", *(f"{value:7.3f}" for value in values), f"  mean {statistics.mean(values):.3f}", flush=True)
 
 
 def compare(adamw: Runs, recipe: Runs, options: argparse.Namespace) -> None:
