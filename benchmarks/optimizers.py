@@ -127,17 +127,21 @@ def compare(adamw: Runs, recipe: Runs, options: argparse.Namespace) -> None:
     def loss_after(seed: int, steps: int) -> float:
         return recipe.loss({"train.steps": steps}, seed)
 
+    def shares_to(targets: list[float]) -> list[float]:
+        steps = [steps_to(targets[seed], functools.partial(loss_after, seed), short) for seed in seeds]
+        print_row("the recipe's share of the tokens", shares := [each / options.steps for each in steps])
+        return shares
+
     print(f"AdamW's best rates: {as_flags(rates)}")
     targets = losses(f"AdamW's loss after {options.steps} steps", adamw, rates)
     losses(f"the recipe's loss after {short} steps", recipe, {"train.steps": short})
-    shares = [steps_to(targets[seed], functools.partial(loss_after, seed), short) / options.steps for seed in seeds]
-    print_row("share of the tokens", shares)
+    shares = shares_to(targets)
 
     if options.pairs:
         timed = options.timed_steps
         slowdowns = [adamw.speed(rates, timed) / recipe.speed({}, timed) for _ in range(options.pairs)]
         print_row("the recipe's step, in AdamW steps", slowdowns)
-        print_row("share of the time", [share * statistics.median(slowdowns) for share in shares])
+        print_row("its share of the time", [share * statistics.median(slowdowns) for share in shares])
 
     if options.ablate:
         for part, names in PARTS.items():
@@ -146,7 +150,7 @@ def compare(adamw: Runs, recipe: Runs, options: argparse.Namespace) -> None:
         first = rates | recipe.values("optim.embedding_lr") | {"optim.head_lr": rates["optim.embedding_lr"] / 4}
         rates = tuned(lambda rates: adamw.loss(borrowed | rates), first)
         print(f"AdamW's best rates with all of the recipe but Muon: {as_flags(rates)}")
-        losses(f"its loss after {options.steps} steps", adamw, borrowed | rates)
+        shares_to(losses(f"its loss after {options.steps} steps", adamw, borrowed | rates))
 
 
 def main() -> None:

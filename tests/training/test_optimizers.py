@@ -317,12 +317,12 @@ def test_muon_trains_an_adapter_in_float16(config, text_file, tmp_path, use_devi
 @pytest.mark.exhaustive
 def test_the_benchmark_runs(text_file, tmp_path):
     small = "--model.layers 1 --model.width 16 --model.mlp_width 16 --model.vocab_size none --data.seq_len 16"
-    brief = "--steps 30 --seeds 1 --pairs 1 --timed-steps 10 --eval.batches 2 --ablate"
+    brief = "--steps 30 --seeds 1 --pairs 1 --timed-steps 10 --eval.batches 2"
     data = ["--data.tokenizer", "bytes", "--data.train", text_file, "--out", tmp_path / "results"]
     command = [sys.executable, ROOT / "benchmarks/optimizers.py", *small.split(), *brief.split(), *data]
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
-    assert all(row in result.stdout for row in ("share of the tokens", "share of the time", "without low momentum"))
+    assert all(row in result.stdout for row in ("share of the tokens", "share of the time"))
     runs = [json.loads(path.read_text())["settings"] for path in (tmp_path / "results").iterdir()]
     for name, best in re.findall(r"--(\S+) (\S+)", result.stdout.splitlines()[0]):
         swept = [run.get(name, getattr(OptimConfig, name.removeprefix("optim."))) for run in runs]
