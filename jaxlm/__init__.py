@@ -112,6 +112,7 @@ def export(
     base: str | os.PathLike[str] | None = None,
     quantize: str | None = None,
     push: str | None = None,
+    inexact_tokenizer: bool = False,
     **changes: Any,
 ) -> Path:
     """Writes a model to the local folder or GGUF file `out`, as `jaxlm export` does. Returns its absolute path.
@@ -120,9 +121,12 @@ def export(
     into the base weights. `"peft"` and `"gguf-lora"` write only the adapter.
     `dtype` is "float32" or "bfloat16", or for `"gguf"` also "q8_0" or "q4_0".
     `push="OWNER/NAME"` then uploads the export to the Hugging Face Hub, with a model card.
+    `inexact_tokenizer` allows a GGUF file whose tokenizer gives some texts other ids in llama.cpp.
     `overwrite` allows replacing an earlier export. `model`, `base`, `quantize` and `changes` are as in `load`.
     """
     check_versions()
     from jaxlm.formats.export import export_model
 
-    return export_model(model, out, format, dtype, overwrite, base, ModelConfig(**changes), quantize, push)
+    return export_model(
+        model, out, format, dtype, overwrite, base, ModelConfig(**changes), quantize, push, inexact_tokenizer
+    )

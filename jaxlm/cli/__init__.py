@@ -21,7 +21,7 @@ COMMANDS = {
     "eval": "measure a model's loss and perplexity, or run benchmark tasks",
     "generate": "generate text from prompts",
     "chat": "chat with a model in the terminal",
-    "export": "save a model in Hugging Face format, or a LoRA adapter in PEFT format",
+    "export": "save a model or a LoRA adapter in Hugging Face, PEFT or GGUF format",
     "report": "plot the metrics of runs in one HTML page",
     "models": "list the model presets",
 }

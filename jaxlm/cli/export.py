@@ -26,6 +26,9 @@ def main(arguments: Sequence[str]) -> None:
     parser.add_argument(
         "--push", metavar="OWNER/NAME", help="also upload it to the Hugging Face Hub, with a model card"
     )
+    parser.add_argument(
+        "--inexact_tokenizer", action="store_true", help="with gguf: accept that llama.cpp gives some texts other ids"
+    )
     parser.add_argument("--overwrite", action="store_true", help="replace an earlier export, in OUT and on the Hub")
     options, changes = parse_with_changes(parser, arguments)
 

@@ -137,6 +137,7 @@ def _translate(family: Family, file: Json) -> ModelConfig:
 def _meaning(model: ModelConfig) -> Json:
     """The fields, with one value for all the ways to say the same, and None for those that have no effect."""
     fields = vars(model) | {"attention_scale": model.score_multiplier, "embedding_scale": model.embedding_multiplier}
+    fields["init_scale"] = None  # it only says how training began
     if model.rope_scaling == "none" and model.rope_local_theta == model.rope_theta:
         fields["rope_local_theta"] = None
     if model.learned_positions or model.rope_scaling == "longrope":  # a file states only the limit of the context

@@ -61,9 +61,12 @@ def export_model(
     changes: ModelConfig,
     quantize: str | None = None,
     push: str | None = None,
+    inexact_tokenizer: bool = False,
 ) -> Path:
     """See `jaxlm.export`. It changes no setting of JAX, so the caller chooses which platforms JAX starts."""
     refuse(_argument_problems(model, out, format, dtype, overwrite, base))
+    if inexact_tokenizer and format != "gguf":
+        raise InputError(f"--inexact_tokenizer is for --format gguf, not for {format}")
     path, is_file = Path(full_path(out)), format.startswith("gguf")
     replaces = re.compile(re.escape(path.name)) if is_file else _EXPORTED_FILE
     repository = None if push is None else HubRepository(push, replaces, overwrite)
@@ -79,7 +82,7 @@ def export_model(
         )
 
     with jax.set_mesh(None):  # the caller may have set a mesh of its own
-        write = _WRITERS[format](saved, dtype)
+        write = _gguf_writer(saved, dtype, inexact_tokenizer) if format == "gguf" else _WRITERS[format](saved, dtype)
         if repository:
             repository.create()
         with _atomic(path.resolve()) as draft:
@@ -157,10 +160,12 @@ def _peft_writer(saved: AdaptedModel, dtype: str) -> _Write:
     return write
 
 
-def _gguf_writer(saved: SavedModel, dtype: str) -> _Write:
+def _gguf_writer(saved: SavedModel, dtype: str, inexact_tokenizer: bool) -> _Write:
     from jaxlm.formats.gguf_files import model_writer  # every training run imports this file, and needs no `gguf`
 
-    return model_writer(saved.config, saved.tokenizer, dtype, functools.partial(_read_in_turn, saved))
+    return model_writer(
+        saved.config, saved.tokenizer, dtype, functools.partial(_read_in_turn, saved), inexact_tokenizer
+    )
 
 
 def _gguf_lora_writer(saved: AdaptedModel, dtype: str) -> _Write:
@@ -187,7 +192,6 @@ def _gguf_lora_writer(saved: AdaptedModel, dtype: str) -> _Write:
 _WRITERS: dict[str, Callable[[Any, str], _Write]] = {
     "hf": _hf_writer,
     "peft": _peft_writer,
-    "gguf": _gguf_writer,
     "gguf-lora": _gguf_lora_writer,
 }
 

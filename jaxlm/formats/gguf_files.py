@@ -18,11 +18,11 @@ from jaxlm.config import ModelConfig
 from jaxlm.data.tokenizer import Tokenizer
 from jaxlm.formats.gguf_architectures import Architecture, architecture_for, hyperparameters
 from jaxlm.formats.gguf_tokenizer import tokenizer_settings
-from jaxlm.formats.peft import _fused_lora_matrices
+from jaxlm.formats.peft import fused_lora_matrices
 from jaxlm.formats.safetensors_files import Arrays
 from jaxlm.formats.tensor_groups import TensorGroup, tensor_groups
 from jaxlm.model.lora import A, B, adapted_kernels
-from jaxlm.model.rope import _rope_frequencies
+from jaxlm.model.rope import rope_frequencies
 
 log = logging.getLogger(__name__)
 
@@ -52,11 +52,13 @@ _VALUE_TYPES = {
 _Listing = dict[str, tuple[tuple[int, ...], Stored]]  # the shape and the type of each tensor, in the file's order
 
 
-def model_writer(config: ModelConfig, tokenizer: Tokenizer, dtype: str, read: ReadWeights) -> Callable[[Path], None]:
+def model_writer(
+    config: ModelConfig, tokenizer: Tokenizer, dtype: str, read: ReadWeights, inexact_tokenizer: bool
+) -> Callable[[Path], None]:
     """Refuses what llama.cpp cannot run, and returns the function that reads the weights and writes the file."""
     architecture, precision, rope = architecture_for(config), _PRECISIONS[dtype], _rope_tensors(config)
     settings = {f"{architecture.name}.{key}": value for key, value in hyperparameters(architecture, config).items()}
-    settings |= tokenizer_settings(tokenizer, config.vocab_size) | {
+    settings |= tokenizer_settings(tokenizer, config.vocab_size, inexact_tokenizer) | {
         "general.type": "model",
         "general.file_type": int(precision.file_type),
         "general.quantization_version": gguf.GGML_QUANT_VERSION,
@@ -94,7 +96,7 @@ def adapter_writer(config: ModelConfig, adapter: Arrays, scale: float, dtype: st
     for group in _groups(architecture, config):
         if group.role == "matrix" and any(kernel.removesuffix("kernel") + A in ordered for kernel in group.weights):
             for layer, name in enumerate(group.tensors):
-                a, b = _fused_lora_matrices(group, ordered, layer)
+                a, b = fused_lora_matrices(group, ordered, layer)
                 tensors |= {f"{name}.lora_a": a, f"{name}.lora_b": b * (len(a) / lowest)}
     settings = {"general.type": "adapter", "adapter.type": "lora", "adapter.lora.alpha": float(scale * lowest)}
     listing = {name: (values.shape, _PRECISIONS[dtype].matrices) for name, values in tensors.items()}
@@ -141,8 +143,8 @@ def _stored_type(group: TensorGroup, precision: _Precision) -> Stored:
 def _rope_tensors(config: ModelConfig) -> Arrays:
     """What each frequency is divided by."""
     if config.rope_scaling == "llama3":
-        plain = _rope_frequencies(dataclasses.replace(config, rope_scaling="none"))
-        return {"rope_freqs.weight": plain / _rope_frequencies(config)}
+        plain = rope_frequencies(dataclasses.replace(config, rope_scaling="none"))
+        return {"rope_freqs.weight": plain / rope_frequencies(config)}
     if config.rope_scaling == "longrope":
         factors = {"short": config.rope_short_factors, "long": config.rope_long_factors}
         return {f"rope_factors_{name}.weight": np.array(values) for name, values in factors.items()}

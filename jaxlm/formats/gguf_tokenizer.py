@@ -64,8 +64,8 @@ class _Vocabulary(NamedTuple):
     caveats: list[str]  # the texts that llama.cpp splits differently, with any file
 
 
-def tokenizer_settings(tokenizer: Tokenizer, rows: int) -> Json:
-    """The file's keys for a model with `rows` embeddings. Warns of what llama.cpp will do differently."""
+def tokenizer_settings(tokenizer: Tokenizer, rows: int, allows_inexact: bool = False) -> Json:
+    """The file's keys for a model with `rows` embeddings. `allows_inexact` only warns of texts that get other ids."""
     spec = spec_of(tokenizer)
     is_byte_level = any(step["type"] == "ByteLevel" for step in steps_of(spec, "pre_tokenizer"))
     try:
@@ -76,7 +76,13 @@ def tokenizer_settings(tokenizer: Tokenizer, rows: int) -> Json:
         raise InputError(
             f"llama.cpp would split text differently from this model's tokenizer: {error}; use --format hf"
         ) from None
-    for caveat in (*vocabulary.caveats, *_caveats(tokenizer)):
+    caveats = [*vocabulary.caveats, *_extra_bos(tokenizer)]
+    if caveats and not allows_inexact:
+        raise InputError(
+            f"GGUF cannot express this model's tokenizer exactly: {'; '.join(caveats)}. "
+            "To accept that, give --inexact_tokenizer (inexact_tokenizer=True in Python)"
+        )
+    for caveat in (*caveats, *_lost_stops(tokenizer)):
         log.warning(caveat)
 
     entries = (vocabulary.tokens.get(index, (f"[PAD{index}]", TokenType.UNUSED, 0.0)) for index in range(rows))
@@ -206,11 +212,15 @@ def _templates(tokenizer: Tokenizer) -> Json:
     return keys | {"tokenizer.chat_templates": others} if others else keys
 
 
-def _caveats(tokenizer: Tokenizer) -> Iterator[str]:
+def _lost_stops(tokenizer: Tokenizer) -> Iterator[str]:
     decode = tokenizer.as_json.decode_with_special_tokens
     if stops := [*(decode([index]) for index in tokenizer.stop_ids[len(_STOP_ROLES) :]), *tokenizer.stop_texts]:
         yield f"GGUF holds only three stop tokens, and no stop strings; tell llama.cpp to stop at {stops} too"
-    template, bos = tokenizer.chat_template, decode(tokenizer.encode([""])[0].tolist())
+
+
+def _extra_bos(tokenizer: Tokenizer) -> Iterator[str]:
+    template = tokenizer.chat_template
+    bos = tokenizer.as_json.decode_with_special_tokens(tokenizer.encode([""])[0].tolist())
     if template and bos not in template and "bos_token" not in template:
         yield (
             f"llama.cpp starts a chat with {bos}, which the template does not; "

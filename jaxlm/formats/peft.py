@@ -140,7 +140,7 @@ def write_adapter(
                 tensors[name] = adapter[group.weights[0]][place]
         elif group.role == "matrix" and any(_lora_weight(kernel, A) in adapter for kernel in group.weights):
             for layer, name in enumerate(group.tensors):
-                a, b = _fused_lora_matrices(group, adapter, layer)
+                a, b = fused_lora_matrices(group, adapter, layer)
                 tensors |= dict(zip(_lora_tensors(name), (a, b), strict=True))
                 ranks[module] = len(a)
     if config.tie_embeddings and "embedding" in adapter:  # PEFT gives the embedding and the head a copy each
@@ -314,7 +314,7 @@ def _pop_lora_matrices(group: TensorGroup, unread: Arrays, settings: _AdapterCon
     return matrices
 
 
-def _fused_lora_matrices(group: TensorGroup, adapter: Arrays, layer: int) -> tuple[np.ndarray, np.ndarray]:
+def fused_lora_matrices(group: TensorGroup, adapter: Arrays, layer: int) -> tuple[np.ndarray, np.ndarray]:
     """PEFT's A [rank, inputs] and B [outputs, rank]. Adapters on fused kernels become one, whose rank is their sum."""
     adapted = [kernel for kernel in group.weights if _lora_weight(kernel, A) in adapter]
     a = np.concatenate([adapter[_lora_weight(kernel, A)][layer].T for kernel in adapted])

@@ -48,7 +48,7 @@ class Rotation(NamedTuple):
 
 
 def rotation(config: ModelConfig, positions: jax.Array) -> Rotation:
-    angles = positions[:, :, None, None].astype(jnp.float32) * _rope_frequencies(config).astype(np.float32)
+    angles = positions[:, :, None, None].astype(jnp.float32) * rope_frequencies(config).astype(np.float32)
     gain = rope_gain(config)
     cos, sin = gain * jnp.cos(angles), gain * jnp.sin(angles)
     # The barrier stops the compiler from fusing the sines into every layer and head that reads them.
@@ -65,7 +65,7 @@ def rope_gain(config: ModelConfig) -> float:
     return math.sqrt(1 + stretch / math.log(max(config.rope_original_length, 2)))
 
 
-def _rope_frequencies(config: ModelConfig) -> np.ndarray:
+def rope_frequencies(config: ModelConfig) -> np.ndarray:
     pairs = np.arange(config.rope_dim // 2)
     plain = config.rope_theta ** -(pairs / len(pairs))
     if config.rope_scaling == "none":

@@ -81,7 +81,6 @@ def test_a_tokenizer_that_llama_cpp_lacks_is_refused(tokenizer, message):
     [
         (lambda: for_chat(made.our_sentencepiece(), "plain"), None),
         (lambda: made.byte_level(QWEN2, ignore_merges=True), None),
-        (lambda: made.changed(made.byte_level(QWEN2), normalizer={"type": "NFC"}), "give it text in NFC"),
         (lambda: ByteTokenizer().as_json.with_generation_defaults({"eos_token_id": [1, 2, 65]}), "stop at ['A']"),
         (lambda: ByteTokenizer().as_json.with_generation_defaults({"stop_strings": "END"}), "stop at ['END']"),
     ],
@@ -91,11 +90,20 @@ def test_what_no_file_can_tell_llama_cpp_gets_a_warning(tokenizer, warning, capl
     assert warning in caplog.text if warning else not caplog.text
 
 
-def test_a_bos_that_the_template_lacks_gets_a_warning(tmp_path, caplog):
+def test_a_tokenizer_that_differs_on_some_texts_needs_the_flag(tmp_path, caplog):
+    tokenizer = made.changed(made.byte_level(QWEN2), normalizer={"type": "NFC"})
+    write_model(tmp_path / "model", tokenizer, layers=1, vocab_size=tokenizer.vocab_size)
+    with pytest.raises(InputError, match=r"give it text in NFC.*--inexact_tokenizer"):
+        jaxlm.export(tmp_path / "model", tmp_path / "a.gguf", format="gguf")
+    assert jaxlm.export(tmp_path / "model", tmp_path / "a.gguf", format="gguf", inexact_tokenizer=True).is_file()
+    assert "give it text in NFC" in caplog.text
+
+
+def test_a_bos_that_the_template_lacks_is_inexact(tmp_path):
     (template := tmp_path / "chat.jinja").write_text("{% for m in messages %}{{ m.content ~ eos_token }}{% endfor %}")
     tokenizer = made.changed(made.our_sentencepiece(), post_processor=bos_post_processor("<s>", 1))
-    assert tokenizer_settings(for_chat(tokenizer, str(template)), 700)["tokenizer.ggml.add_bos_token"]
-    assert "starts a chat with <s>" in caplog.text
+    with pytest.raises(InputError, match="starts a chat with <s>"):
+        tokenizer_settings(for_chat(tokenizer, str(template)), 700)
 
 
 @pytest.mark.parametrize(

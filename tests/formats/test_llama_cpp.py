@@ -189,7 +189,7 @@ def assert_same_ids(server, tokenizer, texts):
 
 def served_with(tokenizer, folder):
     write_model(folder / "model", tokenizer, layers=1, vocab_size=tokenizer.vocab_size + 3)
-    return serving(jaxlm.export(folder / "model", folder / "model.gguf", format="gguf"))
+    return serving(jaxlm.export(folder / "model", folder / "model.gguf", format="gguf", inexact_tokenizer=True))
 
 
 @pytest.mark.parametrize("name", in_ci_or_exhaustive(TOKENIZERS))
