@@ -20,7 +20,7 @@ from jaxlm.config.loading import config_from_json
 from jaxlm.config.sections import listed
 from jaxlm.data.cache import Tokenized
 from jaxlm.data.files import fetch_all
-from jaxlm.data.mixture import Part, RowOrder, Stage, continued
+from jaxlm.data.mixture import Part, RowOrder, Stage, continued, declared_stages
 from jaxlm.data.post_training import ExampleSource, PromptRows, StoredPrompt
 from jaxlm.data.prepare import ProcessGroup, Sources, tokenize_sources
 from jaxlm.data.rows import Batch, ChatRows, TextRows, stack_rows
@@ -48,7 +48,8 @@ class Dataset:
     def resume(self, metadata: Mapping[str, Any]) -> None:
         """Has each source go on from where it was in the state that has this `metadata`."""
         step = metadata["position"]["step"] if metadata else 0
-        self.order = RowOrder(continued(self.past_stages(metadata), step, self._stages(self.config)), self.config.seed)
+        declared = declared_stages(self.config, list(self.parts.values()))
+        self.order = RowOrder(continued(self.past_stages(metadata), step, declared), self.config.seed)
 
     def batch(self, step: int, rows: Iterable[int] | None = None) -> Batch:
         """The global batch of `step`, counted from 1. With `rows`, only those rows of it."""
@@ -136,36 +137,29 @@ class Dataset:
         return hashlib.sha256(str(contents).encode()).hexdigest()[:32]
 
     @functools.cached_property
-    def names(self) -> dict[str, str]:
-        """The name of each training source, by the `Part.source` that identifies its rows."""
-        names, copies = {}, Counter[str]()
+    def parts(self) -> dict[str, Part]:
+        """The training sources by name. Two with the same rows are told apart by their order."""
+        parts, copies = {}, Counter[str]()
         for name, table in self.train.items():
             copies[content := f"{self.fingerprint_of({name: table})}-{len(table)}"] += 1
-            names[f"{content}-{copies[content]}"] = name
-        return names
+            parts[name] = Part(f"{content}-{copies[content]}", len(table), table.tokens)
+        return parts
+
+    @functools.cached_property
+    def names(self) -> dict[str, str]:
+        return {part.source: name for name, part in self.parts.items()}
 
     def past_stages(self, metadata: Mapping[str, Any]) -> list[Stage]:
         """Earlier releases saved none. Theirs is known if the run's sources are still here, in the same rows."""
         if not metadata or "stages" in metadata:
             return [Stage.from_json(saved) for saved in metadata.get("stages", ())]
         earlier = config_from_json(metadata["config"])
-        for names in (list(self.train), listed(earlier.data.train)):
+        for names in (self.train, listed(earlier.data.train)):
             tables = {name: self.train[name] for name in names if name in self.train}
-            if self.fingerprint_of(tables) == metadata["data"]["data fingerprint"]:
-                return self._stages(earlier, tables) if earlier.data.seq_len == self.config.data.seq_len else []
+            is_same = self.fingerprint_of(tables) == metadata["data"]["data fingerprint"]
+            if is_same and earlier.data.seq_len == self.config.data.seq_len:
+                return declared_stages(earlier, [self.parts[name] for name in tables])
         return []
-
-    def _stages(self, config: Config, tables: Mapping[str, Rows] | None = None) -> list[Stage]:
-        data, tables, stages = config.data, tables or self.train, []
-        samples = config.objective.resolved(data.seq_len).samples or 1
-        sources = {name: source for source, name in self.names.items()}
-        for step, weights in [(1, data.weights or [None] * len(tables)), *data.stages]:
-            pairs = zip(tables.items(), weights, strict=True)
-            parts = [Part(sources[name], len(rows), rows.tokens, share) for (name, rows), share in pairs if share != 0]
-            if len(parts) == 1 < len(tables):  # as if data.train had no other source
-                parts = [parts[0]._replace(weight=None)]
-            stages.append(Stage(step, config.train.batch_size, samples, data.seq_len, tuple(parts)))
-        return stages
 
 
 def open_dataset(

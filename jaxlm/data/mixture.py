@@ -17,6 +17,8 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from jaxlm.config import Config
+
 _FEISTEL_ROUNDS = 6
 _UINT64 = 2**64 - 1
 _BLOCK = 2**16  # indices that a `_JointEpoch` shuffles at once
@@ -28,7 +30,7 @@ class Part(NamedTuple):
     source: str
     rows: int
     tokens: int
-    weight: float | None  # its share of the tokens; None is by its size
+    weight: float | None = None  # its share of the tokens; None is by its size
 
 
 class Stage(NamedTuple):
@@ -46,6 +48,18 @@ class Stage(NamedTuple):
     @classmethod
     def from_json(cls, saved: Mapping[str, Any]) -> Self:
         return cls(**{**saved, "parts": tuple(Part(**part) for part in saved["parts"])})
+
+
+def declared_stages(config: Config, sources: Sequence[Part]) -> list[Stage]:
+    """The stages of a run that has had `config` from step 1."""
+    data, stages = config.data, []
+    samples = config.objective.resolved(data.seq_len).samples or 1
+    for step, weights in [(1, data.weights or [None] * len(sources)), *data.stages]:
+        parts = [part._replace(weight=weight) for part, weight in zip(sources, weights, strict=True) if weight != 0]
+        if len(parts) == 1 < len(sources):  # as if data.train had no other source
+            parts = [parts[0]._replace(weight=None)]
+        stages.append(Stage(step, config.train.batch_size, samples, data.seq_len, tuple(parts)))
+    return stages
 
 
 def continued(past: Sequence[Stage], step: int, declared: Sequence[Stage]) -> list[Stage]:

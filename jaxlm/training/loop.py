@@ -29,8 +29,8 @@ from jaxlm.training.batches import device_batch
 from jaxlm.training.diagnostics import to_metrics
 from jaxlm.training.optimizers import learning_rate
 from jaxlm.training.rewards import RewardError
-from jaxlm.training.run_changes import announce, event_of_start
-from jaxlm.training.run_folder import write_config
+from jaxlm.training.run_changes import record_start
+from jaxlm.training.run_folder import changes_since, write_config
 from jaxlm.training.setup import Run, prepare_run, training_process
 from jaxlm.training.state import State, abstract_state, initial_state, step_seed
 
@@ -56,7 +56,7 @@ class Trainer:
     """Owns the state. The objects that it calls return values, and change neither the state nor each other."""
 
     state: TrainState  # set by `restore`
-    history: list[Row]  # its changes and branches; set by `record_changes`
+    history: list[Row]  # its changes and branches, set after that
 
     def __init__(self, run: Run, timers: Timers, watchdog: Watchdog, callbacks: Sequence[Callback] = ()) -> None:
         self.run, self.timers, self.watchdog = run, timers, watchdog
@@ -273,7 +273,7 @@ class Trainer:
         restored = self.restore(before=rollback.first, lost_work=True)
         skipped = self.spikes.skip(rollback, restored.step)
         self.logger.log_rollback(rollback.cause, reached, restored, skipped)
-        self.record_changes(restored)
+        self.history = record_start(self.run, restored, self.logger)
 
     def resume(self) -> None:
         fault = self.watchdog.supervisor and self.watchdog.supervisor.fault  # if this start is a restart
@@ -283,18 +283,7 @@ class Trainer:
         if fault:
             seconds = {"start": restored.began_at - fault.restarted_at - compiling, "compile": compiling}
             self.logger.log_recovery("recovered", fault.cause, fault.step, restored, fault.seconds | seconds)
-        self.record_changes(restored)
-
-    def record_changes(self, restored: Restored) -> None:
-        self.history = list(restored.metadata.get("history", []))
-        if event := event_of_start(self.run, restored):
-            self.history.append(event)
-            announce(self.run, restored, event)
-            if event["changes"]:
-                self.spikes.forget_losses()  # another kind of loss is normal now
-        for event in self.history:
-            if event["step"] == restored.step:  # the report forgets what came after a state that the run goes back to
-                self.logger.log_event(**event)
+        self.history = record_start(self.run, restored, self.logger)
 
     def restore(self, lost_work: bool, before: int | None = None) -> Restored:
         """Loads the newest intact state, or the newest `before` a step. The folder changes only once that is loaded."""
@@ -313,6 +302,8 @@ class Trainer:
             write_config(self.config, run.metadata["data"])
         self.logger.log_damage(self.checkpoints.rewind(restored))
         self.spikes.load_state_dict(restored.metadata.get("guard", {}), keeps_skipped=before is not None)
+        if restored.metadata and changes_since(restored.metadata, self.config, run.metadata["data"]):
+            self.spikes.forget_losses()  # another kind of loss is normal now
         run.dataset.resume(restored.metadata)
         self.replicas.rewind(restored.step)
         self.timers.restore(restored.metadata, lost_work)

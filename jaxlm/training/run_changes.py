@@ -11,6 +11,7 @@ from jaxlm.checkpoint.manager import Restored, Saved, step_of
 from jaxlm.config import Config
 from jaxlm.config.loading import config_from_json
 from jaxlm.errors import InputError
+from jaxlm.monitor.logger import MetricsLogger
 from jaxlm.monitor.records import Row
 from jaxlm.training.optimizers import learning_rate
 from jaxlm.training.run_folder import changes_since
@@ -38,7 +39,19 @@ def check_steps_left(newest: Saved | None, config: Config, fingerprints: Mapping
         )
 
 
-def event_of_start(run: "Run", restored: Restored) -> Row | None:
+def record_start(run: "Run", restored: Restored, logger: MetricsLogger) -> list[Row]:
+    """Logs what changes as the run goes on from a state. Returns all its changes and branches so far."""
+    history = list(restored.metadata.get("history", []))
+    if event := _event(run, restored):
+        history.append(event)
+        _announce(run, restored, event)
+    for event in history:
+        if event["step"] == restored.step:  # the report forgets what came after a state that the run goes back to
+            logger.log_event(**event)
+    return history
+
+
+def _event(run: "Run", restored: Restored) -> Row | None:
     """The `branched` or `changed` event of going on from a state, unless the run goes on as it was."""
     if not (saved := restored.metadata):
         return None
@@ -57,7 +70,7 @@ def event_of_start(run: "Run", restored: Restored) -> Row | None:
     return event if changes else None
 
 
-def announce(run: "Run", restored: Restored, event: Row) -> None:
+def _announce(run: "Run", restored: Restored, event: Row) -> None:
     step, earlier = restored.step, config_from_json(restored.metadata["config"])
     for name, (old, new) in event["changes"].items():
         log.info(f"From step {step + 1:,}, {name} is {new}; it was {old}")
