@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import io
 import json
 import re
 import runpy
@@ -182,6 +183,8 @@ def provide_data(name, rename=()):
 
 def provide_model(name):
     """In the place of a run that no page has made, a copy of `tiny`'s; of a Hub id, a small chat model in a folder."""
+    if name.endswith("/best"):  # its page has trained it
+        return
     if name.startswith("runs/") and not Path(name).exists():
         shutil.copytree("runs/tiny", name)
     elif not Path(name).exists():
@@ -201,7 +204,10 @@ def provide(arguments, options, config):
             provide_data(options.data, options.rename)
         if getattr(options, "prompts", None):
             options.prompts.write_text(json.dumps({"prompt": "the"}) + "\n")
-        return {"generate": ["--max_tokens", "2"], "eval": ["--seq_len", "64", "--limit", "4"]}.get(arguments[0], [])
+        quick = {"eval": ["--seq_len", "64", "--limit", "4"]} | {
+            name: ["--max_tokens", "2"] for name in ("generate", "chat")
+        }
+        return quick.get(arguments[0], [])
     if options.config.endswith(".py") and not Path(options.config).exists():
         Path(options.config).parent.mkdir(exist_ok=True)
         shutil.copy(shipped_configs()["tiny"], options.config)
@@ -225,8 +231,9 @@ def test_the_commands_that_can_run_here_do(tmp_path, monkeypatch, use_devices):
     monkeypatch.delattr("jaxlm.data.model_folder.ModelFolder._download")
     library = find_source("builtin").files[:5]
     monkeypatch.setattr("jaxlm.data.listing._standard_library", lambda: library)
-    done = []
-    for arguments, line in (command for page in PAGES for command in commands_in(page)):
+    monkeypatch.setattr("sys.stdin", io.StringIO("Hi\n"))
+    done, pages = [], [page for page in PAGES if page.name != "walkthrough.md"]  # which has a test of its own
+    for arguments, line in (command for page in pages for command in commands_in(page)):
         if arguments in done or not can_run_here(line, None):
             continue
         options, config = parsed(arguments)
