@@ -6,6 +6,7 @@ Paths are plain strings. A path is never treated as a glob, and an I/O error is 
 import contextlib
 import errno
 import os
+import re
 import shutil
 import stat
 import tempfile
@@ -117,6 +118,11 @@ def _read_local(path: str, start: int, stop: int | None) -> bytes:
         return os.pread(descriptor, (os.fstat(descriptor).st_size if stop is None else stop) - start, start)
     finally:
         os.close(descriptor)
+
+
+def run_of(checkpoint: str) -> str:
+    """The run folder that a checkpoint's path lies in."""
+    return re.sub(r"/(checkpoints(/set-aside)?(/[\d-]+)?|best)$", "", checkpoint)
 
 
 def exists(path: str) -> bool:

@@ -123,7 +123,8 @@ class CheckpointManager:
         """Call it after `rewind`. A snapshot's step can still get its checkpoint."""
         steps = all_gather_object(self._series.steps())[0] + [restored.step] * (restored.source == "snapshot")
         self.retention.restore(restored.metadata, last_row, steps)
-        self._write_best()
+        if self.retention.best() or self._goes_back:  # otherwise it stays until a new ranking has a leader
+            self._write_best()
 
     def _write_best(self) -> None:
         """With one more, since the best one's checkpoint may never be written."""

@@ -14,8 +14,8 @@ class Retention:
     `budget` gives a config's length in steps. Scores compare only while `validation`, what is scored, stays the same.
     """
 
-    def __init__(self, config: Config, budget: Callable[[Config], int], validation: str) -> None:
-        self._config, self._budget, self._validation = config, budget, validation
+    def __init__(self, config: Config, budget: Callable[[Config], int], validation: Mapping[str, Any]) -> None:
+        self._config, self._budget, self.validation = config, budget, validation
         self.metric, self._sign = ("val_reward", -1) if config.objective.name == "grpo" else ("val_loss", 1)
         self._milestones = self._milestones_of(config)
         self._scores: dict[int, float | None] = {}  # by step; None if it was not finite
@@ -23,14 +23,18 @@ class Retention:
         self._update()
 
     def state_dict(self) -> dict[str, Any]:
-        scores, best = list(self._scores.items()), self.best()
-        return {"milestones": sorted(self._milestones), "validation": self._validation, "scores": scores, "best": best}
+        scores, best = list(self._scores.items()), self.best() if self._config.checkpoint.keep_best else None
+        return {"milestones": sorted(self._milestones), "validation": self.validation, "scores": scores, "best": best}
 
     def restore(self, metadata: Mapping[str, Any], last_row: Mapping[str, Any], saved_steps: Collection[int]) -> None:
         """A state is saved before it is validated, so its own score is only in `last_row`."""
         saved, reached = metadata.get("retention", {}), metadata["position"]["step"] if metadata else 0
-        is_comparable = saved.get("validation", self._validation) == self._validation
-        past = [*saved.get("milestones", ()), *([] if is_comparable else saved["best"])]
+        is_comparable, past = (
+            saved.get("validation", self.validation) == self.validation,
+            [*saved.get("milestones", ())],
+        )
+        if saved.get("best") is not None and not (is_comparable and self._config.checkpoint.keep_best):
+            past += [*saved["best"], reached]  # a ranking ends here, and this very step may have led it
         if metadata and not saved:  # from an earlier release
             past += self._milestones_of(config_from_json(metadata["config"]))
         self._milestones = self._milestones_of(self._config) | {step for step in past if step <= reached}
@@ -54,8 +58,8 @@ class Retention:
         return self._scores[step]
 
     def since_best(self, after: int) -> int:
-        """How many validations came after the best one, and after the step `after`."""
-        start = max([after, *self._ranked[:1]])
+        """How many validations have followed the best one. If the run changed `after` a step, none before counts."""
+        start = next((step for step in self._ranked if step > after or not after), after)
         return sum(step > start for step in self._scores)
 
     def _update(self) -> None:

@@ -85,7 +85,7 @@ def read_prompts(path: Path | None) -> list[Prompt]:
     lines = [(number, line) for number, line in enumerate(re.split(r"\r\n?|\n", text), 1) if line.strip()]
     if not lines:
         raise InputError(f"{name} contains no prompts")
-    is_json = path and path.suffix.lower() in (".jsonl", ".ndjson", ".json")
+    is_json = path and path.suffix.lower() == ".jsonl"
     return [_json_prompt(line, f"{name}:{number}") if is_json else line for number, line in lines]
 
 

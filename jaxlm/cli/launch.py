@@ -56,12 +56,12 @@ def _hosts(options: argparse.Namespace, training: Sequence[str]) -> None:
 
 def _slurm(options: argparse.Namespace, training: Sequence[str]) -> None:
     if options.here:
-        return slurm.supervise_job(_job_in_allocation(options.record, training), _policy(options))
+        return slurm.supervise_job(_requeueable(_job_in_allocation(options.record, training)), _policy(options))
     sizes = options.nodes, options.gpus_per_node, options.cpus_per_task
     job, allocation = _job(training), slurm.Allocation(*sizes, options.time, options.save_seconds, options.sbatch)
     if options.dry_run:
-        return print(slurm.batch_script(job, allocation, _policy(options)), end="")
-    return print(slurm.submit(job, allocation, _policy(options)))
+        return print(slurm.batch_script(_requeueable(job), allocation, _policy(options)), end="")
+    return print(slurm.submit(_requeueable(job), allocation, _policy(options)))
 
 
 def _tpu(options: argparse.Namespace, training: Sequence[str]) -> None:
@@ -72,7 +72,7 @@ def _tpu(options: argparse.Namespace, training: Sequence[str]) -> None:
     request = PodRequest(accelerator, options.slices, options.spot, options.keep, options.gcloud)
     job, variables = _job(training), forwarded_variables(PORTABLE_VARIABLES, options.env)
     with _jax_on_cpu():  # the check of the mesh imports JAX
-        launcher = tpu.TpuLauncher(pod, request, job, variables, options.restarts)
+        launcher = tpu.TpuLauncher(pod, request, _requeueable(job), variables, options.restarts)
     return launcher.print_commands() if options.dry_run else launcher.run()
 
 
@@ -102,6 +102,15 @@ def _job(training: Sequence[str]) -> Job:
     if code.modules:
         log.info(f"Your modules that the workers get: {', '.join(sorted(code.modules))}")
     return Job(config, training, code)
+
+
+def _requeueable(job: Job) -> Job:
+    if job.config.resume == "start_over":
+        raise InputError(
+            "a job that is preempted could not tell whether it has started over already; "
+            f"move or delete {job.config.out_dir}, or choose another out_dir"
+        )
+    return job
 
 
 def _job_in_allocation(record_path: Path | None, training: Sequence[str]) -> Job:

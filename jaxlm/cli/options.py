@@ -13,7 +13,7 @@ from jaxlm.config.loading import load_config, read_config_file, read_json_config
 from jaxlm.config.sections import RESUME_MODES, Quantize
 from jaxlm.config.user_code import import_not_allowed, import_paths
 from jaxlm.errors import InputError, printable, refuse
-from jaxlm.storage import exists, full_path
+from jaxlm.storage import exists, full_path, run_of
 
 if TYPE_CHECKING:
     from jaxlm.inference.language_model import LanguageModel
@@ -52,7 +52,7 @@ def _saved_config(resume: str, flags: Sequence[str]) -> Config:
     if exists(f"{run}/config.json"):
         resume = "must"
     else:  # it is a checkpoint inside its run
-        run = re.sub(r"/(checkpoints(/set-aside)?(/[\d-]+)?|best)$", "", run)
+        run = run_of(run)
     try:
         saved = read_json_config(f"{run}/config.json")  # no module is imported from the run's folder
     except InputError as error:

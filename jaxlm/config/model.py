@@ -370,6 +370,8 @@ def _unchangeable(name: str, value: Any, trained: Any) -> str:
     if name == "block":
         fix = "give that path" if trained else "leave it unset"
         return f"model.block cannot be {value}: the weights were trained with {trained or 'the built-in block'}; {fix}"
+    if name == "init_scale":
+        return "model.init_scale is for new weights, and these are trained; leave it unset"
     return f"model.{name} cannot be {value}: the weights were trained with {trained}; leave it unset"
 
 

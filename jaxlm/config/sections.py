@@ -400,11 +400,6 @@ class Config(Section):
     log: LogConfig = field(default_factory=LogConfig)
     recovery: RecoveryConfig = field(default_factory=RecoveryConfig)
 
-    @property
-    def is_new_run(self) -> bool:
-        """Whether it asks not to resume. A launcher that restarts such a run must change `resume` to `auto`."""
-        return self.resume in ("never", "start_over")
-
     def problems(self) -> Iterator[str]:
         if not self.out_dir or self.out_dir.startswith("hf://"):
             yield f"out_dir must be a folder or on gs://, not {self.out_dir!r}"

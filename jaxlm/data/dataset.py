@@ -43,13 +43,14 @@ class Dataset:
     order: RowOrder = field(init=False)
 
     def __post_init__(self) -> None:
-        self.resume({})
+        self._declared = declared_stages(self.config, list(self.parts.values()))
+        self.order = RowOrder(self._declared, self.config.seed)
 
     def resume(self, metadata: Mapping[str, Any]) -> None:
         """Has each source go on from where it was in the state that has this `metadata`."""
         step = metadata["position"]["step"] if metadata else 0
-        declared = declared_stages(self.config, list(self.parts.values()))
-        self.order = RowOrder(continued(self.past_stages(metadata), step, declared), self.config.seed)
+        if (stages := continued(self.past_stages(metadata), step, self._declared)) != self.order.stages:
+            self.order = RowOrder(stages, self.config.seed)
 
     def batch(self, step: int, rows: Iterable[int] | None = None) -> Batch:
         """The global batch of `step`, counted from 1. With `rows`, only those rows of it."""
@@ -85,7 +86,7 @@ class Dataset:
         """The training length that `config` gives, in steps."""
         train, steps_for = config.train, self.order.steps_for
         if train.tokens:
-            return steps_for(lambda stage: stage.batch_size * stage.seq_len, train.tokens)
+            return steps_for(lambda stage: stage.tokens_per_step, train.tokens)
         rows = round((train.epochs or 0) * self.rows_per_epoch, 6)
         return train.steps or steps_for(lambda stage: stage.batch_size, rows) or 1
 
@@ -124,13 +125,6 @@ class Dataset:
     def fingerprint(self) -> str:
         """A hash of the training tokens and their loss mask. It does not depend on how they are stored."""
         return self.fingerprint_of(self.train)
-
-    @property
-    def validation_fingerprint(self) -> str:
-        """It changes with what a validation scores, and how."""
-        config = self.config
-        rows = config.eval.batches * config.train.batch_size, config.data.seq_len, config.data.documents
-        return f"{self.fingerprint_of(self.valid)} {rows} {config.objective.name} {config.objective.beta}"
 
     def fingerprint_of(self, tables: Mapping[str, Rows]) -> str:
         contents = [(self.tokenized[name].hash, table.tokens) for name, table in tables.items()]

@@ -42,6 +42,10 @@ class Stage(NamedTuple):
     seq_len: int
     parts: tuple[Part, ...]  # none has a weight of 0
 
+    @property
+    def tokens_per_step(self) -> int:
+        return self.batch_size * self.seq_len
+
     def to_json(self) -> dict[str, Any]:
         return self._asdict() | {"parts": [part._asdict() for part in self.parts]}
 

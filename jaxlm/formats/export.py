@@ -44,6 +44,11 @@ _EXPORTED_FILE = re.compile(
     r"(adapter_|generation_|tokenizer_)?config\.json|tokenizer\.(json|model)"
     r"|(adapter_)?model(-\d+-of-\d+)?\.safetensors(\.index\.json)?"
 )
+# `transformers` would prefer these, from another program's upload, to what an export says.
+_ON_THE_HUB = re.compile(
+    _EXPORTED_FILE.pattern
+    + r"|chat_template\.jinja|additional_chat_templates/.*|(special_tokens_map|added_tokens)\.json"
+)
 _OR_OVERWRITE = "or replace it with --overwrite (overwrite=True in Python)"
 _BITSANDBYTES = {
     "nf4": 'load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True',
@@ -68,7 +73,7 @@ def export_model(
     if inexact_tokenizer and format != "gguf":
         raise InputError(f"--inexact_tokenizer is for --format gguf, not for {format}")
     path, is_file = Path(full_path(out)), format.startswith("gguf")
-    replaces = re.compile(re.escape(path.name)) if is_file else _EXPORTED_FILE
+    replaces = re.compile(re.escape(path.name)) if is_file else _ON_THE_HUB
     repository = None if push is None else HubRepository(push, replaces, overwrite)
     saved = _open(os.fspath(model), os.fspath(base) if base else None, format, changes, quantize)
     if any(Path(source.location).resolve() == path.resolve() for source in saved.sources):
@@ -78,12 +83,14 @@ def export_model(
     if repository and format == "peft" and not hub_id(saved.sources[1]):
         raise InputError(
             f"a PEFT adapter names its base, and {saved.sources[1].name} is not on the Hub; "
-            "name a copy that is with --base OWNER/NAME, or push the merged model with --format hf"
+            "push the merged model with --format hf, or export the adapter without --push, "
+            "and then push that folder with --format peft --base OWNER/NAME"
         )
 
     with jax.set_mesh(None):  # the caller may have set a mesh of its own
         write = _gguf_writer(saved, dtype, inexact_tokenizer) if format == "gguf" else _WRITERS[format](saved, dtype)
         if repository:
+            saved.check_weights()
             repository.create()
         with _atomic(path.resolve()) as draft:
             write(draft)
@@ -179,6 +186,8 @@ def _gguf_lora_writer(saved: AdaptedModel, dtype: str) -> _Write:
             f"use {merge}"
         )
     write = adapter_writer(saved.config, saved.adapter, saved.scale, dtype)
+    if saved.quantize != "none":
+        log.info(f"This adapter was trained on {saved.base.name} in {saved.quantize}, which llama.cpp does not have")
     with contextlib.suppress(InputError):  # the base may have no tokenizer to compare
         ours, theirs = saved.tokenizer, saved.base.tokenizer
         if ours.chat_templates != theirs.chat_templates or set(ours.stop_ids) - set(theirs.stop_ids):
@@ -199,7 +208,7 @@ _WRITERS: dict[str, Callable[[Any, str], _Write]] = {
 def _changes_to_base(saved: AdaptedModel, format: str) -> Iterator[str]:
     """Added tokens are left to the format: they come with tables that train in full."""
     for name, value in vars(saved.config).items():
-        if value != getattr(saved.base.config, name) and name not in ("context_length", "vocab_size"):
+        if value != getattr(saved.base.config, name) and name not in ("context_length", "vocab_size", "init_scale"):
             yield (
                 f"model.{name} is {value}, but {getattr(saved.base.config, name)} in the base model, and a "
                 f"{'PEFT' if format == 'peft' else 'GGUF'} adapter cannot change it; "

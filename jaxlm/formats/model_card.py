@@ -20,7 +20,7 @@ from jaxlm.formats.config_json import family_for
 from jaxlm.formats.saved_model import AdaptedModel, SavedModel
 from jaxlm.model.transformer import Transformer
 from jaxlm.model.weights import declared
-from jaxlm.storage import is_remote
+from jaxlm.storage import is_remote, run_of
 
 _LIBRARIES = {"hf": "transformers", "peft": "peft", "gguf": "gguf", "gguf-lora": "gguf"}
 _METRICS = ("loss", "val_loss", "val_perplexity", "reward", "reward_accuracy", "val_reward", "val_reward_accuracy")
@@ -36,6 +36,10 @@ def loading_commands(saved: SavedModel, format: str, place: str) -> dict[str, st
     if format == "peft":
         base = shlex.quote(saved.sources[1].location.partition("@")[0] if hub_id(saved.sources[1]) else "BASE")
         loading = f"peft.AutoPeftModelForCausalLM.from_pretrained({json.dumps(place, ensure_ascii=False)})"
+        if is_checkpoint(saved.sources[1].location):  # which only jaxlm reads
+            first = f"jaxlm export {shlex.quote(saved.sources[1].location)} BASE"
+            loading = f"{first} && jaxlm export {quoted} ADAPTER --format peft --base BASE"
+            return {"jaxlm": f"{loading}  # then load ADAPTER in peft or vLLM"}
         return {"peft": loading, "vLLM": f"vllm serve {base} --enable-lora --lora-modules tuned={quoted}"}
     path = os.path.join(".", os.path.expanduser(place))  # Ollama takes a bare name for one of its own models
     if format == "gguf":
@@ -151,12 +155,14 @@ def _public(value: Any) -> Any:
     """Keeps only the last part of each path or URL in a value, or the name of a data set on the Hub."""
     if isinstance(value, list | tuple):
         return list(map(_public, value))
+    if isinstance(value, dict):
+        return {key: _public(item) for key, item in value.items()}
     if not isinstance(value, str):
         return value
     if dataset := re.match(r"hf://datasets/[^/]+/[^/]+", value):
         return dataset[0]
-    path = re.sub(r"^\w+://[^/]*|/checkpoints/\d+$", "", value.partition("?")[0] if is_remote(value) else value)
-    return path.rstrip("/").rpartition("/")[2] or "..."
+    path = value.partition("?")[0] if is_remote(value) else value
+    return run_of(re.sub(r"^\w+://[^/]*", "", path).rstrip("/")).rpartition("/")[2] or "..."
 
 
 def _code(text: str) -> str:

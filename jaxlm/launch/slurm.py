@@ -109,7 +109,7 @@ def record_for_requeue(job: Job) -> None:
 
 def supervise_job(job: Job, policy: RestartPolicy) -> None:
     """Trains in this process's allocation. Near the time limit, saves and requeues the job."""
-    if job.config.is_new_run and _is_requeued():
+    if job.config.resume == "never" and _is_requeued():
         job = replace(job, arguments=[*job.arguments, "--resume=auto"])
     is_time_limit = False
 

@@ -162,7 +162,7 @@ class Supervisor:
                 self._layout = Layout(len(workers), **worker.reported["mesh"])
                 self._group_size = worker.reported.get("group_size", 1)
                 self._environment[WORKED_VARIABLE] = "1"
-                if self._config.is_new_run:  # the run that the folder now holds is ours
+                if self._config.resume in ("never", "start_over"):  # the run that the folder now holds is ours
                     self._overrides["resume"] = "auto"
         return workers
 

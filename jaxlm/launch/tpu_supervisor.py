@@ -33,7 +33,7 @@ def supervise(
         slots += [Slot(host, environment, over_ssh(ssh, host, folder, agent)) for host in hosts]
 
     config, arguments, begun = load_config("config.py"), ["--config", "config.py"], Path("../begun")
-    if config.is_new_run and (resumed or begun.exists()):
+    if config.resume == "never" and (resumed or begun.exists()):
         arguments.append("--resume=auto")
     begun.touch()
     job = Job(config, arguments, UserCode.from_json(user_code))

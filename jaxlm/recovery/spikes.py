@@ -85,7 +85,7 @@ class SpikeDetector:
         A gradient that only `overflowed` its loss scale is no sign of divergence.
         """
         self._count_idle(step, not updated)
-        if step in self._stages:
+        if step in self._stages and len(self.suspects) < 2:  # unless a spike is under way
             self.forget_losses()
         if not self._config.rollback:
             self.rising_from, self.is_high = 0, False  # a checkpoint may hold them, and nothing else would end them

@@ -66,8 +66,13 @@ def refuse_other_run(earlier: Mapping[str, Metadata], config: Config, fingerprin
         if changes and not (is_allowable and config.allow_changes):
             listed = "".join(f"\n  {name}: was {old}, now {new}" for name, (old, new) in changes.items())
             hint = ", or continue this one with --allow_changes" if is_allowable else ""
-            again = "" if config.resume not in RESUME_MODES else " To train from step 1 here, give --resume start_over."
+            again = f" {how_to_start_over(config)}." if place.startswith(full_path(config.out_dir)) else ""
             raise InputError(f"{place} holds a different run:{listed}\nChoose another out_dir{hint}.{again}")
+
+
+def how_to_start_over(config: Config) -> str:
+    saved = "" if config.resume == "auto" else f"--config {full_path(config.out_dir)}/config.json "
+    return f"To train from step 1 in this folder, give {saved}--resume start_over"
 
 
 def move_run_aside(folder: str) -> None:

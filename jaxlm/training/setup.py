@@ -36,7 +36,7 @@ from jaxlm.training import reference as references
 from jaxlm.training.autofit import autofit, peak_bytes
 from jaxlm.training.estimates import host_bytes, shard_bytes
 from jaxlm.training.rollouts import Rollouts, check_rewards
-from jaxlm.training.run_changes import check_steps_left
+from jaxlm.training.run_changes import refuse_idle_changes, validation_identity
 from jaxlm.training.run_folder import earlier_runs, move_run_aside, refuse_other_run, with_reader_version
 from jaxlm.training.starting_point import open_reference, starting_point
 from jaxlm.training.state import REFERENCE, Program, abstract_frozen, abstract_state, precision_on
@@ -132,8 +132,8 @@ def prepare_run(config: Config, on_data_ready: Callable[[], None] = lambda: None
     refuse_other_run(earlier, config, fingerprints)
     check_data(fingerprints)
     dataset.resume(saved)
-    check_steps_left(newest, config, fingerprints, steps := dataset.budget(config))
-    checkpoints.retention = Retention(config, dataset.budget, dataset.validation_fingerprint)
+    refuse_idle_changes(newest, config, fingerprints, steps := dataset.budget(config))
+    checkpoints.retention = Retention(config, dataset.budget, validation_identity(dataset, fingerprints))
     program = Program(config, mesh, has_conversations=sources.has_conversations, other=other)
     references.check_vocabulary(config, reference, dataset.tokenizer)
     check_validation(config, dataset)

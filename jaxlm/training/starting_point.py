@@ -95,6 +95,8 @@ def _with_new_tokens(saved: "SavedModel", config: Config) -> "SavedModel":
     old = open_tokenizer(data.tokenizer, data.version) if data.tokenizer else saved.tokenizer
     if (extended := with_tokens(old, data.add_tokens)) is old or old.vocab_size > saved.config.vocab_size:
         return saved
+    if ordinary := [token for token in missing_tokens(old, data.add_tokens) if token in old.as_json.vocabulary]:
+        log.warning(f"{ordinary[0]} is in the vocabulary already; as a special token, it is left out of generated text")
     first_new, trained = old.vocab_size, _added_tokens(saved)
     while first_new in trained and trained[first_new] == extended.as_json.added_tokens.get(first_new):
         first_new += 1  # `data.tokenizer` lacks this token, but an earlier run has added it and trained its rows

@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 
 def print_summary(run: "Run") -> None:
     program, config, dataset = run.program, run.program.config, run.dataset
-    epochs, tokens = dataset.epoch(run.steps), dataset.order.total(lambda at: at.batch_size * at.seq_len, run.steps)
+    epochs, tokens = dataset.epoch(run.steps), dataset.order.total(lambda stage: stage.tokens_per_step, run.steps)
     hosts = f", in {jax.process_count()} processes" if jax.process_count() > 1 else ""
     size = f"{count_parameters(Transformer(config.model)):,} parameters"
     if config.lora.rank:

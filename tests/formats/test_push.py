@@ -123,6 +123,7 @@ def test_a_run_is_uploaded_to_a_private_repository_with_its_record(hub, tmp_path
 
 def test_only_overwrite_replaces_files_there_and_it_leaves_no_stale_shard(hub, folder, tmp_path, capsys):
     earlier = {"README.md": b"Mine", "model-00001-of-00002.safetensors": b"", "a.gguf": b"", "notes.txt": b"Notes"}
+    earlier["chat_template.jinja"] = b"An older template"
     files = hub.repositories["me/model"] = dict(earlier)
     push = ["--push", "me/model"]
     assert "already holds model-00001" in refusal(capsys, "export", folder, tmp_path / "out", *push)
@@ -130,7 +131,7 @@ def test_only_overwrite_replaces_files_there_and_it_leaves_no_stale_shard(hub, f
     assert main(["export", str(folder), str(tmp_path / "b.gguf"), "--format", "gguf", *push]) == 0
     assert files == earlier | {"b.gguf": (tmp_path / "b.gguf").read_bytes()}
     assert main(["export", str(folder), str(tmp_path / "out"), *push, "--overwrite"]) == 0
-    assert earlier.keys() - files.keys() == {"model-00001-of-00002.safetensors"}
+    assert earlier.keys() - files.keys() == {"model-00001-of-00002.safetensors", "chat_template.jinja"}
     assert b"exported by jaxlm" in files["README.md"]
 
 
@@ -167,10 +168,11 @@ def test_a_failed_upload_keeps_the_export(hub, folder, tmp_path, capsys):
 
 def test_a_card_has_the_history_but_no_path_host_or_markup(monkeypatch):
     record = Checkpoint(f"{RUN}/checkpoints/4").metadata
-    record["config"]["init_from"] = "secret/base"  # a folder, in the form of a Hub id
+    record["config"]["init_from"] = "secret/base/best"  # a folder, in the form of a Hub id
     record["config"]["data"]["train"] = ["gs://secret/secret/web.jsonl", "gs://secret", "hf://datasets/open/set/*.json"]
     record["rows"] = [{"step": 2, "loss": 3.0, "val_loss": 2.5}, {"step": 4, "loss": 2.0, "val_loss": None}]
     changes = {"data.valid": ["/home/secret/a.txt", ["https://secret/b.txt?key=secret"]], "optim.lr": [0.1, 0.05]}
+    changes["optim.args"] = [{}, {"path": "/home/secret/c"}]
     record["history"] = [
         {"event": "branched", "step": 2, "parent": "/home/secret/first", "changes": changes},
         {"event": "changed", "step": 3, "changes": {"eval.prompt": [None, "`<b>|\n# [x](y)"]}},
@@ -179,6 +181,7 @@ def test_a_card_has_the_history_but_no_path_host_or_markup(monkeypatch):
     card = model_card(open_model(str(RUN)), "gguf", "q8_0", "me/tiny", "tiny.gguf")
     assert "secret" not in card
     assert str(ROOT) not in card
+    assert "It comes from `base`" in card
     for line in [
         '| `data.train` | `["web.jsonl", "...", "hf://datasets/open/set"]` |',
         "| `loss` | 2.0000 | 4 |",

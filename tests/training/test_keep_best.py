@@ -40,7 +40,9 @@ def test_the_best_and_every_nth_are_kept_across_restarts(scripted):
     assert open_model(best).location == checkpoint_at(best).path == f"{config.out_dir}/checkpoints/5"
     fit(config)
     assert kept(config) == [3, 5, 6, 9, 10]
+    fit(config, {"eval.batches": 2})  # which trains nothing
     assert checkpoint_at(best).path.endswith("/10")
+    assert events(config.out_dir, "changed")[0]["changes"] == {"validation rows": [8, 16]}
 
 
 def test_patience_stops_a_run_until_it_is_raised(scripted):
@@ -79,12 +81,20 @@ def test_a_best_that_was_never_written_does_not_displace_one_that_was():
     assert (first.best(), second.best(), pruning(1)) == ([2], [1], True)
 
 
-def test_other_validation_data_starts_a_new_ranking_and_the_old_best_stays():
-    first, second = retention(), retention("b")
+@pytest.mark.parametrize(("changes", "best"), [({"validation": "b"}, [4]), ({"checkpoint.keep_best": 0}, [])])
+def test_when_a_ranking_ends_its_best_stays_even_if_it_was_saved_before_its_score(changes, best):
+    first, second = retention(), retention(**changes)
     first.observe({"step": 1, "val_loss": 1.0})
     second.restore({"position": {"step": 3}, "retention": first.state_dict()}, {"step": 3, "val_loss": 0.5}, [1, 3])
     second.observe({"step": 4, "val_loss": 7.0})
-    assert (second.best(), second.is_kept(1)) == ([4], True)
+    assert (second.best(), second.is_kept(1), second.is_kept(3)) == (best, True, True)
+
+
+def test_after_a_change_only_later_scores_must_improve():
+    kept = retention()
+    for step, loss in enumerate([5, 3, 8, 7, 6, 9], 1):
+        kept.observe({"step": step, "val_loss": loss})
+    assert (kept.since_best(after=0), kept.since_best(after=2), kept.since_best(after=6)) == (4, 1, 0)
 
 
 def test_the_end_of_a_released_run_is_kept_when_it_is_extended():

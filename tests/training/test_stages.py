@@ -9,12 +9,13 @@ from jaxlm.checkpoint.format import Checkpoint
 from jaxlm.cli import main
 from jaxlm.config import RecoveryConfig
 from jaxlm.config.fields import override
-from jaxlm.errors import InputError
+from jaxlm.errors import InputError, Interrupted
 from jaxlm.monitor.history import read_history
 from jaxlm.recovery.spikes import SpikeDetector
 from tests.data.support import write_jsonl
 from tests.support import config_file, snapshot
 from tests.training.runs import assert_same_run, events, fit, history
+from tests.training.test_resume import damage
 
 ALLOWED = {"allow_changes": True}
 
@@ -27,6 +28,9 @@ def test_new_weights_on_resuming_equal_the_stage_declared(config, tmp_path, caps
     digits = write_jsonl(tmp_path / "digits.jsonl", [str(7**power) for power in range(300)])
     config = override(config, {"data.train": (config.data.train, str(digits)), "data.weights": (0.9, 0.1)})
     declared = override(config, {"out_dir": str(tmp_path / "declared"), "data.stages": [[4, [0.5, 0.5]]]})
+    fit(declared, {"train.stop_at": 4})
+    with pytest.raises(InputError, match=r"change data\.stages instead"):
+        fit(declared, {"data.weights": (0, 1)} | ALLOWED)
     fit(declared)
     fit(config, {"train.stop_at": 3})
     fit(config, {"data.weights": (0.5, 0.5)} | ALLOWED)
@@ -48,11 +52,11 @@ def test_new_weights_on_resuming_equal_the_stage_declared(config, tmp_path, caps
         assert inspected("--step", step, "--resume", config.out_dir) == inspected("--step", step, "--config", fresh)
 
 
-@pytest.mark.parametrize("stages", [(), (41,)])
-def test_a_higher_loss_in_a_new_stage_is_no_spike(stages):
+@pytest.mark.parametrize(("stages", "is_spike"), [((), True), ((41,), False), ((44,), True)])
+def test_a_higher_loss_in_a_new_stage_is_no_spike(stages, is_spike):
     spikes = SpikeDetector(RecoveryConfig(), 1000, 100, stages)
     rollbacks = [spikes.observe(step, 2.0 if step < 41 else 4.0, True) for step in range(1, 46)]
-    assert any(rollbacks) == (not stages)
+    assert any(rollbacks) == is_spike
 
 
 def test_a_finished_wsd_run_is_extended_with_a_warning_and_keeps_its_milestones(config, tmp_path, capsys):
@@ -87,6 +91,22 @@ def test_another_batch_size_keeps_the_budget_in_tokens(config):
     last = fit(config, {"train.batch_size": 4})
     assert (last["step"], last["tokens"]) == (8, config.train.tokens)
     assert len(events(config.out_dir, "changed")) == 1
+
+
+@pytest.mark.exhaustive
+def test_falling_back_to_before_a_new_batch_size_still_trains_every_token(config):
+    config = override(config, {"train.steps": None, "train.tokens": 8 * 8 * 32, "checkpoint.every": 2})
+    fit(config, {"train.stop_at": 4})
+    damage(Path(config.out_dir, "checkpoints/4"), "flip")
+    with pytest.raises(Interrupted, match="another number of steps"):
+        fit(config, {"train.batch_size": 4} | ALLOWED)
+    assert fit(config, {"train.batch_size": 4} | ALLOWED)["tokens"] == config.train.tokens
+
+
+def test_a_job_that_can_be_requeued_cannot_start_over(config, tmp_path, capsys):
+    file = config_file(override(config, {"resume": "start_over"}), tmp_path / "config.py")
+    assert main(["launch", "slurm", "--nodes", "1", "--dry_run", "--", "--config", str(file)]) == 2
+    assert "move or delete" in capsys.readouterr().err
 
 
 def test_starting_over_moves_the_earlier_run_aside(config):

@@ -106,8 +106,7 @@ def seeds(kinds, in_ci, more):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("kinds", "seed"),
-    seeds("EIO ENOSPC ECONNRESET EACCES", [2], [0, 1, *range(3, 20)])
-    + seeds("SIGKILL", [20], range(21, 26)),
+    seeds("EIO ENOSPC ECONNRESET EACCES", [2], [0, 1, *range(3, 20)]) + seeds("SIGKILL", [20], range(21, 26)),
 )
 def test_no_name_and_no_fault_costs_a_checkpoint(config, tmp_path, monkeypatch, capfd, kinds, seed):
     monkeypatch.setattr(storage, "RETRY_PAUSES", (0, 0))
