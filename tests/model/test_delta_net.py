@@ -16,7 +16,8 @@ from jaxlm.parallel.sharding import build_mesh, jit_on, sharding
 from jaxlm.plan.hlo import collectives
 from tests.accelerators import h100s
 
-LAYER = GatedDeltaNet(ModelConfig(width=16, layers=2, norm_eps=1e-3), 2, 6, key_dim=8, value_dim=5, conv_size=4)
+CONFIG = ModelConfig(width=16, layers=2, norm_eps=1e-3, init_scale=1.0)
+LAYER = GatedDeltaNet(CONFIG, 2, 6, key_dim=8, value_dim=5, conv_size=4)
 _rng = np.random.default_rng(0)
 PARAMS = {name: _rng.normal(0, 0.5, param.shape).astype(np.float32) for name, param in declared(LAYER).items()}
 PARAMS["a_log"] += np.linspace(-5, 2, 6, dtype=np.float32)  # from long memories to none

@@ -59,6 +59,7 @@ def test_a_higher_loss_in_a_new_stage_is_no_spike(stages, is_spike):
     assert any(rollbacks) == is_spike
 
 
+@pytest.mark.slow
 def test_a_finished_wsd_run_is_extended_with_a_warning_and_keeps_its_milestones(config, tmp_path, capsys):
     config = override(config, {"optim.schedule": "wsd", "optim.decay_share": 0.5, "checkpoint.keep": 1})
     run = Path(config.out_dir)
@@ -109,6 +110,7 @@ def test_a_job_that_can_be_requeued_cannot_start_over(config, tmp_path, capsys):
     assert "move or delete" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_starting_over_moves_the_earlier_run_aside(config):
     run = Path(config.out_dir)
     fit(config, {"train.stop_at": 4})
