@@ -132,7 +132,9 @@ def test_a_new_layer_remembers_beyond_its_convolution():
 @pytest.mark.gpu_compiler
 @pytest.mark.full_size
 def test_a_layer_of_qwen3_5_9b_needs_little_memory_on_an_h100():
-    layer = GatedDeltaNet(ModelConfig(width=4096, layers=32, norm_eps=1e-6), 16, 32, 128, 128, conv_size=4)
+    layer = GatedDeltaNet(
+        ModelConfig(width=4096, layers=32, norm_eps=1e-6, init_scale=1.0), 16, 32, 128, 128, conv_size=4
+    )
     mesh, length = build_mesh(MeshConfig(), h100s(1)), 8192
     x = jax.ShapeDtypeStruct((1, length, 4096), jnp.bfloat16, sharding=sharding(mesh))
     positions = jax.ShapeDtypeStruct((1, length), jnp.int32, sharding=sharding(mesh))
