@@ -110,7 +110,7 @@ def test_changes_are_listed_and_then_applied_whole_if_asked_for(config):
     with pytest.raises(InputError, match=r"optim.name: was adamw, now sgd"):
         fit(config, changes | {"allow_changes": True, "optim.name": "sgd"})
     with pytest.raises(InputError, match=r"holds no counters .*--init_from"):
-        fit(config, changes | {"allow_changes": True, "train.precision": "fp16-mixed"})
+        fit(config, changes | {"allow_changes": True, "train.precision": "fp16-mixed", "train.steps": 9})
 
 
 def test_data_edited_in_place_is_noticed(config, tmp_path):
