@@ -87,8 +87,14 @@ def export_model(
             "and then push that folder with --format peft --base OWNER/NAME"
         )
 
+    writers: dict[str, Callable[[Any, str], _Write]] = {
+        "hf": _hf_writer,
+        "peft": _peft_writer,
+        "gguf": functools.partial(_gguf_writer, inexact_tokenizer=inexact_tokenizer),
+        "gguf-lora": _gguf_lora_writer,
+    }
     with jax.set_mesh(None):  # the caller may have set a mesh of its own
-        write = _gguf_writer(saved, dtype, inexact_tokenizer) if format == "gguf" else _WRITERS[format](saved, dtype)
+        write = writers[format](saved, dtype)
         if repository:
             saved.check_weights()
             repository.create()
@@ -198,13 +204,6 @@ def _gguf_lora_writer(saved: AdaptedModel, dtype: str) -> _Write:
     return write
 
 
-_WRITERS: dict[str, Callable[[Any, str], _Write]] = {
-    "hf": _hf_writer,
-    "peft": _peft_writer,
-    "gguf-lora": _gguf_lora_writer,
-}
-
-
 def _changes_to_base(saved: AdaptedModel, format: str) -> Iterator[str]:
     """Added tokens are left to the format: they come with tables that train in full."""
     for name, value in vars(saved.config).items():
@@ -233,13 +232,10 @@ def _abstract_on_host(saved: SavedModel, dtype: str) -> dict[str, Any]:
 
 
 def _read_in_turn(saved: SavedModel, batches: list[dict[str, Any]]) -> Iterator[Arrays]:
-    """Reads each batch of weights when it is asked for. A model with an adapter can only be merged whole."""
     abstract = _abstract_on_host(saved, "float32")
-    abstract = {name: abstract[name].update(dtype=dtype) for batch in batches for name, dtype in batch.items()}
-    params = saved.load(abstract) if isinstance(saved, AdaptedModel) else {}
-    for batch in batches:
-        params = params or saved.load({name: abstract[name] for name in batch})
-        yield {name: np.asarray(params.pop(name)) for name in batch}
+    parts = [{name: abstract[name].update(dtype=dtype) for name, dtype in batch.items()} for batch in batches]
+    for params in saved.load_in_turn(parts):
+        yield {name: np.asarray(params.pop(name)) for name in list(params)}
 
 
 # --- The small files of a folder ---

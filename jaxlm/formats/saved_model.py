@@ -11,7 +11,7 @@ import logging
 import math
 import shlex
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, get_args
 
 import jax
@@ -175,7 +175,11 @@ class SavedModel(ABC):
 
     @abstractmethod
     def load(self, abstract: Mapping[str, Any]) -> Params:
-        """All the weights, with the dtypes and shardings of `abstract`."""
+        """The weights in `abstract`, with its dtypes and shardings."""
+
+    def load_in_turn(self, batches: Sequence[Mapping[str, Any]]) -> Iterator[Params]:
+        """All the weights, in parts. Each is read only when it is asked for, so that memory need not hold the model."""
+        return map(self.load, batches)
 
     @abstractmethod
     def identity(self) -> str:
@@ -323,39 +327,61 @@ class AdaptedModel(SavedModel):
         _ = self.adapter
 
     def load(self, abstract: Mapping[str, Any]) -> Params:
-        """Merges the adapter into the base weights, unless `abstract` has LoRA matrices of its own."""
+        [params] = self.load_in_turn([abstract])
+        return params
+
+    def load_in_turn(self, batches: Sequence[Mapping[str, Any]]) -> Iterator[Params]:
+        """Merges the adapter into the base weights, unless the `batches` have LoRA matrices of their own."""
         self.check_weights()
+        abstract = {name: like for batch in batches for name, like in batch.items()}
+        kernels = {name: (a, b) for name, a, b in adapted_kernels(self.adapter)}
+        to_merge = {} if any(map(is_adapter, abstract)) else kernels
+        stored = self._to_read_from_base(abstract, to_merge)
+        if to_merge:
+            self._announce_merge()
+        parts = self.base.load_in_turn([{name: stored[name] for name in batch if name in stored} for batch in batches])
+        squared_error = squared_norm = 0.0
+        for batch, params in zip(batches, parts, strict=True):
+            for name, like in sorted(batch.items()):
+                if name in self.adapter:
+                    like = like.dense_like(jnp.float32) if isinstance(like, Quantized) else like
+                    values = self.adapter[name].astype(like.dtype)
+                    params[name] = jax.make_array_from_callback(like.shape, like.sharding, values.__getitem__)
+                elif name in to_merge:
+                    a, b = to_merge[name]
+                    merge_into = jax.jit(merge, static_argnums=3, out_shardings=(like.sharding, None, None))
+                    params[name], error, norm = merge_into(params.pop(name), a, self.scale * b, like.dtype)
+                    if like.dtype == jnp.bfloat16:
+                        squared_error, squared_norm = squared_error + float(error), squared_norm + float(norm)
+                elif isinstance(params.get(name), Quantized) and not isinstance(like, Quantized):
+                    dequantize = jax.jit(type(params[name]).astype, static_argnums=1, out_shardings=like.sharding)
+                    params[name] = dequantize(params[name], like.dtype)
+            yield params
+        if squared_norm:
+            log.warning(
+                f"merging in bfloat16 loses {math.sqrt(squared_error / squared_norm):.1%} of the adapter to rounding, "
+                "by norm; to keep all of it, use `jaxlm export` with --dtype float32, or unmerged with --format peft"
+            )
+
+    def _to_read_from_base(self, abstract: Mapping[str, Any], to_merge: Mapping[str, Any]) -> dict[str, Any]:
+        """The base's weights, in the form that the adapter was trained on."""
         wanted = {name: like for name, like in abstract.items() if not is_adapter(name)}
-        to_merge = list(adapted_kernels(self.adapter)) if len(wanted) == len(abstract) else []
-        if split := [name for name, _, _ in to_merge if name not in wanted]:
+        if split := [name for name in to_merge if name not in wanted]:
             raise InputError(
                 f"cannot merge the LoRA adapter {self.name}, because {split[0]} is stored as several weights; "
                 "start from its base model, or resume the LoRA run"
             )
-        if any(isinstance(wanted[name], Quantized) for name, _, _ in to_merge):
+        if any(isinstance(wanted[name], Quantized) for name in to_merge):
             raise self._cannot_quantize()
         if not self.base.is_bfloat16:  # so that the sum is rounded only once
-            wanted |= {name: wanted[name].update(dtype=jnp.float32) for name, _, _ in to_merge}
+            wanted |= {name: wanted[name].update(dtype=jnp.float32) for name in to_merge}
         if self.config.vocab_size != self.base.config.vocab_size:  # the adapter's own tables replace these
             wanted |= tables_with_rows(wanted, self.base.config.vocab_size)
         mesh = abstract["embedding"].sharding.mesh
         as_trained = abstract_params(Transformer(self.config), mesh, jnp.float32, self.quantize)
-        params = self.base.load(wanted | {name: x for name, x in as_trained.items() if isinstance(x, Quantized)})
-        for name in sorted(self.adapter.keys() & abstract.keys()):
-            like = abstract[name].dense_like(jnp.float32) if isinstance(abstract[name], Quantized) else abstract[name]
-            values = self.adapter[name].astype(like.dtype)
-            params[name] = jax.make_array_from_callback(like.shape, like.sharding, values.__getitem__)
+        return wanted | {name: like for name, like in as_trained.items() if isinstance(like, Quantized)}
 
-        if to_merge:
-            self._merge(params, to_merge, abstract)
-        for name, like in wanted.items():  # kernels that have no adapter
-            if isinstance(params[name], Quantized) and not isinstance(like, Quantized):
-                dequantize = jax.jit(type(params[name]).astype, static_argnums=1, out_shardings=like.sharding)
-                params[name] = dequantize(params[name], like.dtype)
-        return params
-
-    def _merge(self, params: Params, matrices: list[tuple[str, Any, Any]], abstract: Mapping[str, Any]) -> None:
-        """Replaces each adapted kernel in `params`, and says what it was merged into, and what rounding lost."""
+    def _announce_merge(self) -> None:
         merging = f"Merging the LoRA adapter {self.name} into {self.base.name}"
         if self.quantize == "none" and not self.base.is_4bit:
             log.info(f"{merging}, as it is stored")
@@ -363,18 +389,6 @@ class AdaptedModel(SavedModel):
             log.info(
                 f"{merging}, dequantized from {'4 bits' if self.quantize == 'none' else self.quantize}. "
                 f"Quantizing the result again would round most of the adapter away. {self._how_to_quantize()}"
-            )
-        squared_error = squared_norm = 0.0
-        for name, a, b in matrices:
-            like = abstract[name]
-            merge_into = jax.jit(merge, static_argnums=3, out_shardings=(like.sharding, None, None))
-            params[name], error, norm = merge_into(params.pop(name), a, self.scale * b, like.dtype)
-            if like.dtype == jnp.bfloat16:
-                squared_error, squared_norm = squared_error + float(error), squared_norm + float(norm)
-        if squared_norm:
-            log.warning(
-                f"merging in bfloat16 loses {math.sqrt(squared_error / squared_norm):.1%} of the adapter to rounding, "
-                "by norm; to keep all of it, use `jaxlm export` with --dtype float32, or unmerged with --format peft"
             )
 
     def identity(self) -> str:

@@ -174,6 +174,21 @@ def adapter_with(tokenizer, base, folder, **tables):
     return folder
 
 
+@pytest.mark.parametrize("quantize", ["none", "int8"])
+def test_an_adapter_is_merged_one_weight_at_a_time(folder, tmp_path, monkeypatch, capsys, quantize):
+    adapter = adapter_with(ByteTokenizer(), folder, tmp_path / "adapter")
+    merged = jaxlm.export(adapter, tmp_path / "merged", quantize=quantize)
+    whole = jaxlm.export(merged, tmp_path / "whole.gguf", format="gguf")
+    read, counts = saved_model.read_weights, []
+    monkeypatch.setattr(saved_model, "read_weights", lambda *given: counts.append(len(found := read(*given))) or found)
+    capsys.readouterr()
+    assert main(["export", str(adapter), str(tmp_path / "a.gguf"), "--format", "gguf", "--quantize", quantize]) == 0
+    assert set(counts) == {1}
+    assert capsys.readouterr().err.count("Merging the LoRA adapter") == 1
+    ours, theirs = (gguf.GGUFReader(file).tensors for file in (tmp_path / "a.gguf", whole))
+    assert [x.data.tobytes() for x in ours] == [x.data.tobytes() for x in theirs]
+
+
 def test_an_adapter_with_new_tokens_is_only_exported_merged(tmp_path, capsys):
     write_model(tmp_path / "base", vocab_size=257)
     tables, out = dict.fromkeys(("embedding", "head"), (259, 32)), tmp_path / "a.gguf"

@@ -24,7 +24,7 @@ from tests.data.chats import write_rows
 from tests.formats import gguf_tokenizers as made
 from tests.formats.gguf_tokenizers import CHATML, awkward_texts
 from tests.formats.llama_cpp import perplexity, serving
-from tests.formats.support import SMALL, logits_of, write_model
+from tests.formats.support import SMALL, amend, logits_of, write_model
 from tests.support import published
 
 pytestmark = pytest.mark.services
@@ -138,6 +138,16 @@ def assert_agrees(model, what, *served):
     # llama.cpp looks GELU up in a table of float16.
     assert max(errors) < (5e-3 if "ge" in open_model(str(model)).config.activation else 2e-4), what
     assert (len(logits), result["tokens"]) == (24, logits.argmax(-1).tolist()), what
+    return result["tokens"]
+
+
+def assert_stops(folder, greedy):
+    """A random model never writes its EOS, so the last new token of its `greedy` text is made a stop token."""
+    stop = list(dict.fromkeys(greedy))[-1]
+    amend(folder / "generation_config.json", eos_token_id=[ByteTokenizer().eos_id, stop])
+    with serving(jaxlm.export(folder, folder.with_name("stops.gguf"), format="gguf")) as server:
+        result = server.complete(PROMPT, 48)
+    assert (result["tokens"], result["stop_type"]) == (greedy[: greedy.index(stop) + 1], "eos")
 
 
 def test_every_family_has_a_variant():
@@ -149,10 +159,11 @@ def test_every_family_has_a_variant():
 def test_a_model_and_a_separate_adapter_compute_the_same(family, tmp_path):
     base = write_ascii_model(tmp_path / "base", **VARIANTS[family])
     model = jaxlm.export(base, tmp_path / "base.gguf", format="gguf")
-    assert_agrees(base, family, model)
+    greedy = assert_agrees(base, family, model)
     adapter = write_random_adapter(tmp_path / "adapter", base)
     separate = jaxlm.export(adapter, tmp_path / "adapter.gguf", format="gguf-lora")
     assert_agrees(adapter, f"{family} with an adapter", model, "--lora", separate)
+    assert_stops(base, greedy)
 
 
 @pytest.mark.exhaustive
@@ -305,9 +316,8 @@ def test_smollm2_with_an_adapter_merged_and_separate(config, tmp_path, use_devic
 @pytest.mark.exhaustive
 def test_smollm2_s_perplexity_at_q8_0_is_within_1_percent(tmp_path):
     base, found = published("HuggingFaceTB/SmolLM2-135M-Instruct"), {}
-    (text := tmp_path / "text.txt").write_text(
-        "".join(topics[name] for name in sorted(topics)), "utf-8"
-    )  # English prose
+    prose = "".join(topics[name] for name in sorted(topics))
+    (text := tmp_path / "text.txt").write_text(prose, "utf-8")
     for dtype in ("float32", "bfloat16", "q8_0", "q4_0"):
         model = jaxlm.export(base, tmp_path / "model.gguf", format="gguf", dtype=dtype, overwrite=True)
         found[dtype] = perplexity(model, text, "--ctx-size", "512", "--chunks", "16")
