@@ -121,7 +121,8 @@ class CheckpointManager:
 
     def restore_retention(self, restored: Restored, last_row: Mapping[str, Any]) -> None:
         """Call it after `rewind`. A snapshot's step can still get its checkpoint."""
-        steps = all_gather_object(self._series.steps())[0] + [restored.step] * (restored.source == "snapshot")
+        steps = all_gather_object(self._series.steps() if is_leader() else [])[0]
+        steps += [restored.step] * (restored.source == "snapshot")
         self.retention.restore(restored.metadata, last_row, steps)
         if self.retention.best() or self._goes_back:  # otherwise it stays until a new ranking has a leader
             self._write_best()

@@ -1,6 +1,5 @@
 """Which checkpoints are kept however old they are: the milestones, every `keep_every` steps, and the best."""
 
-import math
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
@@ -29,10 +28,8 @@ class Retention:
     def restore(self, metadata: Mapping[str, Any], last_row: Mapping[str, Any], saved_steps: Collection[int]) -> None:
         """A state is saved before it is validated, so its own score is only in `last_row`."""
         saved, reached = metadata.get("retention", {}), metadata["position"]["step"] if metadata else 0
-        is_comparable, past = (
-            saved.get("validation", self.validation) == self.validation,
-            [*saved.get("milestones", ())],
-        )
+        is_comparable = saved.get("validation", self.validation) == self.validation
+        past = list(saved.get("milestones", ()))
         if saved.get("best") is not None and not (is_comparable and self._config.checkpoint.keep_best):
             past += [*saved["best"], reached]  # a ranking ends here, and this very step may have led it
         if metadata and not saved:  # from an earlier release
@@ -70,6 +67,5 @@ class Retention:
         self.is_kept: Callable[[int], bool] = lambda step: step in steps or (every > 0 and step % every == 0)
 
     def _milestones_of(self, config: Config) -> set[int]:
-        """The last step, and the last before a WSD decay, from which a longer run can go on."""
         steps = self._budget(config)
-        return {steps, math.floor(config.optim.decay_start(steps))} if config.optim.schedule == "wsd" else {steps}
+        return {steps, config.optim.last_stable_step(steps) or steps}

@@ -40,14 +40,14 @@ def main(arguments: Sequence[str]) -> None:
     sources = find_sources(config)
     run = resumed_model(config, sources)
     config, _, inherited = starting_point(config, run)
-    tokenizer = choose_tokenizer(config, sources, inherited)
     if options.shard:
+        tokenizer = choose_tokenizer(config, sources, inherited)
         cache, every = Cache(config.data), sources.train + sources.valid
         cache.prepare(every, tokenizer, options.shard)
         if not cache.finish(every, tokenizer):
             print(f"Shard {options.shard.number}/{options.shard.total} is done; others are not yet.")
             return
-    dataset = open_dataset(config, sources, tokenizer)
+    dataset = open_dataset(config, sources, inherited)
     follow_run(dataset, run)
     _show_statistics(dataset, config)
     _show_unused_fields(sources)

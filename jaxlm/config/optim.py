@@ -70,6 +70,16 @@ class OptimConfig(Section):
         """The learning rate falls after this step, in a run of `steps`, unless it is constant."""
         return max(self.warmup(steps), steps * (1 - self.decay_share) if self.schedule == "wsd" else 0)
 
+    def last_stable_step(self, steps: int) -> int | None:
+        """The last step before a WSD decay, from which a longer run can go on."""
+        return math.floor(self.decay_start(steps)) if self.schedule == "wsd" else None
+
+    @property
+    def lr_multipliers(self) -> dict[str, float]:
+        """The learning rates of the embeddings and of the head, as multiples of the other weights'."""
+        embedding_lr = self.embedding_lr or self.lr
+        return {"embedding_lr": embedding_lr / self.lr, "head_lr": (self.head_lr or embedding_lr) / self.lr}
+
     def problems(self) -> Iterator[str]:
         if (self.min_lr or 0) > self.lr:
             yield f"optim.min_lr ({self.min_lr}) must not exceed optim.lr ({self.lr})"

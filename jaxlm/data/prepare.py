@@ -126,11 +126,10 @@ def tokenize_sources(
     is_first = not processes or processes.shard.number == 0
     if processes and processes.shard.total > 1:
         config = _with_shared_cache(config, sources, processes)
+        with processes.barrier():  # the first process trains the tokenizer, if need be
+            chosen = choose_tokenizer(config, sources, fallback) if is_first else None
         with processes.barrier():
-            if is_first:  # trains the tokenizer, if need be
-                choose_tokenizer(config, sources, fallback)
-        with processes.barrier():
-            cache, tokenizer = Cache(config.data), choose_tokenizer(config, sources, fallback)
+            cache, tokenizer = Cache(config.data), chosen or choose_tokenizer(config, sources, fallback)
             cache.prepare(every, tokenizer, processes.shard)
         with processes.barrier():
             if is_first:

@@ -59,10 +59,11 @@ class Chat:
 
     def _generate(self, prompt: np.ndarray, settled: int) -> Iterator[str]:
         tokenizer, sampling, self.warning = self._model.tokenizer, self._sampling, None
-        number, budget = next(self._numbers), min(sampling.max_tokens, self._context - len(prompt))
+        sample = self._generator.sampler(sampling, tokenizer.vocab_size, next(self._numbers))
+        budget = min(sampling.max_tokens, self._context - len(prompt))
         text, logits = Continuation(tokenizer, prompt, sampling.stop), self._cache.prefill(prompt.tolist(), settled)
         for step in range(budget):
-            token = int(np.asarray(self._generator.sample(sampling, tokenizer.vocab_size, logits, number, step))[0, 0])
+            token = int(np.asarray(sample(logits, step))[0, 0])
             piece, is_last = text.add(token, is_last=step + 1 == budget)
             if piece or is_last:
                 yield piece

@@ -5,7 +5,7 @@ import functools
 import logging
 import math
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -144,17 +144,18 @@ class Generator:
         if shape.samples > 1:
             origins = np.arange(shape.rows, dtype=np.int32) // shape.samples % shape.prompts
             (logits, cache), starts = self._repeat((logits, cache), origins), starts[origins]
+        sample = self.sampler(sampling, vocab, first)
         for step in range(sampling.max_tokens):
-            tokens, used = self.sample(sampling, vocab, logits, first, step), logits
+            tokens, used = sample(logits, step), logits
             if step + 1 < sampling.max_tokens:  # sent before the host waits for this token
                 logits, cache = self._forward(weights, cache, tokens, np.int32(length + step), starts)
             yield np.asarray(tokens)[: len(prompts) * shape.samples, 0], used
 
-    def sample(self, sampling: Sampling, vocab: int, logits: jax.Array, first: int, step: int) -> jax.Array:
-        """The tokens of one of the `steps`, [rows, 1]."""
+    def sampler(self, sampling: Sampling, vocab: int, first: int) -> Callable[[jax.Array, int], jax.Array]:
+        """The function from the logits and the number of one of the `steps` to its tokens, [rows, 1]."""
         seed = np.random.SeedSequence(sampling.seed).generate_state(2)
         static = Sampling(temperature=sampling.temperature, top_k=sampling.top_k, top_p=sampling.top_p)  # compiled in
-        return self._sample(static, vocab, logits, seed, np.int32(first), np.int32(step))
+        return lambda logits, step: self._sample(static, vocab, logits, seed, np.int32(first), np.int32(step))
 
     def run(self, weights: Weights, cache: Cache, ids: Sequence[int], slot: int) -> tuple[jax.Array, Cache]:
         """Continues one unpadded sequence from `slot`, and consumes its `cache`. Each shard of rows holds a copy."""

@@ -52,9 +52,8 @@ def build_optimizer(
         direction = imported_optimizer(config, {name for name, weight in weights.items() if is_stacked(weight)})
 
     def rate(name: str) -> Any:
-        peak = config.embedding_lr if weights[name].role == "embedding" else None
-        peak = (config.head_lr or peak) if name == "head" else peak
-        return lr * (peak / config.lr) if peak else lr
+        multiplier = config.lr_multipliers["head_lr" if name == "head" else "embedding_lr"]
+        return lr * multiplier if weights[name].role == "embedding" else lr
 
     def scale_by_learning_rate(directions: Params, _: Any) -> Params:
         return {name: -rate(name) * x for name, x in directions.items()}

@@ -2,7 +2,6 @@
 
 import json
 import logging
-import math
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -90,7 +89,7 @@ def _event(run: "Run", restored: Restored) -> Row | None:
     event: Row = {"event": "changed", "step": restored.step, "changes": changes}
     if changes and (old := row.get("lr")) is not None:
         new = learning_rate(config.optim, row["step"], run.steps)
-        event |= {"lr_jump": [old, new]} if max(old, new) > _JUMP * min(old, new) else {}
+        event |= {"lr_jump": [old, new]} if _is_jump(old, new) else {}
     parent = run_of(restored.path)
     if not restored.is_own and parent != run.folder:
         # By the loss, the report can tell whether the parent's folder still holds that run.
@@ -104,12 +103,7 @@ def _announce(run: "Run", restored: Restored, event: Row) -> None:
         if name not in (*run.metadata["data"], "validation data"):  # a fingerprint tells a person nothing
             old, new = (json.dumps(value, ensure_ascii=False) for value in (old, new))
             log.info(f"From step {step + 1:,}, {name} is {new}; it was {old}")
-    if jump := event.get("lr_jump"):
-        stable = math.floor(earlier.optim.decay_start(run.dataset.budget(earlier)))
-        path, advice = f"{event.get('parent', run.folder)}/checkpoints/{stable}", ""
-        if earlier.optim.schedule == "wsd" and stable < step and is_checkpoint(path):
-            advice = f". To go on from before the decay, give --resume {path} and another --out_dir"
-        log.warning(f"the learning rate jumps from {jump[0]:.3g} to {jump[1]:.3g} at step {step + 1:,}{advice}")
+    _warn_of_jumps(run, earlier, restored, event.get("parent", run.folder))
     known = {part.source for stage in run.dataset.past_stages(restored.metadata) for part in stage.parts}
     if not known:
         log.warning("an earlier jaxlm did not record how far this run has read each source, so rows may repeat")
@@ -120,3 +114,25 @@ def _announce(run: "Run", restored: Restored, event: Row) -> None:
             log.info(f"{name} is new to this run, or has changed, so it starts its first epoch")
         if run.program.config.train.epochs:
             log.warning("train.epochs counts the rows of all sources together, so some may get more epochs than others")
+
+
+def _warn_of_jumps(run: "Run", earlier: Config, restored: Restored, folder: str) -> None:
+    """The embeddings and the head follow the logged learning rate in proportion, unless their own has changed."""
+    step, row = restored.step, (restored.metadata.get("rows") or [{}])[-1]
+    if row.get("lr") is None:
+        return
+    before, now = earlier.optim, run.program.config.optim
+    lr = learning_rate(now, row["step"], run.steps)
+    if _is_jump(row["lr"], lr):
+        stable, advice = before.last_stable_step(run.dataset.budget(earlier)), ""
+        if stable and stable < step and is_checkpoint(path := f"{folder}/checkpoints/{stable}"):
+            advice = f". To go on from before the decay, give --resume {path} and another --out_dir"
+        log.warning(f"the learning rate jumps from {row['lr']:.3g} to {lr:.3g} at step {step + 1:,}{advice}")
+    for name, multiplier in now.lr_multipliers.items():
+        old, new = row["lr"] * before.lr_multipliers[name], lr * multiplier
+        if getattr(before, name) != getattr(now, name) and _is_jump(old, new):
+            log.warning(f"the learning rate of optim.{name} jumps from {old:.3g} to {new:.3g} at step {step + 1:,}")
+
+
+def _is_jump(old: float, new: float) -> bool:
+    return max(old, new) > _JUMP * min(old, new)

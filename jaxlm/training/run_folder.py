@@ -20,7 +20,7 @@ from jaxlm.data.dataset import Dataset
 from jaxlm.data.prepare import Sources
 from jaxlm.errors import InputError
 from jaxlm.monitor.records import Records
-from jaxlm.storage import exists, full_path, read_bytes, require_held, write_bytes
+from jaxlm.storage import exists, full_path, read_bytes, require_held, run_of, write_bytes
 
 if TYPE_CHECKING:
     from jaxlm.checkpoint.format import Checkpoint
@@ -34,7 +34,7 @@ Metadata = Mapping[str, Any]  # of a checkpoint, with its `config` and the finge
 FORMAT = 1  # of a run folder
 # What belongs to one run. The lock, the token cache and the launcher's logs stay when a folder starts over.
 _RUN_FILES = (
-    *("checkpoints", "snapshots", "best.json", "metrics.jsonl", "metrics.csv", "events.jsonl"),
+    *("checkpoints", "snapshots", "metrics.jsonl", "metrics.csv", "events.jsonl"),
     *("tensorboard", "trackers", "wandb", "config.json"),
 )
 _PACKAGES = ("jaxlm", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "grain", "numpy")
@@ -46,7 +46,7 @@ def earlier_runs(config: Config, checkpoints: "CheckpointManager") -> dict[str, 
     started = _read_config(folder, has_checkpoints=checkpoints.has_own)
     if config.resume == "start_over":
         for name in filter(None, (config.init_from, config.objective.reference, config.objective.teacher)):
-            if full_path(name) in (folder, f"{folder}/best") or full_path(name).startswith(f"{folder}/checkpoints"):
+            if run_of(full_path(name)) == folder:
                 raise InputError(f"this run needs {name}, which starting over would move; choose another out_dir")
         return {}
     rows = Records(folder, writes=False).metrics()
@@ -77,12 +77,12 @@ def how_to_start_over(config: Config) -> str:
 
 def move_run_aside(folder: str) -> None:
     """Moves the run in `folder` to `previous/N` in it, where it is a run folder like any other."""
-    from jaxlm.checkpoint.format import move
+    from jaxlm.checkpoint.format import BEST_FILE, move
 
     if exists(f"{folder}/config.json") or exists(f"{folder}/checkpoints"):
         require_held(folder)
         place = next(place for number in itertools.count(1) if not exists(place := f"{folder}/previous/{number}"))
-        for name in _RUN_FILES:
+        for name in (BEST_FILE, *_RUN_FILES):
             if exists(f"{folder}/{name}"):
                 move(f"{folder}/{name}", f"{place}/{name}")
         log.info(f"Starting over. The earlier run is now in {place}")

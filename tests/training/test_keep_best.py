@@ -30,10 +30,8 @@ def kept(config):
 
 
 def test_the_best_and_every_nth_are_kept_across_restarts(scripted):
-    config, best = (
-        override(scripted, {"checkpoint.keep_best": 2, "checkpoint.keep_every": 3}),
-        f"{scripted.out_dir}/best",
-    )
+    config = override(scripted, {"checkpoint.keep_best": 2, "checkpoint.keep_every": 3})
+    best = f"{config.out_dir}/best"
     fit(config, {"train.stop_at": 2})  # saved before it is validated
     fit(config, {"train.stop_at": 8})
     assert kept(config) == [2, 3, 5, 6, 8]

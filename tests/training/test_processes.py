@@ -9,7 +9,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import jaxlm
+from jaxlm.checkpoint.format import checkpoint_at
 from jaxlm.config.fields import override
+from tests.data.support import write_jsonl
 from tests.support import (
     ROOT,
     assert_trees_close,
@@ -85,3 +87,26 @@ def test_two_processes_agree_with_one_device_and_resume_exactly(config, tmp_path
     assert_trees_close(*(saved_arrays(tmp_path / run / "checkpoints/1", "optimizer") for run in ("two", "run")), 1e-6)
     assert_trees_close(*(saved_arrays(tmp_path / run / "checkpoints/20") for run in ("two", "run")), 1e-4)
     assert_trees_equal(*(saved_arrays(tmp_path / run / "checkpoints/20") for run in ("two", "paused")))
+
+
+@pytest.mark.exhaustive
+def test_two_processes_add_tokens_change_stages_and_keep_the_best_as_one_does(config, tmp_path):
+    jaxlm.fit(config)
+    digits = write_jsonl(tmp_path / "digits.jsonl", [f"<n>{7**power}" for power in range(300)])
+    changes = {"init_from": config.out_dir, "model": jaxlm.ModelConfig(), "out_dir": str(tmp_path / "one")}
+    changes |= {"data.train": (config.data.train, str(digits)), "data.weights": (1, 0), "data.add_tokens": ("<n>",)}
+    changes |= {"data.tokenizer": None, "train.steps": 12, "eval.every": 1}
+    config = override(config, changes | {"checkpoint.keep": 1, "checkpoint.keep_best": 2})
+    jaxlm.fit(override(config, {"data.stages": [(5, (1, 3))]}))
+    path = config_file(override(config, {"out_dir": str(tmp_path / "two")}), tmp_path / "config.py")
+    train_on_two(path, "--train.stop_at 2 --optim.lr 0.5")
+    train_on_two(path, "--train.stop_at 4 --resume start_over")
+    train_on_two(path, "--data.weights 1 3 --allow_changes")
+
+    one, two = tmp_path / "one", tmp_path / "two"
+    for measure in ("loss", "val_loss"):
+        expected, found = ([row.get(measure) for row in read_jsonl(run / "metrics.jsonl")] for run in (one, two))
+        assert found == pytest.approx(expected, abs=1e-5)
+    assert sorted(os.listdir(two / "checkpoints")) == sorted(os.listdir(one / "checkpoints"))
+    assert os.listdir(two / "previous/1/checkpoints") != []
+    assert_trees_close(*(saved_arrays(checkpoint_at(f"{run}/best").path) for run in (two, one)), 1e-4)

@@ -13,7 +13,7 @@ from jaxlm.errors import InputError, Interrupted
 from jaxlm.monitor.history import read_history
 from jaxlm.recovery.spikes import SpikeDetector
 from tests.data.support import write_jsonl
-from tests.support import config_file, snapshot
+from tests.support import config_file, run_jaxlm, snapshot
 from tests.training.runs import assert_same_run, events, fit, history
 from tests.training.test_resume import damage
 
@@ -85,6 +85,15 @@ def test_a_finished_wsd_run_is_extended_with_a_warning_and_keeps_its_milestones(
 
 
 @pytest.mark.exhaustive
+def test_a_jump_of_the_embeddings_own_learning_rate_is_announced(config, capsys):
+    config = override(config, {"optim.schedule": "constant", "optim.head_lr": 0.002})
+    fit(config, {"train.stop_at": 4})
+    fit(config, {"optim.embedding_lr": 0.05, "optim.head_lr": 0.0021} | ALLOWED)
+    jumps = [line for line in capsys.readouterr().err.splitlines() if "jumps" in line]
+    assert jumps == ["warning: the learning rate of optim.embedding_lr jumps from 0.001 to 0.05 at step 5"]
+
+
+@pytest.mark.exhaustive
 def test_another_batch_size_keeps_the_budget_in_tokens(config):
     config = override(config, {"train.steps": None, "train.tokens": 6 * 8 * 32})
     fit(config, {"train.stop_at": 4})
@@ -128,3 +137,20 @@ def test_starting_over_moves_the_earlier_run_aside(config):
     assert json.loads((run / "previous/1/config.json").read_text())["optim"]["lr"] == 0.001
     assert main(["train", "--resume", str(run)]) == 0
     assert [event["step"] for event in events(run, "resumed")] == [2]
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive
+def test_starting_over_in_a_bucket_leaves_a_run_that_resumes(config, tmp_path, bucket):
+    changes = {"out_dir": "gs://bucket/run", "eval.every": 2, "checkpoint.keep_best": 1, "train.stop_at": 4}
+    file = config_file(override(config, changes), tmp_path / "config.py")
+    for flags in (
+        "",
+        "--resume start_over --train.stop_at 2",
+        "--out_dir gs://bucket/run/previous/1 --train.stop_at 5",
+    ):
+        result = run_jaxlm("train", "--config", file, *flags.split())
+        assert result.returncode == 0, result.stderr
+    assert "step 1/6" not in result.stderr
+    assert {name.split("/")[2] for name in bucket.names() if name.startswith("run/checkpoints/")} == {"2"}
+    assert {"run/best.json", "run/previous/1/best.json", "run/previous/1/metrics.jsonl"} <= set(bucket.names())
