@@ -132,7 +132,7 @@ class CheckpointManager:
         retention, path = self.retention, f"{self._folder}/{BEST_FILE}"
         best = [{"step": step, retention.metric: retention.score(step)} for step in retention.best(extra=1)]
         try:
-            if is_leader() and (best or exists(path)):
+            if is_leader() and (retention.best() or exists(path)):
                 write_bytes(path, json.dumps(best).encode())
         except (OSError, StorageError) as error:
             log.warning(f"cannot write {path} (training goes on): {error}")

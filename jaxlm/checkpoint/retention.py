@@ -42,14 +42,14 @@ class Retention:
         self._update()
 
     def observe(self, row: Mapping[str, Any]) -> None:
-        if self.metric in row and (self._config.checkpoint.keep_best or self._config.eval.patience):
+        """Also without `keep_best`, which a later start may ask for."""
+        if self.metric in row:
             self._scores[row["step"]] = row[self.metric]
             self._update()
 
     def best(self, extra: int = 0) -> list[int]:
         """The steps of the `keep_best` best checkpoints, and of `extra` more. The best comes first."""
-        count = self._config.checkpoint.keep_best
-        return [step for step in self._ranked if step not in self._unsaved][: count + extra] if count else []
+        return [step for step in self._ranked if step not in self._unsaved][: self._config.checkpoint.keep_best + extra]
 
     def score(self, step: int) -> float | None:
         return self._scores[step]

@@ -72,7 +72,7 @@ class OptimConfig(Section):
 
     def last_stable_step(self, steps: int) -> int | None:
         """The last step before a WSD decay, from which a longer run can go on."""
-        return math.floor(self.decay_start(steps)) if self.schedule == "wsd" else None
+        return math.floor(round(self.decay_start(steps), 6)) if self.schedule == "wsd" else None
 
     @property
     def lr_multipliers(self) -> dict[str, float]:

@@ -3,6 +3,7 @@
 A card may be read by anyone. So it names a file only by the last part of its path, and shows each value as code.
 """
 
+import contextlib
 import json
 import math
 import os
@@ -20,7 +21,7 @@ from jaxlm.formats.config_json import family_for
 from jaxlm.formats.saved_model import AdaptedModel, SavedModel
 from jaxlm.model.transformer import Transformer
 from jaxlm.model.weights import declared
-from jaxlm.storage import is_remote, run_of
+from jaxlm.storage import is_remote, read_bytes, run_of
 
 _LIBRARIES = {"hf": "transformers", "peft": "peft", "gguf": "gguf", "gguf-lora": "gguf"}
 _METRICS = ("loss", "val_loss", "val_perplexity", "reward", "reward_accuracy", "val_reward", "val_reward_accuracy")
@@ -84,7 +85,7 @@ def model_card(saved: SavedModel, format: str, dtype: str, repository: str, file
     ]
     if record and run:
         parts += ["## Training", _table(("setting", "value"), _settings(run, record["position"]))]
-        if results := list(_results(record.get("rows", []))):
+        if results := list(_results(_with_validation(record.get("rows", []), saved.location))):
             parts += ["## Results", _table(("metric", "value", "step"), results)]
         if history := list(_history(record.get("history", []))):
             parts += ["## Changes during training", _table(("after step", "change", "from", "to"), history)]
@@ -127,6 +128,15 @@ def _settings(run: Config, position: Mapping[str, int]) -> Iterator[_Row]:
         "lora.quantize": run.lora.quantize != "none" and run.lora.quantize,
     }
     return ((_code(name), _shown(name, value)) for name, value in settings.items() if value)
+
+
+def _with_validation(rows: list[dict[str, Any]], checkpoint: str) -> list[dict[str, Any]]:
+    """A checkpoint is saved before it is validated, so only its run's metrics have its own scores."""
+    with contextlib.suppress(FileNotFoundError, ValueError):  # it was copied elsewhere, or a line is half written
+        for row in map(json.loads, read_bytes(f"{run_of(checkpoint)}/metrics.jsonl").splitlines()):
+            if rows and all(row.get(name) == rows[-1].get(name) for name in ("step", "loss")):
+                return [*rows, row]
+    return rows
 
 
 def _results(rows: list[dict[str, Any]]) -> Iterator[_Row]:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from jaxlm.checkpoint.format import is_checkpoint
 from jaxlm.checkpoint.manager import Restored, Saved, step_of
-from jaxlm.config import Config, ObjectiveConfig
+from jaxlm.config import Config, DataConfig, ObjectiveConfig, OptimConfig
 from jaxlm.config.loading import config_from_json
 from jaxlm.data.dataset import Dataset
 from jaxlm.errors import InputError, Interrupted
@@ -42,6 +42,18 @@ def refuse_idle_changes(newest: Saved | None, config: Config, fingerprints: Mapp
     is_in_a_stage = any(first <= step + 1 for first, _ in config.data.stages)
     if "data.weights" in changes and "data.stages" not in changes and is_in_a_stage:
         raise InputError(f"at step {step + 1:,}, data.stages has replaced data.weights; change data.stages instead")
+    if changes and changes.keys() <= {"data.weights", "data.stages"}:
+        before = config_from_json(newest.metadata["config"]).data
+        if _mixtures(before, step + 1, steps) == _mixtures(config.data, step + 1, steps):
+            raise InputError(
+                f"changing {', '.join(changes)} would train nothing: steps {step + 1:,} to {steps:,}, "
+                "which are all that is left, would keep their weights"
+            )
+
+
+def _mixtures(data: DataConfig, first: int, last: int) -> dict[int, tuple[float, ...]]:
+    """The weights that a range of steps gets, by the step from which they apply."""
+    return {max(step, first): weights for step, weights in [(1, data.weights), *data.stages] if step <= last}
 
 
 def validation_identity(dataset: Dataset, fingerprints: Mapping[str, Any]) -> dict[str, Any]:
@@ -87,14 +99,23 @@ def _event(run: "Run", restored: Restored) -> Row | None:
     for name in ("validation data", "validation rows") if before else ():  # they need no permission, but move val_loss
         changes |= {name: (before[name], now[name])} if before[name] != now[name] else {}
     event: Row = {"event": "changed", "step": restored.step, "changes": changes}
-    if changes and (old := row.get("lr")) is not None:
-        new = learning_rate(config.optim, row["step"], run.steps)
-        event |= {"lr_jump": [old, new]} if _is_jump(old, new) else {}
+    if changes and row.get("lr") is not None:
+        lr = learning_rate(config.optim, row["step"], run.steps)
+        event |= _jumps(config_from_json(saved["config"]).optim, row["lr"], config.optim, lr)
     parent = run_of(restored.path)
     if not restored.is_own and parent != run.folder:
         # By the loss, the report can tell whether the parent's folder still holds that run.
         return event | {"event": "branched", "parent": parent, "parent_loss": row.get("loss")}
     return event if changes else None
+
+
+def _jumps(before: OptimConfig, old_lr: float, now: OptimConfig, new_lr: float) -> Row:
+    """The embeddings and the head follow the learning rate in proportion, so they count only if their own changed."""
+    rates = {"lr": [old_lr, new_lr]}
+    for name, multiplier in now.lr_multipliers.items():
+        if getattr(before, name) != getattr(now, name):
+            rates[name] = [old_lr * before.lr_multipliers[name], new_lr * multiplier]
+    return {f"{name}_jump": pair for name, pair in rates.items() if max(pair) > _JUMP * min(pair)}
 
 
 def _announce(run: "Run", restored: Restored, event: Row) -> None:
@@ -103,7 +124,15 @@ def _announce(run: "Run", restored: Restored, event: Row) -> None:
         if name not in (*run.metadata["data"], "validation data"):  # a fingerprint tells a person nothing
             old, new = (json.dumps(value, ensure_ascii=False) for value in (old, new))
             log.info(f"From step {step + 1:,}, {name} is {new}; it was {old}")
-    _warn_of_jumps(run, earlier, restored, event.get("parent", run.folder))
+    if jump := event.get("lr_jump"):
+        stable = earlier.optim.last_stable_step(run.dataset.budget(earlier))
+        path, advice = f"{event.get('parent', run.folder)}/checkpoints/{stable}", ""
+        if stable and stable < step and is_checkpoint(path):
+            advice = f". To go on from before the decay, give --resume {path} and another --out_dir"
+        log.warning(f"the learning rate jumps from {jump[0]:.3g} to {jump[1]:.3g} at step {step + 1:,}{advice}")
+    for name in earlier.optim.lr_multipliers:
+        if jump := event.get(f"{name}_jump"):
+            log.warning(f"the rate of optim.{name} jumps from {jump[0]:.3g} to {jump[1]:.3g} at step {step + 1:,}")
     known = {part.source for stage in run.dataset.past_stages(restored.metadata) for part in stage.parts}
     if not known:
         log.warning("an earlier jaxlm did not record how far this run has read each source, so rows may repeat")
@@ -114,25 +143,3 @@ def _announce(run: "Run", restored: Restored, event: Row) -> None:
             log.info(f"{name} is new to this run, or has changed, so it starts its first epoch")
         if run.program.config.train.epochs:
             log.warning("train.epochs counts the rows of all sources together, so some may get more epochs than others")
-
-
-def _warn_of_jumps(run: "Run", earlier: Config, restored: Restored, folder: str) -> None:
-    """The embeddings and the head follow the logged learning rate in proportion, unless their own has changed."""
-    step, row = restored.step, (restored.metadata.get("rows") or [{}])[-1]
-    if row.get("lr") is None:
-        return
-    before, now = earlier.optim, run.program.config.optim
-    lr = learning_rate(now, row["step"], run.steps)
-    if _is_jump(row["lr"], lr):
-        stable, advice = before.last_stable_step(run.dataset.budget(earlier)), ""
-        if stable and stable < step and is_checkpoint(path := f"{folder}/checkpoints/{stable}"):
-            advice = f". To go on from before the decay, give --resume {path} and another --out_dir"
-        log.warning(f"the learning rate jumps from {row['lr']:.3g} to {lr:.3g} at step {step + 1:,}{advice}")
-    for name, multiplier in now.lr_multipliers.items():
-        old, new = row["lr"] * before.lr_multipliers[name], lr * multiplier
-        if getattr(before, name) != getattr(now, name) and _is_jump(old, new):
-            log.warning(f"the learning rate of optim.{name} jumps from {old:.3g} to {new:.3g} at step {step + 1:,}")
-
-
-def _is_jump(old: float, new: float) -> bool:
-    return max(old, new) > _JUMP * min(old, new)

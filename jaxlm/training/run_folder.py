@@ -20,12 +20,12 @@ from jaxlm.data.dataset import Dataset
 from jaxlm.data.prepare import Sources
 from jaxlm.errors import InputError
 from jaxlm.monitor.records import Records
-from jaxlm.storage import exists, full_path, read_bytes, require_held, run_of, write_bytes
+from jaxlm.storage import exists, full_path, read_bytes, require_held, write_bytes
 
 if TYPE_CHECKING:
     from jaxlm.checkpoint.format import Checkpoint
     from jaxlm.checkpoint.manager import CheckpointManager
-    from jaxlm.formats.saved_model import CheckpointModel
+    from jaxlm.formats.saved_model import CheckpointModel, SavedModel
 
 log = logging.getLogger(__name__)
 
@@ -45,9 +45,6 @@ def earlier_runs(config: Config, checkpoints: "CheckpointManager") -> dict[str, 
     folder = full_path(config.out_dir)
     started = _read_config(folder, has_checkpoints=checkpoints.has_own)
     if config.resume == "start_over":
-        for name in filter(None, (config.init_from, config.objective.reference, config.objective.teacher)):
-            if run_of(full_path(name)) == folder:
-                raise InputError(f"this run needs {name}, which starting over would move; choose another out_dir")
         return {}
     rows = Records(folder, writes=False).metrics()
     has_trained = started and (checkpoints.has_own or any(row["step"] for row in rows))
@@ -73,6 +70,13 @@ def refuse_other_run(earlier: Mapping[str, Metadata], config: Config, fingerprin
 def how_to_start_over(config: Config) -> str:
     saved = "" if config.resume == "auto" else f"--config {full_path(config.out_dir)}/config.json "
     return f"To train from step 1 in this folder, give {saved}--resume start_over"
+
+
+def refuse_moving(folder: str, *models: "SavedModel | None") -> None:
+    """Starting over must not move weights that the run has yet to read."""
+    for source in (source for model in models if model for source in model.sources):
+        if source.location.startswith(f"{folder}/checkpoints/"):
+            raise InputError(f"this run needs {source.name}, which starting over would move; choose another out_dir")
 
 
 def move_run_aside(folder: str) -> None:

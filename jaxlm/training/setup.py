@@ -37,7 +37,7 @@ from jaxlm.training.autofit import autofit, peak_bytes
 from jaxlm.training.estimates import host_bytes, shard_bytes
 from jaxlm.training.rollouts import Rollouts, check_rewards
 from jaxlm.training.run_changes import refuse_idle_changes, validation_identity
-from jaxlm.training.run_folder import earlier_runs, move_run_aside, refuse_other_run, with_reader_version
+from jaxlm.training.run_folder import earlier_runs, move_run_aside, refuse_moving, refuse_other_run, with_reader_version
 from jaxlm.training.starting_point import open_reference, starting_point
 from jaxlm.training.state import REFERENCE, Program, abstract_frozen, abstract_state, precision_on
 from jaxlm.training.step_checks import check_objective_sums, check_step
@@ -112,6 +112,8 @@ def prepare_run(config: Config, on_data_ready: Callable[[], None] = lambda: None
     mesh = build_mesh(config.mesh, jax.devices())
     refuse(division_problems(config, mesh))
     reference = open_reference(config, resumed)
+    if config.resume == "start_over":
+        refuse_moving(folder, base, reference)
     other = references.other_model(config, reference)
     check_step(Program(config, mesh, other=other))
 

@@ -6,16 +6,18 @@ JAX is imported only if there is a model to open, since commands that look at th
 import contextlib
 import logging
 import shlex
+from collections.abc import Mapping
 from dataclasses import replace
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from jaxlm.config.fields import override
+from jaxlm.config.loading import config_from_json
 from jaxlm.config.model import ModelConfig, or_extend
 from jaxlm.config.sections import Config
 from jaxlm.data.new_tokens import missing_tokens, token_problems, with_tokens
 from jaxlm.data.tokenizer import Tokenizer, open_tokenizer
 from jaxlm.errors import InputError, refuse
-from jaxlm.storage import full_path
+from jaxlm.storage import full_path, run_of
 
 if TYPE_CHECKING:
     from jaxlm.formats.saved_model import CheckpointModel, SavedModel
@@ -119,11 +121,13 @@ def _added_tokens(saved: "SavedModel") -> dict[int, str]:
 
 
 def _open(name: str, config: Config, resumed: "CheckpointModel | None", key: str) -> "SavedModel":
-    """A run stands for its newest checkpoint, but a resumed run keeps the one that its metadata has under `key`."""
+    """`RUN` and `RUN/best` move on to later checkpoints, but a resumed run keeps the one that it has under `key`."""
     from jaxlm.formats.saved_model import open_base
 
-    started_on = resumed.checkpoint.metadata.get(key, "") if resumed else ""
-    if not started_on.startswith(f"{full_path(name).removesuffix('/best')}/"):
+    path, metadata = full_path(name), resumed.checkpoint.metadata if resumed else {}
+    started_on = metadata.get(key, "")
+    is_same_best = started_on and path == f"{run_of(started_on)}/best" and path in _models_named_in(metadata)
+    if not (started_on.startswith(f"{path}/") or is_same_best):
         return open_base(name, config.data.version)
     try:
         return open_base(started_on, config.data.version)
@@ -131,3 +135,10 @@ def _open(name: str, config: Config, resumed: "CheckpointModel | None", key: str
         setting = "init_from" if key == "base" else config.objective.reference_setting
         fix = f"restore it, or give a copy of it in {setting}"
         raise InputError(f"this run started with {started_on}, and needs it to resume; {fix}\n{error}") from None
+
+
+def _models_named_in(metadata: Mapping[str, Any]) -> set[str]:
+    config = config_from_json(metadata["config"])
+    return {
+        full_path(name) for name in (config.init_from, config.objective.reference, config.objective.teacher) if name
+    }

@@ -181,9 +181,14 @@ def test_an_adapter_is_merged_one_weight_at_a_time(folder, tmp_path, monkeypatch
     whole = jaxlm.export(merged, tmp_path / "whole.gguf", format="gguf")
     read, counts = saved_model.read_weights, []
     monkeypatch.setattr(saved_model, "read_weights", lambda *given: counts.append(len(found := read(*given))) or found)
+    write, read_before = gguf.GGUFWriter.write_tensor_data, []
+    monkeypatch.setattr(
+        gguf.GGUFWriter, "write_tensor_data", lambda *given: read_before.append(len(counts)) or write(*given)
+    )
     capsys.readouterr()
     assert main(["export", str(adapter), str(tmp_path / "a.gguf"), "--format", "gguf", "--quantize", quantize]) == 0
     assert set(counts) == {1}
+    assert set(read_before) == set(range(1, len(counts) + 1))
     assert capsys.readouterr().err.count("Merging the LoRA adapter") == 1
     ours, theirs = (gguf.GGUFReader(file).tensors for file in (tmp_path / "a.gguf", whole))
     assert [x.data.tobytes() for x in ours] == [x.data.tobytes() for x in theirs]

@@ -191,3 +191,11 @@ def test_a_card_has_the_history_but_no_path_host_or_markup(monkeypatch):
         "| 3 | `eval.prompt` | `null` | `` `<b>\\|\\n# [x](y) `` |",
     ]:
         assert line in card.splitlines()
+
+
+@pytest.mark.exhaustive
+def test_a_card_has_the_score_that_its_checkpoint_got_after_it_was_saved(config, use_devices):
+    use_devices(1)
+    last = jaxlm.fit(config)
+    card = model_card(open_model(config.out_dir), "hf", "float32", "me/tiny", "")
+    assert f"| `val_loss` | {last['val_loss']:.4f} | 6 |" in card.splitlines()

@@ -65,7 +65,7 @@ def ran(monkeypatch):
 def script(monkeypatch, answers):
     """Makes the model write these bytes, with the end of a turn after each answer."""
     tokens = iter([token for answer in answers for token in [*answer, 258]])
-    monkeypatch.setattr(Generator, "sample", lambda *_: np.array([[next(tokens)]]))
+    monkeypatch.setattr(Generator, "sampler", lambda *_: lambda *_: np.array([[next(tokens)]]))
 
 
 @pytest.mark.parametrize(

@@ -5,8 +5,10 @@ from pathlib import Path
 
 import pytest
 
+import jaxlm
 from jaxlm.checkpoint.format import checkpoint_at
 from jaxlm.checkpoint.retention import Retention
+from jaxlm.config import ModelConfig, OptimConfig
 from jaxlm.config.fields import override
 from jaxlm.config.loading import config_to_json
 from jaxlm.config.sections import checked
@@ -54,6 +56,35 @@ def test_patience_stops_a_run_until_it_is_raised(scripted):
 
 
 @pytest.mark.exhaustive
+def test_the_best_can_be_asked_for_later_and_outlasts_going_back_without_the_flag(scripted):
+    config, best = override(scripted, {"checkpoint.keep_every": 2, "train.stop_at": 8}), f"{scripted.out_dir}/best"
+    fit(config)
+    assert not Path(config.out_dir, "best.json").exists()
+    fit(config, {"checkpoint.keep_best": 1})
+    assert checkpoint_at(best).path.endswith("/2")
+    fit(config, {"resume": best, "train.stop_at": 4})
+    assert checkpoint_at(best).path.endswith("/2")
+
+
+@pytest.mark.exhaustive
+def test_a_run_keeps_the_best_that_it_started_on_unless_it_names_another_model(scripted, tmp_path):
+    base = override(scripted, {"checkpoint.keep_best": 1, "checkpoint.keep": 0})
+    fit(base, {"train.stop_at": 4})
+    best = f"{base.out_dir}/best"
+    lora = override(base, {"model": ModelConfig(), "data.tokenizer": None, "lora.rank": 2, "train.stop_at": 1})
+    pinned = override(lora, {"init_from": best, "out_dir": str(tmp_path / "pinned")})
+    newest = override(lora, {"init_from": base.out_dir, "out_dir": str(tmp_path / "newest")})
+    fit(pinned)
+    fit(newest)
+    fit(base)
+    fit(pinned, {"train.stop_at": 2})
+    assert open_model(pinned.out_dir).base.location == f"{base.out_dir}/checkpoints/2"
+    for other in (best, jaxlm.export(base.out_dir, tmp_path / "best")):
+        with pytest.raises(InputError, match="base model fingerprint"):
+            fit(newest, {"init_from": other, "train.stop_at": 2})
+
+
+@pytest.mark.exhaustive
 def test_a_change_gets_the_whole_patience(scripted):
     fit(scripted, {"eval.patience": 3})
     assert fit(scripted, {"eval.patience": 3, "optim.lr": 1e-4, "allow_changes": True})["step"] == 10
@@ -61,6 +92,13 @@ def test_a_change_gets_the_whole_patience(scripted):
 
 def retention(validation="a", **changes):
     return Retention(small_config({"checkpoint.keep_best": 1} | changes), lambda config: config.train.steps, validation)
+
+
+@pytest.mark.parametrize(
+    ("steps", "share", "stable"), [(1000, 0.8, 200), (1000, 0.9, 100), (170, 0.3, 119), (9, 0.5, 4)]
+)
+def test_the_step_before_a_decay_is_not_rounded_down_by_floating_point(steps, share, stable):
+    assert OptimConfig(schedule="wsd", decay_share=share, warmup_steps=0).last_stable_step(steps) == stable
 
 
 def test_grpo_keeps_the_highest_reward():

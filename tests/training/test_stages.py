@@ -7,7 +7,7 @@ import pytest
 
 from jaxlm.checkpoint.format import Checkpoint
 from jaxlm.cli import main
-from jaxlm.config import RecoveryConfig
+from jaxlm.config import ModelConfig, RecoveryConfig
 from jaxlm.config.fields import override
 from jaxlm.errors import InputError, Interrupted
 from jaxlm.monitor.history import read_history
@@ -31,11 +31,14 @@ def test_new_weights_on_resuming_equal_the_stage_declared(config, tmp_path, caps
     fit(declared, {"train.stop_at": 4})
     with pytest.raises(InputError, match=r"change data\.stages instead"):
         fit(declared, {"data.weights": (0, 1)} | ALLOWED)
+    with pytest.raises(InputError, match="steps 5 to 6, which are all that is left, would keep their weights"):
+        fit(declared, {"data.stages": [[2, [0, 1]], [4, [0.5, 0.5]], [7, [1, 0]]]} | ALLOWED)
     fit(declared)
     fit(config, {"train.stop_at": 3})
     fit(config, {"data.weights": (0.5, 0.5)} | ALLOWED)
     assert_same_run(config.out_dir, declared.out_dir, 6)
-    for event in events(config.out_dir, "changed") + events(declared.out_dir, "stage"):
+    (changed,), (staged,) = events(config.out_dir, "changed"), events(declared.out_dir, "stage")
+    for event in (changed, staged):
         assert (event["step"], event["changes"]) == (3, {"data.weights": [[0.9, 0.1], [0.5, 0.5]]})
     saved = [Checkpoint(Path(run.out_dir, "checkpoints/6")).metadata for run in (config, declared)]
     assert [[stage["step"] for stage in each["stages"]] for each in saved] == [[1, 4]] * 2
@@ -90,7 +93,8 @@ def test_a_jump_of_the_embeddings_own_learning_rate_is_announced(config, capsys)
     fit(config, {"train.stop_at": 4})
     fit(config, {"optim.embedding_lr": 0.05, "optim.head_lr": 0.0021} | ALLOWED)
     jumps = [line for line in capsys.readouterr().err.splitlines() if "jumps" in line]
-    assert jumps == ["warning: the learning rate of optim.embedding_lr jumps from 0.001 to 0.05 at step 5"]
+    assert jumps == ["warning: the rate of optim.embedding_lr jumps from 0.001 to 0.05 at step 5"]
+    assert events(config.out_dir, "changed")[0]["embedding_lr_jump"] == pytest.approx([0.001, 0.05])
 
 
 @pytest.mark.exhaustive
@@ -137,6 +141,18 @@ def test_starting_over_moves_the_earlier_run_aside(config):
     assert json.loads((run / "previous/1/config.json").read_text())["optim"]["lr"] == 0.001
     assert main(["train", "--resume", str(run)]) == 0
     assert [event["step"] for event in events(run, "resumed")] == [2]
+
+
+@pytest.mark.exhaustive
+def test_starting_over_does_not_move_the_base_of_an_adapter_that_it_starts_from(config, tmp_path):
+    config = override(config, {"out_dir": str(tmp_path / "checkpoints")})
+    fit(config)
+    tuned = override(config, {"model": ModelConfig(), "data.tokenizer": None})
+    fit(tuned, {"init_from": config.out_dir, "out_dir": tmp_path / "lora", "lora.rank": 2})
+    for start in (config.out_dir, tmp_path / "lora"):
+        with pytest.raises(InputError, match="checkpoints/6, which starting over would move"):
+            fit(tuned, {"init_from": start, "resume": "start_over"})
+    assert checkpoints(config.out_dir) == [6]
 
 
 @pytest.mark.slow
