@@ -13,7 +13,7 @@ from jaxlm import Config, DataConfig, EvalConfig, LogConfig, ModelConfig, Object
 
 config = Config(
     out_dir="runs/sort_digits",
-    model=ModelConfig(layers=2, width=64, heads=4),
+    model=ModelConfig(layers=2, width=64, heads=4, context_length=16),
     data=DataConfig(train="digits/prompts.jsonl", tokenizer="digits", seq_len=8, holdout=0.02),
     objective=ObjectiveConfig(name="grpo", rewards=("sort_digits.correct_places",), max_tokens=4),
     train=TrainConfig(steps=500, batch_size=128),

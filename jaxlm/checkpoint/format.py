@@ -194,9 +194,24 @@ def best_checkpoint(path: str) -> Checkpoint | None:
     except (ValueError, RecursionError, LookupError, TypeError):
         raise InputError(f"{run}/{BEST_FILE} is damaged; run the training command again, which rewrites it") from None
     if not (found := _first_that_opens(series, (step for step in ranked if step in steps))):
-        raise InputError(f"{run} has kept no best checkpoint; train with --checkpoint.keep_best 1, or name a step's")
+        fix = f"train with --checkpoint.keep_best 1, or name a checkpoint, such as {series.path(steps[-1])}"
+        raise InputError(f"{run} has kept no best checkpoint; {fix}")
     log.info(f"The best checkpoint is {found.path}")
     return found
+
+
+def previous_folders(run: str) -> Iterator[str]:
+    """Where starting over puts the earlier runs of a folder, in the order in which it fills them."""
+    return (f"{run}/previous/{number}" for number in itertools.count(1))
+
+
+def where_moved(path: str) -> str:
+    """A line for an error about a checkpoint, if starting its run over has moved it."""
+    if (run := storage.run_of(path)) == path:
+        return ""
+    places = (folder + path.removeprefix(run) for folder in itertools.takewhile(storage.exists, previous_folders(run)))
+    found = " or ".join(filter(is_checkpoint, places))
+    return f"\n{run} has started over, which moved that checkpoint to {found}" if found else ""
 
 
 def _first_that_opens(series: "CheckpointSeries", steps: Iterable[int]) -> Checkpoint | None:

@@ -1,10 +1,13 @@
 """Which checkpoints are kept however old they are: the milestones, every `keep_every` steps, and the best."""
 
+import logging
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from jaxlm.config import Config
 from jaxlm.config.loading import config_from_json
+
+log = logging.getLogger(__name__)
 
 
 class Retention:
@@ -53,6 +56,11 @@ class Retention:
 
     def score(self, step: int) -> float | None:
         return self._scores[step]
+
+    def log_best(self) -> None:
+        if best := self.best():
+            path = f"{self._config.out_dir.rstrip('/')}/best"
+            log.info(f"{path} is step {best[0]:,}, whose {self.metric} is {self.score(best[0]):.4f}")
 
     def since_best(self, after: int) -> int:
         """How many validations have followed the best one. If the run changed `after` a step, none before counts."""

@@ -3,6 +3,7 @@
 import argparse
 import itertools
 import json
+import logging
 import re
 import sys
 from collections.abc import Iterable, Iterator, Sequence
@@ -17,6 +18,8 @@ from jaxlm.data.chat.examples import to_prompt
 from jaxlm.data.records import BadRow, Record
 from jaxlm.errors import InputError, printable
 from jaxlm.monitor.console import messages_shown
+
+log = logging.getLogger(__name__)
 
 Prompt = str | Conversation
 
@@ -86,6 +89,8 @@ def read_prompts(path: Path | None) -> list[Prompt]:
     if not lines:
         raise InputError(f"{name} contains no prompts")
     is_json = path and path.suffix.lower() == ".jsonl"
+    if not is_json and re.match(r'[\[{\s]*"(prompt|messages|role)"\s*:', text):
+        log.warning(f"{name} is read as plain text, a prompt on each line; give JSON rows in a .jsonl file")
     return [_json_prompt(line, f"{name}:{number}") if is_json else line for number, line in lines]
 
 
@@ -123,8 +128,7 @@ def _as_text(prompts: Sequence[Any], pieces: Iterable[Any]) -> Iterator[str]:
     """A text with its continuation, and a conversation's answer alone."""
     for number, own in itertools.groupby(pieces, lambda piece: piece.prompt):
         yield ("---\n" if number else "") + (prompts[number] if isinstance(prompts[number], str) else "")
-        yield from (piece.text for piece in own)
-        yield "\n"
+        yield from (piece.text + "\n" * piece.is_last for piece in own)
 
 
 def _as_json(prompts: Sequence[Prompt], pieces: Iterable[Any]) -> Iterator[str]:

@@ -102,7 +102,7 @@ def export_model(
             write(draft)
             check_path()  # again, since writing may have taken minutes
     if path.suffix == ".gguf" and not is_file:
-        log.warning(f"{out} is a folder in the {format} format; for a GGUF file, give --format gguf")
+        log.warning(f"{out} is a folder in the {format} format; for a GGUF file, delete it and give --format gguf")
     if repository:
         repository.upload(path, model_card(saved, format, dtype, repository.name, path.name))
     commands = loading_commands(saved, format, os.fspath(out))

@@ -19,6 +19,7 @@ from jaxlm.config.sections import listed
 from jaxlm.errors import printable
 from jaxlm.formats.config_json import family_for
 from jaxlm.formats.saved_model import AdaptedModel, SavedModel
+from jaxlm.model.lora import is_adapter
 from jaxlm.model.transformer import Transformer
 from jaxlm.model.weights import declared
 from jaxlm.storage import is_remote, read_bytes, run_of
@@ -37,10 +38,14 @@ def loading_commands(saved: SavedModel, format: str, place: str) -> dict[str, st
     if format == "peft":
         base = shlex.quote(saved.sources[1].location.partition("@")[0] if hub_id(saved.sources[1]) else "BASE")
         loading = f"peft.AutoPeftModelForCausalLM.from_pretrained({json.dumps(place, ensure_ascii=False)})"
+        # vLLM refuses an adapter with `modules_to_save`.
+        has_whole_weights = isinstance(saved, AdaptedModel) and not all(map(is_adapter, saved.adapter))
         if is_checkpoint(saved.sources[1].location):  # which only jaxlm reads
             first = f"jaxlm export {shlex.quote(saved.sources[1].location)} BASE"
             loading = f"{first} && jaxlm export {quoted} ADAPTER --format peft --base BASE"
-            return {"jaxlm": f"{loading}  # then load ADAPTER in peft or vLLM"}
+            return {"jaxlm": f"{loading}  # then load ADAPTER in peft{'' if has_whole_weights else ' or vLLM'}"}
+        if has_whole_weights:
+            return {"peft": loading, "vLLM": f"jaxlm export {quoted} MERGED && vllm serve MERGED"}
         return {"peft": loading, "vLLM": f"vllm serve {base} --enable-lora --lora-modules tuned={quoted}"}
     path = os.path.join(".", os.path.expanduser(place))  # Ollama takes a bare name for one of its own models
     if format == "gguf":
@@ -62,23 +67,23 @@ def model_card(saved: SavedModel, format: str, dtype: str, repository: str, file
     record = Checkpoint(saved.location).metadata if is_checkpoint(saved.location) else None
     run = config_from_json(record["config"]) if record else None
     base_id, base = _base_of(saved, run)
-    is_gguf, is_adapter = format.startswith("gguf"), format in ("peft", "gguf-lora")
+    is_gguf, is_lora = format.startswith("gguf"), format in ("peft", "gguf-lora")
     header = {
         "library_name": _LIBRARIES[format],
         "pipeline_tag": "text-generation",
-        "tags": ["jaxlm", *["gguf"] * is_gguf, *["lora"] * is_adapter],
+        "tags": ["jaxlm", *["gguf"] * is_gguf, *["lora"] * is_lora],
         "base_model": base_id,
-        "base_model_relation": "adapter" if is_adapter and base_id else None,
+        "base_model_relation": "adapter" if is_lora and base_id else None,
     }
     parameters = sum(math.prod(param.shape) for param in declared(Transformer(saved.config)).values())
     what = f"{_code(family_for(saved.config).model_type)} model with {parameters:,} parameters"
-    origin = f" It {'applies to' if is_adapter else 'comes from'} {_code(base)}." if base else ""
+    origin = f" It {'applies to' if is_lora else 'comes from'} {_code(base)}." if base else ""
     commands = {"Download": shlex.join(["hf", "download", repository, file, "--local-dir", "."])} if is_gguf else {}
     commands |= loading_commands(saved, format, file if is_gguf else repository)
     parts = [
         "\n".join(["---", *(f"{key}: {json.dumps(value)}" for key, value in header.items() if value), "---"]),
         f"# {_code(repository.partition('/')[2])}",
-        f"{'A LoRA adapter for a' if is_adapter else 'A'} {what} and a context of {saved.config.context_length:,} "
+        f"{'A LoRA adapter for a' if is_lora else 'A'} {what} and a context of {saved.config.context_length:,} "
         f"tokens, exported by jaxlm in {dtype}.{origin}",
         "## Use",
         *(f"{tool}:\n\n    {' '.join(printable(command).splitlines())}" for tool, command in commands.items()),

@@ -201,7 +201,8 @@ def in_batches(arrays: Iterable[tuple[str, Any]], size: Callable[[Any], int], li
             yield batch
             batch = {}
         batch[name] = array
-    yield batch
+    if batch:
+        yield batch
 
 
 def _from_mxfp4(blocks: np.ndarray, scales: np.ndarray) -> np.ndarray:

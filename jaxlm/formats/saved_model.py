@@ -18,7 +18,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxlm.checkpoint.format import Checkpoint, CheckpointSeries, best_checkpoint, is_checkpoint
+from jaxlm.checkpoint.format import Checkpoint, CheckpointSeries, best_checkpoint, is_checkpoint, where_moved
 from jaxlm.config import ModelConfig
 from jaxlm.config.fields import describe, typed
 from jaxlm.config.loading import config_from_json
@@ -421,9 +421,10 @@ class LoraCheckpointModel(AdaptedModel):
     @functools.cached_property
     def adapter(self) -> Arrays:
         if self.base.identity() != self._checkpoint.metadata["data"][BASE_FINGERPRINT]:
+            on_the_hub = " If a Hub model has changed since, give its id with the earlier @revision."
             raise InputError(
-                f"the weights of {self.base.name} are not those that {self.name} was trained on. "
-                f"If a Hub model has changed since, give its id with the earlier @revision.\n{self._advice}"
+                f"the weights of {self.base.name} are not those that {self.name} was trained on."
+                f"{where_moved(self._checkpoint.metadata['base']) or on_the_hub}\n{self._advice}"
             )
         model = model_to_train(self.config, self._lora)
         params, replicated = declared(model), jax.NamedSharding(jax.sharding.Mesh(jax.devices(), ("all",)), jax.P())
@@ -479,7 +480,8 @@ def _open(name: str, version: int, base: str | None, advice: str, adapters: tupl
                 raise InputError(f"its {ADAPTER_CONFIG} has no base_model_name_or_path")
             return open_base(chosen, version, (*adapters, name))
         except InputError as error:
-            raise InputError(f"cannot open the base model of {name}: {error}\n{advice}") from None
+            moved = where_moved(stored_name) if stored_name else ""
+            raise InputError(f"cannot open the base model of {name}: {error}{moved}\n{advice}") from None
 
     found = _find(name, version)
     if isinstance(found, Checkpoint) and found.metadata.get("base"):

@@ -103,18 +103,20 @@ class Generator:
             batch = [ids if len(ids) else np.array([tokenizer.eos_id]) for ids in prompts[first:][:batch_size]]
             budgets = [min(sampling.max_tokens, self._config.context_length - len(ids)) for ids in batch]
             texts = {row: Continuation(tokenizer, ids, sampling.stop) for row, ids in enumerate(batch)}
-            limited = dataclasses.replace(sampling, max_tokens=max(budgets))
+            limited, cut_off = dataclasses.replace(sampling, max_tokens=max(budgets)), []
             for count, (tokens, _) in enumerate(self.steps(weights, batch, limited, tokenizer.vocab_size, first), 1):
                 for row in list(texts):
                     text, is_last = texts[row].add(int(tokens[row]), is_last=count == budgets[row])
-                    if count == budgets[row] < sampling.max_tokens:
-                        log.warning(f"prompt {first + row + 1} filled the context after {count} new tokens")
+                    if count == budgets[row] < sampling.max_tokens and not texts[row].has_stopped:
+                        cut_off.append(row)
                     if text or is_last:
                         yield Piece(first + row, text, is_last)
                     if is_last:
                         del texts[row]
                 if not texts:
                     break
+            for row in cut_off:  # only now, so that no warning lands in the middle of a text
+                log.warning(f"prompt {first + row + 1} filled the context after {budgets[row]} new tokens")
 
     def steps(
         self,

@@ -16,6 +16,7 @@ from jaxlm.monitor.records import Row
 log = logging.getLogger(__name__)
 
 _SHOWN = {"loss": ".4f", "perplexity": ",.2f", "reward": ".4f", "reward_margin": ".4f", "reward_accuracy": ".3f"}
+_SHOWN |= {"kl": ".4f"}  # in distillation, `val_loss` is a cross-entropy, and only this compares with training
 
 
 def say(text: str, end: str = "\n") -> None:

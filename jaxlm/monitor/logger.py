@@ -52,6 +52,7 @@ class MetricsLogger:
         folder, tokens_per_step = full_path(config.out_dir), config.train.batch_size * config.data.seq_len
         self._config, self._timers, self._throughput = config, timers, throughput
         self._steps, self._epoch, self._tokens_per_step = steps, epoch, tokens_per_step
+        self._first_step = first_step
         self._records = Records(folder, writes=is_leader())
         self._trackers = Trackers(config, folder, own_rank())
         self._progress = Progress(first_step, steps, tokens_per_step, is_leader())
@@ -200,7 +201,10 @@ class MetricsLogger:
         shares = (f"{phase} {times[phase] / seconds:.0%}" for phase in PHASES[1:] if times[phase] >= seconds / 100)
         log.info(f"Goodput {goodput(times):.0%}; the rest went to {', '.join(shares) or 'nothing that took 1%'}")
         if outcome == "paused":
-            log.info("To continue, run it again. If it has reached train.stop_at, raise or remove that first")
+            is_at_stop = step >= (self._config.train.stop_at or self._steps)
+            log.info(f"To continue, run it again{' without train.stop_at, or with a later one' if is_at_stop else ''}")
+        elif self._first_step == step == self._steps:
+            log.info("No step was left to train. To train on, give a longer budget and --allow_changes")
 
     def _times(self) -> Row:
         return {f"time/{phase}": round(seconds, 4) for phase, seconds in self._timers.seconds().items()}

@@ -99,6 +99,7 @@ class Trainer:
                 self.checkpoints.finish_saving(keeps_snapshots=bool(self.spikes.abnormal_since))
             ending = self.vote.interrupt, self.spikes.abnormal_since, self.stops_early()
             self.logger.log_end(self.state.step, self.state.tokens, *ending)
+            self.checkpoints.retention.log_best()
         self.leave_cluster()
         self.callbacks.raise_if_failed()
         self.watchdog.raise_if_interrupted(self.vote.interrupt, self.state.step)

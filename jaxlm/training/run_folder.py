@@ -5,7 +5,6 @@ JAX is imported only if there is such a run, since commands that look at the dat
 
 import contextlib
 import importlib.metadata
-import itertools
 import json
 import logging
 import platform
@@ -61,6 +60,9 @@ def refuse_other_run(earlier: Mapping[str, Metadata], config: Config, fingerprin
         changes = changes_since(metadata, config, fingerprints)
         is_allowable = not any(name.startswith(NEVER_TO_CHANGE) for name in changes)
         if changes and not (is_allowable and config.allow_changes):
+            earlier_data = config_from_json(metadata["config"]).data.train
+            if changes.keys() & {"bytes of data", "data fingerprint"} and earlier_data != config.data.train:
+                changes["data.train"] = earlier_data, config.data.train
             listed = "".join(f"\n  {name}: was {old}, now {new}" for name, (old, new) in changes.items())
             hint = ", or continue this one with --allow_changes" if is_allowable else ""
             again = f" {how_to_start_over(config)}." if place.startswith(full_path(config.out_dir)) else ""
@@ -81,11 +83,11 @@ def refuse_moving(folder: str, *models: "SavedModel | None") -> None:
 
 def move_run_aside(folder: str) -> None:
     """Moves the run in `folder` to `previous/N` in it, where it is a run folder like any other."""
-    from jaxlm.checkpoint.format import BEST_FILE, move
+    from jaxlm.checkpoint.format import BEST_FILE, move, previous_folders
 
     if exists(f"{folder}/config.json") or exists(f"{folder}/checkpoints"):
         require_held(folder)
-        place = next(place for number in itertools.count(1) if not exists(place := f"{folder}/previous/{number}"))
+        place = next(place for place in previous_folders(folder) if not exists(place))
         for name in (BEST_FILE, *_RUN_FILES):
             if exists(f"{folder}/{name}"):
                 move(f"{folder}/{name}", f"{place}/{name}")

@@ -122,6 +122,7 @@ def _added_tokens(saved: "SavedModel") -> dict[int, str]:
 
 def _open(name: str, config: Config, resumed: "CheckpointModel | None", key: str) -> "SavedModel":
     """`RUN` and `RUN/best` move on to later checkpoints, but a resumed run keeps the one that it has under `key`."""
+    from jaxlm.checkpoint.format import where_moved
     from jaxlm.formats.saved_model import open_base
 
     path, metadata = full_path(name), resumed.checkpoint.metadata if resumed else {}
@@ -133,7 +134,8 @@ def _open(name: str, config: Config, resumed: "CheckpointModel | None", key: str
         return open_base(started_on, config.data.version)
     except InputError as error:
         setting = "init_from" if key == "base" else config.objective.reference_setting
-        fix = f"restore it, or give a copy of it in {setting}"
+        fix = f"restore it, give a copy of it in {setting}, or train anew with --resume start_over"
+        fix += where_moved(started_on)
         raise InputError(f"this run started with {started_on}, and needs it to resume; {fix}\n{error}") from None
 
 

@@ -21,8 +21,9 @@ from jaxlm.formats.peft import write_adapter
 from jaxlm.formats.saved_model import open_model
 from tests.formats import gguf_tokenizers as made
 from tests.formats.support import amend, refusal, write_model
-from tests.support import snapshot
+from tests.support import ROOT, snapshot
 
+RUN = ROOT / "tests/fixtures/format-1/run"
 QWEN2 = next(splitter.patterns[0] for splitter in SPLITTERS if splitter.name == "qwen2")
 
 
@@ -194,6 +195,20 @@ def test_an_adapter_is_merged_one_weight_at_a_time(folder, tmp_path, monkeypatch
     assert [x.data.tobytes() for x in ours] == [x.data.tobytes() for x in theirs]
 
 
+def test_an_adapter_is_merged_into_a_quantized_checkpoint(tmp_path):
+    folder = jaxlm.export(RUN, tmp_path / "base")
+    layers, width, mlp_width = (
+        getattr(open_model(str(folder)).config, size) for size in ("layers", "width", "mlp_width")
+    )
+    shapes = {"blocks.mlp.up.lora_a": (layers, width, 4), "blocks.mlp.up.lora_b": (layers, 4, mlp_width)}
+    adapter = adapter_with(ByteTokenizer(), folder, tmp_path / "adapter", **shapes)
+    files = [
+        jaxlm.export(adapter, tmp_path / f"{number}.gguf", format="gguf", base=base, quantize="int8")
+        for number, base in enumerate([RUN, folder])
+    ]
+    assert files[0].read_bytes() == files[1].read_bytes()
+
+
 def test_an_adapter_with_new_tokens_is_only_exported_merged(tmp_path, capsys):
     write_model(tmp_path / "base", vocab_size=257)
     tables, out = dict.fromkeys(("embedding", "head"), (259, 32)), tmp_path / "a.gguf"
@@ -202,6 +217,8 @@ def test_an_adapter_with_new_tokens_is_only_exported_merged(tmp_path, capsys):
     assert re.search("trained embedding, head in full.* use --format gguf,", message)
     tokens = gguf.GGUFReader(jaxlm.export(adapter, out, format="gguf")).fields["tokenizer.ggml.tokens"]
     assert tuple(tokens.contents()[-2:]) == made.CHATML
+    assert main(["export", str(adapter), str(tmp_path / "peft"), "--format", "peft"]) == 0
+    assert "peft MERGED && vllm serve MERGED" in capsys.readouterr().err
 
 
 def test_a_separate_adapter_cannot_change_the_template_or_the_config(folder, tmp_path, capsys):

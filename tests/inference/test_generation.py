@@ -1,5 +1,6 @@
 import io
 import json
+import sys
 
 import jax
 import numpy as np
@@ -150,6 +151,15 @@ def test_the_context_limits_prompts_and_answers(folder, caplog, use_devices):
     assert "filled the context after 5 new tokens" in caplog.text
     with pytest.raises(InputError, match="top_p must be"):
         model.generate("a", top_p=0)
+
+
+def test_warnings_follow_a_whole_line_and_json_in_a_text_file_gets_one(folder, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("sys.stderr", sys.stdout)
+    (tmp_path / "in.json").write_text('{"prompt": "a"}')
+    assert main(["generate", str(folder), "--prompts", str(tmp_path / "in.json"), "--model.context_length", "18"]) == 0
+    first, *_, last = capsys.readouterr().out.splitlines()
+    assert first.endswith("give JSON rows in a .jsonl file")
+    assert last == "warning: prompt 1 filled the context after 3 new tokens"
 
 
 def test_the_command_takes_flags_files_and_standard_input(folder, model, tmp_path, monkeypatch, capsys):

@@ -31,12 +31,13 @@ def kept(config):
     return sorted(int(path.name) for path in Path(config.out_dir, "checkpoints").iterdir())
 
 
-def test_the_best_and_every_nth_are_kept_across_restarts(scripted):
+def test_the_best_and_every_nth_are_kept_across_restarts(scripted, capsys):
     config = override(scripted, {"checkpoint.keep_best": 2, "checkpoint.keep_every": 3})
     best = f"{config.out_dir}/best"
     fit(config, {"train.stop_at": 2})  # saved before it is validated
     fit(config, {"train.stop_at": 8})
     assert kept(config) == [2, 3, 5, 6, 8]
+    assert f"{best} is step 5, whose val_loss is 2.0000" in capsys.readouterr().err
     assert open_model(best).location == checkpoint_at(best).path == f"{config.out_dir}/checkpoints/5"
     fit(config)
     assert kept(config) == [3, 5, 6, 9, 10]

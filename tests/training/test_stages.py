@@ -10,6 +10,7 @@ from jaxlm.cli import main
 from jaxlm.config import ModelConfig, RecoveryConfig
 from jaxlm.config.fields import override
 from jaxlm.errors import InputError, Interrupted
+from jaxlm.formats.saved_model import open_model
 from jaxlm.monitor.history import read_history
 from jaxlm.recovery.spikes import SpikeDetector
 from tests.data.support import write_jsonl
@@ -72,6 +73,9 @@ def test_a_finished_wsd_run_is_extended_with_a_warning_and_keeps_its_milestones(
         with pytest.raises(InputError, match=f"changing {next(iter(idle))} would train nothing"):
             fit(config, idle | ALLOWED)
     assert snapshot(run) == before
+    assert "No step was left" not in capsys.readouterr().err
+    fit(config)
+    assert "No step was left" in capsys.readouterr().err
 
     longer = {"train.steps": 16, "checkpoint.every": 7} | ALLOWED
     fit(config, longer)
@@ -144,7 +148,7 @@ def test_starting_over_moves_the_earlier_run_aside(config):
 
 
 @pytest.mark.exhaustive
-def test_starting_over_does_not_move_the_base_of_an_adapter_that_it_starts_from(config, tmp_path):
+def test_starting_over_keeps_the_base_that_it_needs_and_says_where_another_run_s_went(config, tmp_path):
     config = override(config, {"out_dir": str(tmp_path / "checkpoints")})
     fit(config)
     tuned = override(config, {"model": ModelConfig(), "data.tokenizer": None})
@@ -153,6 +157,16 @@ def test_starting_over_does_not_move_the_base_of_an_adapter_that_it_starts_from(
         with pytest.raises(InputError, match="checkpoints/6, which starting over would move"):
             fit(tuned, {"init_from": start, "resume": "start_over"})
     assert checkpoints(config.out_dir) == [6]
+
+    moved = f"{config.out_dir}/previous/1/checkpoints/6"
+    fit(config, {"resume": "start_over", "seed": 1, "train.stop_at": 5})
+    with pytest.raises(InputError, match=f"moved that checkpoint to {moved}"):
+        fit(tuned, {"init_from": config.out_dir, "out_dir": tmp_path / "lora", "lora.rank": 2})
+    for _ in ("nothing is at the old path", "other weights are"):
+        with pytest.raises(InputError, match=f"moved that checkpoint to {moved}"):
+            open_model(str(tmp_path / "lora")).check_weights()
+        fit(config, {"seed": 1})
+    open_model(str(tmp_path / "lora"), base=moved).check_weights()
 
 
 @pytest.mark.slow

@@ -109,7 +109,9 @@ def to_prompt(record: Record, rename: Mapping[str, str], version: int, templates
         else:
             # The answer is a stand-in, which makes the order of the messages that of a finished conversation.
             if prompt and role_of(prompt[-1], rename) == "assistant":
-                raise InputError("the prompt ends with the assistant's message; put that in a column of its own")
+                raise InputError(
+                    "the prompt ends with the assistant's message; remove that, or move it to a column of its own"
+                )
             fields = _with_settings(row, prompt=prompt, completion="?")
             if isinstance(parsed := conversation_of(record.location, fields, rename, version), BadRow):
                 return parsed
