@@ -155,7 +155,7 @@ def compare(adamw: Runs, recipe: Runs, options: argparse.Namespace) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--steps", type=int, default=150, help="AdamW's budget")
+    parser.add_argument("--steps", type=int, default=300, help="AdamW's budget")
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--scaled-down", action="store_true", help="a tenth of the work: 2 layers of width 128")
     parser.add_argument("--ablate", action="store_true", help="also drop each part, and lend the parts to AdamW")
