@@ -36,7 +36,7 @@ FINAL_LOSS_ONLY = "--eval.every 0 --eval.at_start false --eval.prompt none --eva
 # With the same share of its work in the head and in Muon's iteration.
 SCALED_DOWN = "--model.layers 2 --model.width 128 --model.mlp_width 344 --model.vocab_size 2048 --data.seq_len 128"
 FIRST_RATES = {"optim.lr": 2e-3, "optim.embedding_lr": 0.064}
-FIRST_SHARE, BUDGET_FACTOR, MOST_MOVES = 0.6, 0.8, 12
+FIRST_SHARE, BUDGET_FACTOR, MOST_MOVES = 0.3, 0.8, 12
 DIVERGED = 3  # the exit code
 
 # Parts of the recipe, and their fields. An ablation gives those the baseline's values.
@@ -44,6 +44,7 @@ PARTS = {
     "Muon for the head": ("optim.muon_head",),
     "the head's own rate": ("optim.head_lr",),
     "small initial weights": ("model.init_scale",),
+    "QK norm": ("model.qk_norm",),
     "low momentum": ("optim.beta1",),
     "its schedule": ("optim.schedule", "optim.decay_share", "optim.warmup_steps"),
 }
@@ -146,7 +147,7 @@ def compare(adamw: Runs, recipe: Runs, options: argparse.Namespace) -> None:
     if options.ablate:
         for part, names in PARTS.items():
             losses(f"after {short} steps, without {part}", recipe, adamw.values(*names) | {"train.steps": short})
-        borrowed = recipe.values(*PARTS["small initial weights"], *PARTS["low momentum"], *PARTS["its schedule"])
+        borrowed = recipe.values(*(name for part in PARTS if "head" not in part for name in PARTS[part]))
         first = rates | recipe.values("optim.embedding_lr") | {"optim.head_lr": rates["optim.embedding_lr"] / 4}
         rates = tuned(lambda rates: adamw.loss(borrowed | rates), first)
         print(f"AdamW's best rates with all of the recipe but Muon: {as_flags(rates)}")

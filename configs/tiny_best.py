@@ -4,7 +4,9 @@ from jaxlm import Config, DataConfig, EvalConfig, ModelConfig, OptimConfig, Trai
 
 config = Config(
     out_dir="runs/tiny_best",
-    model=ModelConfig(layers=4, width=256, heads=4, kv_heads=2, mlp_width=688, vocab_size=8192, init_scale=0.25),
+    model=ModelConfig(
+        layers=4, width=256, heads=4, kv_heads=2, mlp_width=688, vocab_size=8192, qk_norm=True, init_scale=0.25
+    ),
     data=DataConfig(train="builtin", seq_len=256),
     train=TrainConfig(steps=150, batch_size=8),
     optim=OptimConfig(
