@@ -24,6 +24,7 @@ _POLL_SECONDS = 0.02
 _SILENCE_AT_START = 900  # a library can hold the GIL for minutes, as when it trains a tokenizer
 _SILENCE_MARGIN = 5  # lets the worker's own watchdog fire first and print stack traces
 _SILENCE_AT_RESCUE = 5
+_SILENCE_AT_EARLY_RESCUE = 30  # it may still be importing JAX, and as a hung worker it would hide the real error
 _MAX_RESCUE_SECONDS = 900
 _INTERRUPTED_CODES = (Interrupted.exit_code, -signal.SIGTERM, -signal.SIGINT, -signal.SIGHUP)
 
@@ -89,7 +90,7 @@ def watch(workers: Sequence["Worker"], stall_seconds: float, stop_requests: Call
             timeout = stall_seconds + (_SILENCE_AT_START if is_starting else _SILENCE_MARGIN)
             if rescue_seconds:
                 worker.signal(RESCUE)
-                timeout = _SILENCE_AT_RESCUE
+                timeout = _SILENCE_AT_EARLY_RESCUE if is_starting else _SILENCE_AT_RESCUE
             elif stop_requests():
                 worker.signal(signal.SIGTERM)
             if worker.silent_seconds > timeout or rescue_seconds > _MAX_RESCUE_SECONDS:

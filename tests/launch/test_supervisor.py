@@ -52,6 +52,13 @@ def test_a_fault_that_would_only_come_again_is_not_retried(supervise, tmp_path, 
     assert (tmp_path / "run/logs/rank-1.log").read_text() == "error: why\n"
 
 
+def test_a_worker_that_is_slow_to_start_does_not_hide_another_s_error(supervise, monkeypatch):
+    monkeypatch.setattr(workers, "_SILENCE_AT_RESCUE", 0.1)
+    script = "signal.signal(signal.SIGUSR1, signal.SIG_IGN); time.sleep(0.3 if slot else 1)"
+    with pytest.raises(InputError, match="stopped: why"):
+        supervise(f"{script}; report(error='why'); sys.exit(2)", restarts=0)
+
+
 def test_a_storage_error_is_restarted_after_a_pause_and_drops_no_worker(supervise):
     script = "report(step=step + 1, stepped=True); step == 4 and sys.exit(); "
     supervise(script + "slot or wait(); report(error='503'); sys.exit(5)")
